@@ -1,0 +1,45 @@
+"""What the code generator hands to the runtime."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qdsl.codegen.targets import Target
+from qdsl.model.calls import Call
+
+
+@dataclass(frozen=True)
+class Source:
+    """One translation unit of `extern "C"` kernels."""
+
+    name: str  # a C identifier
+    target: Target
+    text: str
+    headers: Mapping[str, str]  # the text of all that it includes, by name
+
+
+class Address(NamedTuple):
+    """A place in a named buffer. For a number passed by value: its float32 bits, or the seed's 64."""
+
+    buffer: str
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    workgroups: tuple[int, int, int]  # none is 0
+    threads: int
+    args: tuple[Address | int, ...]  # each takes 64 bits
+
+
+@dataclass(frozen=True)
+class Program:
+    """The kernels of a job, for all the calls of one variant."""
+
+    source: Source
+    summary: tuple[str, ...]  # for people: a line for each kernel
+    general_because: str | None  # why the tiled path was not taken
+    in_place: bool  # whether an output may be the very memory of an input of the same grid, type and order
+    launches: Callable[[Call], list[Launch]]  # to be run in order
+    scratch_bytes: Callable[[Call], int]  # the size of the buffer SCRATCH, which needs no clearing

@@ -1,0 +1,58 @@
+"""The table of targets."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+
+from qdsl.errors import QdslError
+from qdsl.model.numbers import TYPES, Number
+
+
+class Family(StrEnum):
+    CUDA = auto()
+    HIP = auto()
+
+    @property
+    def suffix(self) -> str:
+        return {Family.CUDA: ".cu", Family.HIP: ".hip"}[self]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    family: Family
+    wave: int
+    native: tuple[Number, ...]  # the types for which the family's header has pack_T and unpack_T
+    fp8: Number  # the 8-bit type that its matrix instructions take
+    run_on_hardware: bool = False
+
+    @property
+    def portable(self) -> "Target":
+        """The same target without its conversion instructions."""
+        return replace(self, native=())
+
+
+def _target(name: str, wave: int, native: str, fp8: str = "e4m3", *, run_on_hardware: bool = False) -> Target:
+    family = Family.CUDA if name.startswith("sm_") else Family.HIP
+    return Target(name, family, wave, tuple(TYPES[t] for t in native.split()), TYPES[fp8], run_on_hardware)
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        _target("sm_80", 32, "f16 bf16"),
+        _target("sm_89", 32, "f16 bf16 e4m3 e5m2"),
+        _target("sm_90", 32, "f16 bf16 e4m3 e5m2", run_on_hardware=True),
+        _target("sm_100a", 32, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
+        _target("sm_120a", 32, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
+        _target("gfx90a", 64, "f16", fp8="e4m3fnuz"),
+        _target("gfx942", 64, "f16 e4m3fnuz e5m2fnuz", fp8="e4m3fnuz"),
+        _target("gfx950", 64, "f16 bf16 e4m3 e5m2 e2m1"),
+        _target("gfx1201", 32, "f16 e4m3 e5m2"),
+    )
+}
+
+
+def find_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise QdslError(f"unknown target '{name}'; the targets are {', '.join(TARGETS)}")
+    return TARGETS[name]

@@ -1,0 +1,56 @@
+"""Everything about one run of a job but the contents of its buffers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from qdsl.model.storage import Stored
+
+VECTOR_BYTES = 16
+
+# Buffers that no spec names: one int64, two int32 vectors (see Stacking), and the kernels' own bytes.
+SEED, COUNTS, OFFSETS, SCRATCH = "seed", "counts", "offsets", "scratch.bytes"
+
+
+class Stacking(StrEnum):
+    """How a call holds its matrices. Each is treated on its own, and they are stored one after another."""
+
+    SINGLE = auto()
+    BATCH = auto()
+    # As BATCH, but matrix m has only counts[m] rows, clamped into range. It is stored with room for all
+    # the rows, and the cells beyond its own grid are padding.
+    COUNTS = auto()
+    # Matrix m is the rows from the end of the one before up to offsets[m], clamped into range. It takes
+    # the bytes that it would take alone, and the bytes after the last matrix are zero.
+    OFFSETS = auto()
+
+
+class Strides(NamedTuple):
+    """Of an input's grid, in elements; 0 repeats.
+
+    Under OFFSETS, a grid with a value for each row of `x` has them all, and a matrix starts at its own.
+    """
+
+    matrix: int
+    row: int
+    col: int
+
+
+@dataclass(frozen=True)
+class Call:
+    rows: int  # of one matrix of `x`; under OFFSETS, of all together
+    cols: int
+    strides: Mapping[str, Strides] = field(default_factory=dict)  # of every input that is a tensor
+    alignment: Mapping[str, int] = field(default_factory=dict)  # in bytes, where less than VECTOR_BYTES
+    stacking: Stacking = Stacking.SINGLE
+    matrices: int = 1
+    seed_by_value: bool = True  # or else SEED is memory
+
+    def nbytes(self, tensor: Stored) -> int:
+        """The size of a stored tensor's buffer."""
+        if self.stacking is Stacking.OFFSETS:
+            rows = tensor.grouped_rows(self.rows, self.matrices)
+            if rows is not None:
+                return tensor.nbytes(rows, self.cols)
+        return self.matrices * tensor.nbytes(self.rows, self.cols)

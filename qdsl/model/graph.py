@@ -1,0 +1,205 @@
+"""The expression graph. A node is a grid of float32 values, of truth values or of codes.
+
+Nodes compare by identity. An argument lies in its user's frame, on its grid or a coarser one, unless the
+node's description says otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
+from functools import reduce
+
+from qdsl.model.grids import Block, Grid
+from qdsl.model.numbers import Mode, Number
+from qdsl.model.storage import Array, Stored
+
+
+class Op(StrEnum):
+    ADD = "+"
+    SUBTRACT = "-"
+    MULTIPLY = "*"
+    DIVIDE = "/"
+    EQUAL = "=="
+    UNEQUAL = "!="
+    LESS = "<"
+    AT_MOST = "<="
+    GREATER = ">"
+    AT_LEAST = ">="
+    AND = auto()
+    OR = auto()
+    WHERE = auto()
+    NEGATE = auto()
+    ABS = auto()
+    SQRT = auto()
+    EXP = auto()
+    RINT = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    MIN = auto()
+    MAX = auto()
+    POW2_FLOOR = auto()
+    POW2_CEIL = auto()
+
+
+class Reduction(StrEnum):
+    AMAX = auto()
+    HIGHEST = auto()
+    LOWEST = auto()
+    PEAK = auto()
+    SUM = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    grid: Grid
+    args: tuple[Node, ...] = field(repr=False)
+    label: str = field(default="", kw_only=True)  # the spec's name for it, if it has one
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Node):
+    value: float  # a float32
+
+
+@dataclass(frozen=True, eq=False)
+class Extent(Node):
+    """`rows` or `cols` of the node's frame."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Node):
+    """The first column of each block, modulo `period`."""
+
+    period: int
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Node):
+    """A strided tensor of the caller's, widened to float32; without a type, one number passed by value."""
+
+    name: str
+    type: Number | None
+
+
+@dataclass(frozen=True, eq=False)
+class Codes(Node):
+    """The codes of a field, put together from its planes in `tensors`."""
+
+    name: str
+    tensors: tuple[Stored, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Node):
+    op: Op
+
+
+@dataclass(frozen=True, eq=False)
+class Encode(Node):
+    """Values to codes. Stochastic roundings with different `salt` draw independent bits."""
+
+    type: Number
+    mode: Mode = Mode.EVEN
+    salt: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Decode(Node):
+    type: Number
+
+
+@dataclass(frozen=True, eq=False)
+class Broadcast(Node):
+    """The argument, repeated on a finer grid."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Node):
+    """One value from those of the argument, which is finer, in each block."""
+
+    kind: Reduction
+
+
+@dataclass(frozen=True, eq=False)
+class Butterfly(Node):
+    """One level of `hadamard`: elements (a, b), `stride` columns apart, become (a + b, a - b)."""
+
+    stride: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(Node):
+    """Of the first argument's values in the surrounding `block`, the one that the second numbers.
+
+    A block cut short by the edge numbers the values that it has; if it has none, the result is +0.
+    """
+
+    block: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Node):
+    """The array's element at the arguments."""
+
+    array: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Node):
+    """Part `index` of the argument's elements. The last step of the node's frame is the split."""
+
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Resize(Node):
+    """The argument's elements, cropped or extended with +0 to the node's frame."""
+
+
+@dataclass(frozen=True, eq=False)
+class Transpose(Node):
+    """The argument's elements, in the flipped frame."""
+
+
+def finest(nodes: Sequence[Node]) -> Grid:
+    return nodes[0].grid.per(reduce(Block.finest, (node.grid.block for node in nodes)))
+
+
+def apply(op: Op, *args: Node) -> Apply:
+    return Apply(finest(args), args, op)
+
+
+def broadcast(node: Node, grid: Grid) -> Node:
+    return node if node.grid == grid else Broadcast(grid, (node,))
+
+
+def walk(roots: Iterable[Node]) -> list[Node]:
+    """Every node that the roots depend on, once, and after its arguments."""
+    order: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order[node] = None
+        elif node not in order:
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return list(order)
+
+
+def rebuild(roots: Sequence[Node], change: Callable[[Node, Node], Node]) -> list[Node]:
+    """The roots after `change(old, new)` has replaced each node, where `new` has the changed arguments."""
+    changed: dict[Node, Node] = {}
+    for node in walk(roots):
+        args = tuple(changed[arg] for arg in node.args)
+        changed[node] = change(node, node if args == node.args else replace(node, args=args))
+    return [changed[root] for root in roots]
+
+
+def substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:
+    return rebuild(roots, lambda old, new: replacements.get(old, new))

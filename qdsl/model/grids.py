@@ -1,0 +1,121 @@
+"""Blocks, the matrices that they tile, and the grids of values that result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self, TypeVar
+
+ROWS, COLS = AXES = 0, 1
+
+# The side of a block that spans its axis. It compares as larger than any other side.
+WHOLE = 1 << 62
+
+
+class _Arithmetic(Protocol):
+    def __add__(self, other: Self | int, /) -> Self: ...
+    def __mul__(self, other: Self | int, /) -> Self: ...
+    def __floordiv__(self, other: int, /) -> Self: ...
+
+
+# Sizes are integers on the host, and symbols while a kernel is written.
+Size = TypeVar("Size", bound=_Arithmetic)
+
+
+def ceil_div(size: Size, step: int) -> Size:
+    return (size + (step - 1)) // step
+
+
+def round_up(size: Size, step: int) -> Size:
+    return ceil_div(size, step) * step
+
+
+def count_blocks(size: Size, side: int) -> Size:
+    """A block that spans the axis exists even when the axis is empty."""
+    return size * 0 + 1 if side == WHOLE else ceil_div(size, side)
+
+
+class Block(NamedTuple):
+    rows: int
+    cols: int
+
+    def __str__(self) -> str:
+        named = {ROW: "row", COLUMN: "column", TENSOR: "tensor"}
+        return named.get(self) or "x".join("all" if side == WHOLE else str(side) for side in self)
+
+    def finest(self, other: Block) -> Block:
+        return Block(*map(min, self, other))
+
+    def coarsest(self, other: Block) -> Block:
+        return Block(*map(max, self, other))
+
+
+ELEMENT = Block(1, 1)
+ROW = Block(1, WHOLE)
+COLUMN = Block(WHOLE, 1)
+TENSOR = Block(WHOLE, WHOLE)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The columns are dealt out to `parts` in runs of `run`, or without one cut into equal parts."""
+
+    parts: int
+    run: int | None = None
+
+
+@dataclass(frozen=True)
+class Pad:
+    block: Block
+
+
+@dataclass(frozen=True)
+class Flip:
+    """Rows become columns."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The matrix that a statement sees: the caller's `x` after some changes of shape."""
+
+    steps: tuple[Split | Pad | Flip, ...] = ()
+
+    def then(self, step: Split | Pad | Flip) -> Frame:
+        return Frame((*self.steps, step))
+
+    @property
+    def flipped(self) -> bool:
+        return self.steps.count(Flip()) % 2 == 1
+
+    def shape(self, rows: Size, cols: Size) -> tuple[Size, Size]:
+        """This frame's shape when the caller's `x` is `rows` by `cols`."""
+        for step in self.steps:
+            match step:
+                case Split(parts):
+                    cols = cols // parts
+                case Pad(block):
+                    rows = rows if block.rows == WHOLE else round_up(rows, block.rows)
+                    cols = cols if block.cols == WHOLE else round_up(cols, block.cols)
+                case Flip():
+                    rows, cols = cols, rows
+        return rows, cols
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One value for each block of a frame."""
+
+    frame: Frame
+    block: Block = ELEMENT
+
+    def per(self, block: Block) -> Grid:
+        return Grid(self.frame, block)
+
+    def shape(self, rows: Size, cols: Size) -> tuple[Size, Size]:
+        """This grid's shape when the caller's `x` is `rows` by `cols`."""
+        rows, cols = self.frame.shape(rows, cols)
+        return count_blocks(rows, self.block.rows), count_blocks(cols, self.block.cols)
+
+    def cells(self, block: Block) -> Block:
+        """How many of this grid's values a full `block` holds along each axis."""
+        sides = zip(self.block, block, strict=True)
+        return Block(*(1 if own >= side else side if side == WHOLE else side // own for own, side in sides))

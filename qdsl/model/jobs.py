@@ -1,0 +1,163 @@
+"""Jobs: graphs with stored outputs, which are all that the emulator and the kernels run.
+
+Buffers go by name. A stored tensor, an input and a given array have their own; the values given for field
+`f` are `f.given`, the column half of a dual quantization ends in `.T`, and what a repack reads in `.from`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from qdsl.errors import QdslError
+from qdsl.model import graph
+from qdsl.model.graph import Butterfly, Codes, Decode, Encode, Input, Lookup, Node, Resize, Transpose
+from qdsl.model.grids import AXES, COLS, WHOLE, Flip, Frame, Grid, Split
+from qdsl.model.numbers import F32, Mode, Number
+from qdsl.model.recipe import Field, Recipe
+from qdsl.model.storage import Array, Stored, plain
+
+# The type in which each input or given field arrives; None for a number passed by value.
+Given = Mapping[str, Number | None]
+
+
+@dataclass(frozen=True)
+class Output:
+    tensor: Stored
+    codes: tuple[Node, ...]  # for each plane, its field's
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    name: str
+    outputs: tuple[Output, ...]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [codes for output in self.outputs for codes in output.codes]
+
+    def with_roots(self, roots: Sequence[Node]) -> "Job":
+        rest = iter(roots)
+        outputs = (Output(output.tensor, tuple(next(rest) for _ in output.codes)) for output in self.outputs)
+        return Job(self.name, tuple(outputs))
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return graph.walk(self.roots)
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        return {node.name: node for node in self.nodes if isinstance(node, Input)}
+
+    @cached_property
+    def sources(self) -> dict[str, Stored]:
+        """The stored tensors that the job reads."""
+        return {t.name: t for node in self.nodes if isinstance(node, Codes) for t in node.tensors}
+
+    @cached_property
+    def arrays(self) -> dict[str, Array]:
+        """The given arrays that the job reads."""
+        arrays = (node.array for node in self.nodes if isinstance(node, Lookup))
+        return {array.name: array for array in arrays if array.values is None}
+
+    @cached_property
+    def needs_seed(self) -> bool:
+        return any(isinstance(node, Encode) and node.mode is Mode.STOCHASTIC for node in self.nodes)
+
+    @cached_property
+    def multiples(self) -> list[tuple[Frame, int, int, str]]:
+        """(frame, axis, n, construct) wherever a construct needs a multiple of n."""
+        return list(dict.fromkeys(self._multiples()))
+
+    def _multiples(self) -> Iterator[tuple[Frame, int, int, str]]:
+        tensors = [*(output.tensor for output in self.outputs), *self.sources.values()]
+        for frame in dict.fromkeys(node.grid.frame for node in self.nodes):
+            for i, step in enumerate(frame.steps):
+                if isinstance(step, Split):
+                    yield Frame(frame.steps[:i]), COLS, step.parts * (step.run or 1), "split"
+        for node in reversed(self.nodes):
+            if isinstance(node, Butterfly):
+                yield node.grid.frame, COLS, 2 * node.stride, "hadamard"
+        for tensor in tensors:
+            for axis in AXES:
+                if tensor.record and 1 < tensor.record[axis] < WHOLE:
+                    yield tensor.grid.frame, axis, tensor.record[axis], f"record '{tensor.name}'"
+
+    def check_shape(self, rows: int, cols: int) -> None:
+        for frame, axis, multiple, construct in self.multiples:
+            size = frame.shape(rows, cols)[axis]
+            if size % multiple:
+                what = ("rows", "columns")[axis != frame.flipped]
+                raise QdslError(f"{construct} needs a multiple of {multiple} {what}, and has {size}")
+
+
+def quantize(recipe: Recipe, given: Given) -> Job:
+    typed: dict[Node, Node] = {node: replace(node, type=given.get(node.name)) for node in recipe.inputs}
+    for field in recipe.fields:
+        if field.name in given:
+            values = Input(field.codes.grid, (), f"{field.name}.given", given[field.name])
+            typed[field.codes] = replace(field.codes, args=(values,))
+        elif field.must_be_given:
+            raise QdslError(f"{recipe.name} has no expression for '{field.name}', so it must be given")
+    job = _storing(f"quantize_{recipe.name}", recipe, {field.name: field.codes for field in recipe.fields})
+    return job.with_roots(graph.substitute(job.roots, typed))
+
+
+def dual(rowwise: Job, colwise: Job) -> Job:
+    """Two quantizations of one `x`, the second of its transpose."""
+
+    def flip(grid: Grid) -> Grid:
+        return Grid(Frame((Flip(), *grid.frame.steps)), grid.block)
+
+    def move(_: Node, node: Node) -> Node:
+        if isinstance(node, Input) and node.name == "x":
+            return Transpose(flip(node.grid), (rowwise.inputs.get("x", node),))
+        if isinstance(node, Input):
+            node = replace(node, name=f"{node.name}.T")
+        if isinstance(node, Lookup) and node.array.values is None:
+            node = replace(node, array=replace(node.array, name=f"{node.array.name}.T"))
+        return replace(node, grid=flip(node.grid), label=node.label and f"{node.label}.T")
+
+    moved = colwise.with_roots(graph.rebuild(colwise.roots, move))
+    outputs = (Output(_renamed(output.tensor, ".T", flip), output.codes) for output in moved.outputs)
+    return Job(f"{rowwise.name}_dual", (*rowwise.outputs, *outputs))
+
+
+def dequantize(recipe: Recipe, type: Number) -> Job:
+    """Writes the decoded values to `out`, row-major."""
+    (values,) = graph.substitute([recipe.decode], {f.codes: stored_codes(recipe, f) for f in recipe.fields})
+    if values.grid.frame != recipe.frame:
+        values = Resize(Grid(recipe.frame), (values,))
+    return dense(f"dequantize_{recipe.name}", values, type)
+
+
+def values(recipe: Recipe, field: Field) -> Job:
+    """Writes a field's grid to `out` as float32, row-major."""
+    decoded = Decode(field.codes.grid, (stored_codes(recipe, field),), field.codes.type)
+    return dense(f"values_{recipe.name}_{field.name}", decoded, F32)
+
+
+def repack(source: Recipe, target: Recipe, pairs: Mapping[str, Field]) -> Job:
+    """Stores, as each field of `target`, the codes of the field of `source` that it is paired with."""
+    codes = {name: stored_codes(source, field, ".from") for name, field in pairs.items()}
+    return _storing(f"repack_{source.name}_to_{target.name}", target, codes)
+
+
+def dense(name: str, values: Node, type: Number) -> Job:
+    """Writes any node's grid to `out`, row-major."""
+    codes = Encode(values.grid, (values,), type, label="out")
+    return Job(name, (Output(plain("out", type, values.grid), (codes,)),))
+
+
+def stored_codes(recipe: Recipe, field: Field, suffix: str = "") -> Codes:
+    tensors = (t for t in recipe.tensors if any(plane.field == field.name for plane in t.planes))
+    renamed = tuple(_renamed(tensor, suffix, lambda grid: grid) for tensor in tensors)
+    return Codes(field.codes.grid, (), field.name + suffix, renamed, label=field.name)
+
+
+def _storing(name: str, recipe: Recipe, codes: Mapping[str, Node]) -> Job:
+    return Job(name, tuple(Output(t, tuple(codes[p.field] for p in t.planes)) for t in recipe.tensors))
+
+
+def _renamed(tensor: Stored, suffix: str, move: Callable[[Grid], Grid]) -> Stored:
+    planes = tuple(replace(p, field=p.field + suffix, grid=move(p.grid)) for p in tensor.planes)
+    return Stored(tensor.name + suffix, planes, tensor.record)

@@ -1,0 +1,49 @@
+"""Layouts: the order in memory of a grid's codes."""
+
+from dataclasses import dataclass, field
+from math import prod
+
+from qdsl.model.grids import Size, ceil_div, round_up
+from qdsl.model.numbers import Number
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A factor of the rows or of the columns. The one without a size takes the rest."""
+
+    name: str
+    size: int | None = None
+    backwards: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str = field(compare=False)
+    splits: tuple[tuple[Axis, ...], tuple[Axis, ...]]  # of the rows and of the columns, slowest first
+    dimensions: tuple[tuple[Axis, ...], ...]  # the same axes in memory order, grouped as torch sees them
+    word: Number | None = None
+    transposed: bool = False
+    rows_start_on_bytes: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def order(self) -> tuple[Axis, ...]:
+        return tuple(axis for dimension in self.dimensions for axis in dimension)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """A grid is padded to a multiple of this shape."""
+        rows, cols = (prod(axis.size or 1 for axis in split) for split in self.splits)
+        return rows, cols
+
+    def nbytes(self, rows: Size, cols: Size, bits: int) -> Size:
+        """The size of a `rows` by `cols` grid of codes that are `bits` wide."""
+        if self.rows_start_on_bytes:
+            return rows * ceil_div(cols * bits, 8)
+        return ceil_div(round_up(rows, self.tile[0]) * round_up(cols, self.tile[1]) * bits, 8)
+
+
+_R, _C = Axis("R"), Axis("C")
+LINEAR = Layout("linear", ((_R,), (_C,)), ((_R,), (_C,)), rows_start_on_bytes=True)

@@ -1,0 +1,30 @@
+"""A checked format, with its parameters and the type of `x` filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from qdsl.model.graph import Encode, Input, Node
+from qdsl.model.grids import Frame
+from qdsl.model.storage import Array, Stored
+
+
+@dataclass(frozen=True)
+class Field:
+    """Later statements use `Decode(codes)`. Without an expression, the codes encode an `Input` named so."""
+
+    name: str
+    codes: Encode
+    must_be_given: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    name: str
+    x: Input
+    inputs: tuple[Input, ...]
+    defaults: Mapping[str, float]  # of the inputs that may be left out
+    arrays: tuple[Array, ...]  # the given ones
+    fields: tuple[Field, ...]
+    tensors: tuple[Stored, ...]
+    decode: Node  # one value an element, in the final format's frame
+    frame: Frame  # of the `x` that the final format receives, before it pads

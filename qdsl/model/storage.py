@@ -1,0 +1,92 @@
+"""Stored tensors: which bits of which fields lie where."""
+
+from dataclasses import dataclass
+from functools import reduce
+from math import lcm
+from operator import add
+
+from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Grid, Pad, Size, round_up
+from qdsl.model.layouts import LINEAR, Layout
+from qdsl.model.numbers import Number
+
+
+@dataclass(frozen=True)
+class Plane:
+    """Bits `low` to `low + bits - 1` of a field's codes. A field that is not sliced is one plane."""
+
+    field: str
+    type: Number
+    grid: Grid
+    layout: Layout
+    low: int
+    bits: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor in memory: a plane, or a record of several.
+
+    A record holds its blocks in row-major order. Within a block its planes follow one another, each
+    laid out as if the block were its whole grid.
+    """
+
+    name: str
+    planes: tuple[Plane, ...]
+    record: Block | None = None
+
+    @property
+    def grid(self) -> Grid:
+        grid = self.planes[0].grid
+        return grid.per(self.record) if self.record else grid
+
+    def extent(self, plane: Plane, rows: Size, cols: Size) -> tuple[Size, Size]:
+        """The shape that a plane's layout arranges: its grid, or one record's part of it."""
+        shape = plane.grid.shape(rows, cols)
+        if not self.record:
+            return shape
+        cells = plane.grid.cells(self.record)
+        height, width = (n if side == WHOLE else n * 0 + side for n, side in zip(shape, cells, strict=True))
+        return height, width
+
+    def plane_bytes(self, rows: Size, cols: Size) -> list[Size]:
+        """The bytes that each plane takes: in all, or in one record."""
+        return [plane.layout.nbytes(*self.extent(plane, rows, cols), plane.bits) for plane in self.planes]
+
+    def nbytes(self, rows: Size, cols: Size) -> Size:
+        """The size for one matrix, when the caller's `x` is `rows` by `cols`."""
+        size: Size = reduce(add, self.plane_bytes(rows, cols))
+        down, across = self.grid.shape(rows, cols)
+        return size * down * across if self.record else size
+
+    def grouped_rows(self, rows: int, groups: int) -> int | None:
+        """Rows of `x` whose storage would hold any `groups` matrices of `rows` rows in all.
+
+        None where each group takes the same room whatever its rows.
+        """
+        frame = self.grid.frame
+        axis = COLS if frame.flipped else ROWS
+        sides = [plane.grid.block[axis] * plane.layout.tile[axis] for plane in self.planes]
+        if min(sides) >= WHOLE:
+            return None
+        sides += [step.block[axis] for step in frame.steps if isinstance(step, Pad)]
+        period = lcm(*(side for side in sides if side < WHOLE))
+        if any(plane.bits % 8 and (frame.flipped or plane.layout != LINEAR) for plane in self.planes):
+            period *= 8
+        if self.grid.block[axis] == WHOLE:
+            return round_up(rows, period) * groups
+        return (rows + groups * (period - 1)) // period * period
+
+
+def plain(name: str, type: Number, grid: Grid, layout: Layout = LINEAR) -> Stored:
+    """The tensor of a field that is neither sliced nor part of a record."""
+    return Stored(name, (Plane(name, type, grid, layout, 0, type.bits),))
+
+
+@dataclass(frozen=True)
+class Array:
+    """A constant, or without `values` a tensor that is given: a row-major bit stream of codes."""
+
+    name: str
+    type: Number
+    shape: tuple[int, ...]
+    values: tuple[float, ...] | None = None

@@ -1,0 +1,69 @@
+// NVIDIA's instructions, one to a function. The simulator replaces this file with models of them.
+#pragma once
+
+#define DEVICE static __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+#define SHARED __shared__
+#define CONSTANT static __device__ const
+#define UNROLL _Pragma("unroll")
+#define ARCH (__CUDA_ARCH__ / 10)
+
+DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE u32 workgroup_x() { return blockIdx.x; }
+DEVICE u32 workgroup_y() { return blockIdx.y; }
+DEVICE u32 workgroup_z() { return blockIdx.z; }
+DEVICE void barrier() { __syncthreads(); }
+DEVICE u32 shfl_bfly(u32 v, int mask) { return __shfl_xor_sync(~0u, v, mask); }
+
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 as_bits(float v) { return __float_as_uint(v); }
+DEVICE double as_double(u64 bits) { return __longlong_as_double(bits); }
+DEVICE int leading_zeros(u32 v) { return __clz(v); }
+DEVICE u32 funnel_left(u32 high, u32 low, int count) { return __funnelshift_l(low, high, count); }
+DEVICE u32 prmt(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+DEVICE float magnitude(float v) { return fabsf(v); }
+DEVICE float square_root(float v) { return __fsqrt_rn(v); }
+DEVICE float round_even(float v) { return rintf(v); }
+DEVICE float round_down(float v) { return floorf(v); }
+DEVICE float round_up(float v) { return ceilf(v); }
+DEVICE float round_zero(float v) { return truncf(v); }
+
+// Into [0, 1]; NaN gives +0.
+DEVICE float saturate(float v) { return __saturatef(v); }
+// To the nearest even integer, saturating; NaN gives 0.
+DEVICE i32 nearest_int(float v) { return __float2int_rn(v); }
+
+// In all four -0 < +0. The first two pass over a NaN, and the others return it.
+DEVICE float max_number(float a, float b) { return fmaxf(a, b); }
+DEVICE float min_number(float a, float b) { return fminf(a, b); }
+DEVICE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+DEVICE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+
+// Two values to two codes, the first in the low bits. Six-bit codes take a byte each.
+#define NARROW(name, result, constraint, text) \
+  DEVICE u32 name(float low, float high) { result r; asm(text : constraint(r) : "f"(low), "f"(high)); return r; }
+// Two codes to two f16.
+#define WIDEN(name, text) \
+  DEVICE u32 name(u16 codes) { u32 r; asm(text : "=r"(r) : "h"(codes)); return r; }
+
+NARROW(cvt_f16x2, u32, "=r", "cvt.rn.f16x2.f32 %0, %2, %1;")
+NARROW(cvt_bf16x2, u32, "=r", "cvt.rn.bf16x2.f32 %0, %2, %1;")
+DEVICE float cvt_f32_f16(u16 code) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(code)); return r; }
+
+#if ARCH >= 89
+NARROW(cvt_e4m3x2, u16, "=h", "cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;")
+NARROW(cvt_e5m2x2, u16, "=h", "cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;")
+WIDEN(cvt_f16x2_e4m3x2, "cvt.rn.f16x2.e4m3x2 %0, %1;")
+WIDEN(cvt_f16x2_e5m2x2, "cvt.rn.f16x2.e5m2x2 %0, %1;")
+#endif
+
+#if ARCH >= 100
+NARROW(cvt_e3m2x2, u16, "=h", "cvt.rn.satfinite.e3m2x2.f32 %0, %2, %1;")
+NARROW(cvt_e2m3x2, u16, "=h", "cvt.rn.satfinite.e2m3x2.f32 %0, %2, %1;")
+NARROW(cvt_e2m1x2, u16, "=h", "{.reg .b8 t; cvt.rn.satfinite.e2m1x2.f32 t, %2, %1; cvt.u16.u8 %0, t;}")
+WIDEN(cvt_f16x2_e3m2x2, "cvt.rn.f16x2.e3m2x2 %0, %1;")
+WIDEN(cvt_f16x2_e2m3x2, "cvt.rn.f16x2.e2m3x2 %0, %1;")
+WIDEN(cvt_f16x2_e2m1x2, "{.reg .b8 t; cvt.u8.u16 t, %1; cvt.rn.f16x2.e2m1x2 %0, t;}")
+#endif
