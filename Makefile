@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
+
+.PHONY: run test test-full lint generated toolchain
+
+run: .venv/installed toolchain
+	$(BIN)/qdsl build docs/my_fp4.qdsl --out build/my_fp4
+	$(BIN)/qdsl fuzz docs/my_fp4.qdsl
+	$(BIN)/python docs/quickstart.py
+
+test: lint toolchain
+	$(BIN)/pytest -q -n auto -m "not full"
+
+test-full: lint toolchain
+	$(BIN)/pytest -q -n auto
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generated: .venv/installed
+	$(BIN)/python tests/codegen/test_generated.py
+
+# Development uses one version of torch; the package itself takes any from 2.11 on.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The simulator needs a C++ compiler, and the AMD targets a clang that knows them.
+toolchain: .venv/installed
+	@command -v c++ >/dev/null && command -v clang-22 >/dev/null || { $(SUDO) apt-get update -qq && \
+	  $(SUDO) apt-get install -y -qq --no-install-recommends g++ clang-22 lld-22 llvm-22; }

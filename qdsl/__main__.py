@@ -1,0 +1,3 @@
+from qdsl.cli import main
+
+main()

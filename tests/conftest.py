@@ -1,0 +1,26 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Tests share one build cache, which is not the user's. Workers inherit it."""
+    if "QDSL_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="qdsl-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["QDSL_CACHE_DIR"] = cache.name
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
