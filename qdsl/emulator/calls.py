@@ -1,0 +1,98 @@
+"""Runs a job on buffers of bytes, as a kernel does: finds the matrices, reads them and stores the results."""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qdsl.emulator.arrays import Values, resize, unsigned
+from qdsl.emulator.nodes import evaluate
+from qdsl.emulator.numbers import decode
+from qdsl.emulator.storage import from_stream, pack, unpack
+from qdsl.model.calls import COUNTS, OFFSETS, SEED, Call, Stacking
+from qdsl.model.graph import Input
+from qdsl.model.grids import COLS, ROWS
+from qdsl.model.jobs import Job
+from qdsl.model.storage import Array
+
+# Flat uint8 arrays, and numbers for what is passed by value.
+Buffers = Mapping[str, Any]
+
+
+class _Matrix(NamedTuple):
+    number: int
+    rows: int
+    room: int  # the rows that its storage is laid out for
+    first_row: int = 0
+
+
+def run(job: Job, call: Call, buffers: Buffers) -> None:
+    """Writes every byte of the outputs, and only once all has been read, so they may overlap the inputs."""
+    shared = {name: _read_array(array, buffers[name]) for name, array in job.arrays.items()}
+    if job.needs_seed:
+        shared[SEED] = buffers[SEED] if call.seed_by_value else buffers[SEED][:8].view(np.int64)[0]
+    unread = {name: buffers[name] for name in job.sources}
+    written = {output.tensor: [np.empty(0, np.uint8)] for output in job.outputs}
+    for matrix in _matrices(call, buffers):
+        inputs = {name: _read_input(node, call, matrix, buffers[name]) for name, node in job.inputs.items()}
+        fields = _read_fields(job, call, matrix, unread)
+        roots = iter(evaluate(job.roots, matrix.rows, call.cols, shared | inputs | fields))
+        for output in job.outputs:
+            codes = [next(roots) for _ in output.codes]
+            written[output.tensor].append(pack(output.tensor, codes, matrix.room, call.cols))
+    for tensor, parts in written.items():
+        size = call.nbytes(tensor)
+        buffers[tensor.name][:size] = resize(np.concatenate(parts), (size,))
+
+
+def _matrices(call: Call, buffers: Buffers) -> Iterator[_Matrix]:
+    def integers(name: str) -> list[int]:
+        return list(map(int, buffers[name][: 4 * call.matrices].view(np.int32)))
+
+    match call.stacking:
+        case Stacking.SINGLE | Stacking.BATCH:
+            yield from (_Matrix(number, call.rows, call.rows) for number in range(call.matrices))
+        case Stacking.COUNTS:
+            for number, count in enumerate(integers(COUNTS)):
+                yield _Matrix(number, min(max(count, 0), call.rows), call.rows)
+        case Stacking.OFFSETS:
+            start = 0
+            for number, offset in enumerate(integers(OFFSETS)):
+                rows = min(max(offset, start), call.rows) - start
+                yield _Matrix(number, rows, rows, start)
+                start += rows
+
+
+def _read_input(node: Input, call: Call, matrix: _Matrix, buffer: Any) -> Any:
+    if node.type is None:
+        return buffer
+    shape = node.grid.shape(matrix.rows, call.cols)
+    if not prod(shape):
+        return np.zeros(shape, np.float32)
+    between, *strides = call.strides[node.name]
+    start = matrix.number * between
+    axis = COLS if node.grid.frame.flipped else ROWS
+    if node.grid.block[axis] == 1:
+        start += matrix.first_row * strides[axis]
+    word = unsigned(node.type.bits)
+    stored = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
+    codes: Values = np.ndarray(
+        stored, word, buffer, start * word.itemsize, [stride * word.itemsize for stride in strides]
+    )
+    return decode(node.type, codes)
+
+
+def _read_array(array: Array, buffer: Values) -> Values:
+    return decode(array.type, from_stream(buffer[None], array.type.bits, prod(array.shape)))
+
+
+def _read_fields(job: Job, call: Call, matrix: _Matrix, unread: dict[str, Values]) -> dict[str, Values]:
+    """The codes of the stored fields, from the bytes at the front of `unread`, which are then dropped."""
+    fields: dict[str, Values] = {}
+    for name, tensor in job.sources.items():
+        data, unread[name] = np.split(unread[name], [tensor.nbytes(matrix.room, call.cols)])
+        for plane, codes in unpack(tensor, data, matrix.room, call.cols):
+            own = resize(codes, plane.grid.shape(matrix.rows, call.cols))
+            fields[plane.field] = own | fields.get(plane.field, 0)
+    return fields

@@ -1,0 +1,111 @@
+"""The meaning of each node of the graph, for one matrix."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qdsl.emulator import blocks
+from qdsl.emulator.arithmetic import OPERATIONS
+from qdsl.emulator.arrays import Values, resize
+from qdsl.emulator.numbers import decode, encode
+from qdsl.emulator.rounding import draw_noise
+from qdsl.model import graph
+from qdsl.model.calls import SEED
+from qdsl.model.graph import Node
+from qdsl.model.grids import Grid, Split
+from qdsl.model.numbers import Mode
+
+
+@np.errstate(all="ignore")
+def evaluate(nodes: Sequence[Node], rows: int, cols: int, values: Mapping[str, Any]) -> list[Values]:
+    """The grid of each node when `x` is `rows` by `cols`. The results may be read-only views.
+
+    `values` has, by name, what the graph reads: inputs that broadcast to their grids, the values of given
+    arrays, the codes of stored fields, and the seed.
+    """
+    order = graph.walk(nodes)
+    uses = Counter([*nodes, *(arg for node in order for arg in node.args)])
+    matrix = _Matrix(rows, cols, values, {})
+    for node in order:
+        matrix.grids[node] = np.broadcast_to(matrix.compute(node), matrix.shape(node.grid))
+        for arg in node.args:
+            uses[arg] -= 1
+            if not uses[arg]:
+                del matrix.grids[arg]
+    return [matrix.grids[node] for node in nodes]
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    rows: int
+    cols: int
+    given: Mapping[str, Any]
+    grids: dict[Node, Values]  # of the nodes that are computed and still needed
+
+    def shape(self, grid: Grid) -> tuple[int, int]:
+        return grid.shape(self.rows, self.cols)
+
+    def on(self, grid: Grid, node: Node) -> Values:
+        """A node's values, repeated on a grid that is at least as fine."""
+        return blocks.spread(self.grids[node], grid.cells(node.grid.block), self.shape(grid))
+
+    def compute(self, node: Node) -> Values:
+        if not node.args:
+            return self._leaf(node)
+        grid, source = node.grid, node.args[0]
+        match node:
+            case graph.Reduce():
+                fine = graph.finest([node, source])
+                return blocks.reduce(node.kind, self.on(fine, source), fine.cells(grid.block))
+            case graph.Pick():
+                index = self.on(grid, node.args[1])
+                return blocks.pick(self.grids[source], source.grid, index, grid, node.block)
+            case graph.Part() if isinstance(split := grid.frame.steps[-1], Split):
+                return blocks.part(self._elements(source), split, node.index)
+            case graph.Resize():
+                return resize(self._elements(source), self.shape(grid))
+            case graph.Transpose():
+                return np.ascontiguousarray(self._elements(source).T)
+        return self._on_one_grid(node, [self.on(grid, arg) for arg in node.args])
+
+    def _elements(self, node: Node) -> Values:
+        return self.on(Grid(node.grid.frame), node)
+
+    def _leaf(self, node: Node) -> Values:
+        match node:
+            case graph.Constant():
+                return np.array(node.value, np.float32)
+            case graph.Extent():
+                return np.array(node.grid.frame.shape(self.rows, self.cols)[node.axis], np.float32)
+            case graph.Position():
+                columns = np.arange(self.shape(node.grid)[1]) * node.grid.block.cols
+                return (columns % node.period).astype(np.float32)
+            case graph.Input():
+                return np.asarray(self.given[node.name], np.float32)
+            case graph.Codes():
+                return np.asarray(self.given[node.name])
+        raise TypeError(f"the emulator does not know {node}")
+
+    def _on_one_grid(self, node: Node, args: list[Values]) -> Values:
+        match node:
+            case graph.Apply():
+                return OPERATIONS[node.op](*args)
+            case graph.Encode(mode=Mode.STOCHASTIC):
+                noise = draw_noise(int(self.given[SEED]), node.salt, self.shape(node.grid))
+                return encode(node.type, args[0], node.mode, noise)
+            case graph.Encode():
+                return encode(node.type, args[0], node.mode)
+            case graph.Decode():
+                return decode(node.type, args[0])
+            case graph.Broadcast():
+                return args[0]
+            case graph.Butterfly():
+                return blocks.butterfly(args[0], node.stride)
+            case graph.Lookup(array=array):
+                entries = self.given[array.name] if array.values is None else array.values
+                indices = tuple(map(blocks.whole_index, args, array.shape))
+                return np.asarray(entries, np.float32).reshape(array.shape)[indices]
+        raise TypeError(f"the emulator does not know {node}")
