@@ -1,7 +1,7 @@
 """What the code generator hands to the runtime."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from qdsl.codegen.targets import Target
@@ -34,12 +34,35 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class HostLaunch:
+    kernel: str
+    workgroups: str  # along x; the launch is skipped when it is 0
+    threads: int
+    args: tuple[tuple[str | None, str], ...]  # a buffer and an offset into it, or None and a number
+
+
+@dataclass(frozen=True)
+class Host:
+    """The launches for one matrix as C expressions in `rows` and `cols`, which are 64-bit and unsigned.
+
+    They may call `lesser(a, b)` and `greater(a, b)`.
+    """
+
+    launches: tuple[HostLaunch, ...] = ()
+    scratch_bytes: str = "0"
+    strides: tuple[tuple[str, str], ...] = ()  # further names that they use, with the values for dense inputs
+    assumes: tuple[str, ...] = ()  # conditions on which the kernels are right
+    nbytes: tuple[tuple[str, str], ...] = ()  # the size of each stored tensor, read or written
+
+
+@dataclass(frozen=True)
 class Program:
     """The kernels of a job, for all the calls of one variant."""
 
     source: Source
     summary: tuple[str, ...]  # for people: a line for each kernel
     general_because: str | None  # why the tiled path was not taken
-    in_place: bool  # whether an output may be the very memory of an input of the same grid, type and order
+    in_place: bool  # whether a row-major output of elements may be the very memory of an input like it
     launches: Callable[[Call], list[Launch]]  # to be run in order
     scratch_bytes: Callable[[Call], int]  # the size of the buffer SCRATCH, which needs no clearing
+    host: Host = field(default_factory=Host)

@@ -178,7 +178,7 @@ def broadcast(node: Node, grid: Grid) -> Node:
     return node if node.grid == grid else Broadcast(grid, (node,))
 
 
-def walk(roots: Iterable[Node]) -> list[Node]:
+def walk(roots: Iterable[Node], args: Callable[[Node], Sequence[Node]] = lambda node: node.args) -> list[Node]:
     """Every node that the roots depend on, once, and after its arguments."""
     order: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -188,7 +188,7 @@ def walk(roots: Iterable[Node]) -> list[Node]:
             order[node] = None
         elif node not in order:
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            stack.extend((arg, False) for arg in reversed(args(node)))
     return list(order)
 
 

@@ -9,9 +9,6 @@
 
 template <int MASK> DEVICE u32 shuffle_xor(u32 v) { return shfl_bfly(v, MASK); }
 
-// The result of an arithmetic instruction, with the sign of a NaN cleared. NVIDIA's are always 0x7fffffff.
-DEVICE float unsigned_nan(float result) { return result; }
-
 DEVICE u32 join_halves(u32 low, u32 high) { return prmt(low, high, 0x5410); }
 
 DEVICE u32 pack_f16(const float* v) { return cvt_f16x2(v[0], v[1]); }

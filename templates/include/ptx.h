@@ -6,6 +6,7 @@
 #define SHARED __shared__
 #define CONSTANT static __device__ const
 #define UNROLL _Pragma("unroll")
+#define CHECK_ACCESS(address, bytes, alignment)
 #define ARCH (__CUDA_ARCH__ / 10)
 
 DEVICE u32 thread_index() { return threadIdx.x; }
