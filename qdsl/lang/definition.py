@@ -1,0 +1,58 @@
+"""A checked format."""
+
+import warnings
+from functools import cached_property
+from weakref import WeakSet
+
+from qdsl.errors import QdslError
+from qdsl.lang.chains import procedure
+from qdsl.lang.checker import elaborate
+from qdsl.lang.export import export
+from qdsl.lang.problems import Report
+from qdsl.lang.scopes import Entry
+from qdsl.model.numbers import DTYPES, Float
+from qdsl.model.recipe import Recipe
+
+_warned: WeakSet[Entry] = WeakSet()
+
+
+class Definition:
+    """A format with its parameters bound. Only the type of `x` is still open."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self._recipes: dict[Float, Recipe] = {}
+        self.recipe(DTYPES[0])
+
+    def __repr__(self) -> str:
+        return f"<qdsl definition {self.name}>"
+
+    @property
+    def name(self) -> str:
+        return self._entry.name
+
+    def recipe(self, dtype: Float) -> Recipe:
+        if dtype not in self._recipes:
+            if dtype not in DTYPES:
+                raise QdslError(f"x must be bf16, f16 or f32, and is {dtype}")
+            report = Report()
+            recipe, used, _ = elaborate(self._entry, dtype, report)
+            self._recipes.setdefault(dtype, recipe or report.fail())
+            for entry in used:
+                _warn_if_deprecated(entry)
+        return self._recipes[dtype]
+
+    def export(self) -> str:
+        """Spec text without comments that holds all that the format uses. `restore` reads it."""
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        return export(self._entry)
+
+
+def _warn_if_deprecated(entry: Entry) -> None:
+    reason = procedure(entry).deprecation
+    if reason is not None and entry not in _warned:
+        _warned.add(entry)
+        warnings.warn(f"the {entry.kind} '{entry.name}' is deprecated: {reason}", FutureWarning, stacklevel=2)

@@ -1,0 +1,146 @@
+"""Expressions to graph nodes. Calls are expanded in place."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import TYPE_CHECKING
+
+from qdsl.lang import builtins, limits, syntax
+from qdsl.lang.nodes import Nodes, identity
+from qdsl.lang.problems import OverLimit, Problem, Report, Span
+from qdsl.lang.scopes import Entry, Scope
+from qdsl.lang.site import Site
+from qdsl.lang.values import CONNECTIVES, UNKNOWN, BuiltIn, Operand, integer, kind_of
+from qdsl.model.graph import Extent, Lookup, Node, Op, finest
+from qdsl.model.grids import COLS, ROWS, TENSOR, Block
+from qdsl.model.numbers import Float, Number
+from qdsl.model.storage import Array
+
+if TYPE_CHECKING:
+    from qdsl.lang.values import Value
+
+_EXTENTS = {"rows": ROWS, "cols": COLS}
+
+
+class Evaluator:
+    """Works out the expressions of one format. A mistake is reported, and its value is `UNKNOWN`."""
+
+    def __init__(self, report: Report, dtype: Float) -> None:
+        self.report, self.dtype = report, dtype
+        self.nodes = Nodes()
+        self.uses_dtype = False
+        self.results: dict[int, Value] = {}  # the latest of each expression, by id, for locating mistakes
+        self._calls: dict[tuple[object, ...], Value] = {}
+        self._depth = self._operations = 0
+
+    def spend(self, at: Span) -> None:
+        self._operations += 1
+        if self._operations > limits.OPERATIONS:
+            hint = f"the limit is {limits.OPERATIONS} operations, once calls are expanded"
+            raise OverLimit(at, "the format is too large", hint)
+
+    def evaluate(self, expression: syntax.Expression, scope: Scope, site: Site) -> Operand:
+        value: Value = UNKNOWN
+        self._depth += 1
+        with self.report:
+            self.spend(expression.at)
+            if self._depth > limits.NESTING:
+                hint = f"the limit is {limits.NESTING} levels, calls included; name a part with 'let'"
+                raise OverLimit(expression.at, "this is nested too deeply", hint)
+            value = self._evaluate(expression, scope, site)
+        self._depth -= 1
+        self.results[id(expression)] = value
+        return Operand(expression.at, value, named=isinstance(expression, syntax.Name))
+
+    def _evaluate(self, expression: syntax.Expression, scope: Scope, site: Site) -> Value:
+        if isinstance(expression, syntax.Name):
+            return self._name(expression, scope)
+        if isinstance(expression, syntax.Literal):
+            return self.nodes.constant(expression.value)
+        if isinstance(expression, syntax.BlockLiteral):
+            return _block(expression.at)
+        operands = [self.evaluate(operand, scope, site) for operand in expression.operands]
+        match expression:
+            case syntax.Negation():
+                return self.nodes.apply(Op.NEGATE, operands[0].node())
+            case syntax.Operations():
+                return self._fold(expression.operators, operands)
+            case syntax.Index():
+                return self._index(self.evaluate(expression.array, scope, site), operands)
+            case syntax.Call():
+                return self._call(self.evaluate(expression.callee, scope, site), operands, site)
+
+    def _name(self, name: syntax.Name, scope: Scope) -> Value:
+        text = name.at.text
+        if text == "inf":
+            return self.nodes.constant(inf)
+        if text in _EXTENTS:
+            return self.nodes.share(Extent(self.nodes.grid(TENSOR), (), _EXTENTS[text]))
+        if text == "dtype" and scope.entry.kind != "fn":
+            self.uses_dtype = True
+            return self.dtype
+        value = scope.lookup(name)
+        return self.nodes.here(value) if isinstance(value, Node) else value
+
+    def _fold(self, operators: tuple[Span, ...], operands: list[Operand]) -> Value:
+        take = Operand.condition if Op(operators[0].text) in CONNECTIVES else Operand.node
+        for operand in operands:
+            with self.report:
+                take(operand)
+        left = operands[0]
+        for operator, right in zip(operators, operands[1:], strict=True):
+            left = Operand(left.at, self.nodes.apply(Op(operator.text), take(left), take(right)))
+        return left.value
+
+    def _index(self, indexed: Operand, operands: list[Operand]) -> Node:
+        array: Array = indexed.expect("an array")
+        if len(operands) != len(array.shape):
+            message = (
+                f"'{indexed.at.text}' needs an index for each of its dimensions, and has {len(operands)}"
+            )
+            raise Problem(indexed.at, message, f"its shape is {list(array.shape)}")
+        indices = tuple(operand.node() for operand in operands)
+        return self.nodes.share(Lookup(finest(indices), indices, array))
+
+    def _call(self, callee: Operand, operands: list[Operand], site: Site) -> Value:
+        at, target = callee.at, callee.value
+        if isinstance(target, BuiltIn):
+            _check_count(at, operands, target.usage, target.usage.count(",") + 1)
+            return target.build(site, at, *operands)
+        if isinstance(target, Number):
+            _check_count(at, operands, f"{at.text}(v) or {at.text}(v, MODE)", 1, 2)
+            return builtins.cast(target, site, *operands)
+        if isinstance(target, Entry) and isinstance(target.declaration, syntax.Function):
+            names = [argument.text for argument in target.declaration.arguments]
+            _check_count(at, operands, f"{at.text}({', '.join(names)})", len(names))
+            return self.expand(target, at, [operand.plain() for operand in operands], site)
+        raise Problem(
+            at, f"'{at.text}' is {kind_of(target)}, and cannot be called", "is an operator missing?"
+        )
+
+    def expand(self, function: Entry, at: Span, arguments: list[Value], site: Site) -> Value:
+        declared = function.declaration
+        assert isinstance(declared, syntax.Function)
+        # A fn with a stochastic cast moves the count on, so its next call is expanded afresh.
+        key = (function, site, site.stochastic_casts, *map(identity, arguments))
+        if key not in self._calls:
+            scope = Scope(function)
+            for name, argument in zip(declared.arguments, arguments, strict=True):
+                scope.define(name, argument)
+            self.report.uses.append(at)
+            result = self.evaluate(declared.value, scope, site)
+            self.report.uses.pop()
+            self._calls[key] = result.plain()
+        return self._calls[key]
+
+
+def _block(at: Span) -> Block:
+    return Block(
+        *(integer(at, float(side), "a block's side", 1, limits.BLOCK_SIDE) for side in at.text.split("x"))
+    )
+
+
+def _check_count(at: Span, operands: list[Operand], usage: str, *counts: int) -> None:
+    if len(operands) not in counts:
+        wanted = f"{' or '.join(map(str, counts))} argument{'' if counts == (1,) else 's'}"
+        raise Problem(at, f"'{at.text}' takes {wanted}, and has {len(operands)}", f"write {usage}")

@@ -1,0 +1,14 @@
+"""Bounds on a spec, far above real use, that keep checking it quick. docs/language.md states them."""
+
+SPEC_CHARACTERS = 1 << 17
+NAME_CHARACTERS = 100
+NESTING = 100  # of expressions, calls and aliases
+OPERATIONS = 20_000  # in a format, once its calls are expanded
+LINKS = 32  # in a chain
+PARTS = 64  # of a `split`
+BLOCK_SIDE = 1 << 20  # also bounds `hadamard`, `pos` and `split`
+LAYOUT_AXES = 32
+LAYOUT_TILE = 1 << 20
+ARRAY_AXES = 8
+ARRAY_VALUES = 1 << 23
+PROBLEMS = 20  # reported at once

@@ -1,0 +1,154 @@
+"""Text to syntax trees, with every syntax error located and explained."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+from lark.lark import PostLex
+
+from qdsl.lang import limits, syntax
+from qdsl.lang.problems import OverLimit, Problem, Report, Source, Span, listing, suggest
+from qdsl.lang.trees import Actions
+
+_RESUMPTION = re.compile(
+    rf"^(?P<file>(?:{'|'.join(syntax.DEFINITION_WORDS)})\b)"
+    rf"|^[ \t]+(?P<remainder>(?:{'|'.join(syntax.STATEMENT_WORDS)})\b|\w+[ \t]*:)",
+    re.MULTILINE,
+)
+_DESCRIPTIONS = {
+    "NAME": "a name",
+    "NUMBER": "a number",
+    "BLOCK": "a block such as 1x32",
+    "STRING": "a reason in double quotes",
+    "$END": "the end",
+}
+_OPERATORS = {"PLUS", "MINUS", "STAR", "SLASH", "COMPARISON", "AND", "OR", "LPAR", "LSQB"}
+# Where a group's first terminal is expected, its description stands for the whole group.
+_GROUPS = (
+    ("STAR", "an operator", _OPERATORS),
+    ("LET", "a statement", {"NAME", *map(str.upper, syntax.STATEMENT_WORDS)}),
+    ("FORMAT", "a definition", {"$END", *map(str.upper, syntax.DEFINITION_WORDS)}),
+)
+_CHARACTER_HINTS = {
+    ";": "statements need nothing between them",
+    "^": "there is no power operator; multiply",
+    "%": "write v - n * floor(v / n)",
+    "&": "write 'and'",
+    "\N{MULTIPLICATION SIGN}": "write a block as 1x32, and a product with '*'",
+    "\N{MINUS SIGN}": "write '-'",
+}
+
+
+class Parsed(NamedTuple):
+    declaration: syntax.Declaration
+    tokens: list[Span]  # without its deprecation
+
+
+def parse_file(source: Source) -> list[Parsed]:
+    declarations, tokens = _parse_or_fail(source, "file")
+    starts = [token.start for token in tokens]
+    keywords = [bisect_left(starts, declaration.at.start) - 1 for declaration in declarations]
+    ends = [*keywords[1:], len(tokens)]
+    return [Parsed(found, tokens[a:b]) for found, a, b in zip(declarations, keywords, ends, strict=False)]
+
+
+def parse_chain(source: Source) -> tuple[tuple[syntax.Link, ...], list[Span]]:
+    return _parse_or_fail(source, "request")
+
+
+class _WholeWords(PostLex):
+    """Looking for names everywhere keeps `perrow` from being read as `per row`."""
+
+    always_accept = ("NAME",)
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        return stream
+
+
+@cache
+def _lark() -> Lark:
+    grammar = files("qdsl.lang").joinpath("grammar.lark").read_text(encoding="utf-8")
+    starts = ["file", "request", "remainder"]
+    return Lark(grammar, parser="lalr", start=starts, transformer=Actions(), postlex=_WholeWords())
+
+
+def _parse_or_fail(source: Source, rule: str) -> tuple[Any, list[Span]]:
+    """After an error, parsing resumes at the next line that opens a definition or a statement."""
+    report, offset = Report(), 0
+    while True:
+        try:
+            result = _parse(source, offset, rule)
+        except Problem as problem:
+            report.add(problem)
+            found = _RESUMPTION.search(source.text, max(problem.at.start, offset + 1))
+            if not found or rule == "request":
+                report.fail()
+            rule = str(found.lastgroup)
+            offset = found.start(rule)
+        else:
+            report.finish()
+            return result
+
+
+def _parse(source: Source, offset: int, rule: str) -> tuple[Any, list[Span]]:
+    parser = _lark().parse_interactive(source.text[offset:], rule)
+    tokens: list[Span] = []
+    try:
+        for token in parser.iter_parse():
+            token.value = at = Span(source, offset + (token.start_pos or 0), str(token))
+            if token.type == "NAME" and len(token) > limits.NAME_CHARACTERS:
+                raise OverLimit(
+                    at, "this name is too long", f"the limit is {limits.NAME_CHARACTERS} characters"
+                )
+            if token.type not in ("DEPRECATED", "STRING"):
+                tokens.append(at)
+        return parser.feed_eof(), tokens
+    except UnexpectedCharacters as error:
+        at = Span(source, offset + (error.pos_in_stream or 0), error.char)
+        hint = _CHARACTER_HINTS.get(at.text, "outside a comment, it has no meaning")
+        raise Problem(at, f"unexpected character {at.text!r}", hint) from None
+    except UnexpectedToken as error:
+        if error.token.type == "$END":
+            at = Span(source, tokens[-1].start + len(tokens[-1].text) if tokens else offset, "")
+        else:
+            at = Span(source, offset + error.token.start_pos, str(error.token))
+        raise _unexpected(at, _acceptable(parser)) from None
+
+
+def _acceptable(parser: Any) -> set[str]:
+    """The terminals that could come next. An LALR state alone also lists those of other contexts."""
+    table = parser.parser_state.parse_conf.states
+
+    def accepts(terminal: str) -> bool:
+        stack = list(parser.parser_state.state_stack)
+        while terminal in table[stack[-1]]:
+            rule = table[stack[-1]][terminal][1]
+            if isinstance(rule, int):
+                return True
+            del stack[len(stack) - len(rule.expansion) :]
+            stack.append(table[stack[-1]][rule.origin.name][1])
+            if terminal == "$END" and stack[-1] == parser.parser_state.parse_conf.end_state:
+                return True
+        return False
+
+    return {terminal for terminal in parser.choices() if terminal.isupper() and accepts(terminal)}
+
+
+def _unexpected(at: Span, expected: set[str]) -> Problem:
+    spelling = {terminal.name: terminal.pattern.value for terminal in _lark().terminals}
+    keywords = [spelling[name] for name in expected if spelling.get(name, "").isalpha()]
+    phrases = []
+    if {"NAME", "NUMBER", "LPAR"} <= expected:
+        phrases.append("an expression")
+        expected = expected - {"NAME", "NUMBER", "BLOCK", "LPAR", "MINUS"}
+    for mark, description, members in _GROUPS:
+        if mark in expected:
+            phrases.append(description)
+            expected = expected - members
+    phrases[:0] = sorted(_DESCRIPTIONS.get(name) or f"'{spelling[name]}'" for name in expected)
+    message = f"unexpected '{at.text[: limits.NAME_CHARACTERS]}'" if at.text else "unexpected end"
+    return Problem(at, message, suggest(at.text, keywords, f"expected {listing(phrases, 'or')}"))

@@ -1,0 +1,187 @@
+"""Where names are found: in a format, then its file, then the library, then among the built-in ones."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from qdsl.lang import declarations, syntax
+from qdsl.lang.builtins import BUILT_IN, FUNCTIONS
+from qdsl.lang.parser import Parsed, parse_file
+from qdsl.lang.problems import Problem, Source, Span, suggest
+from qdsl.lang.values import UNKNOWN, Operand, kind_of
+
+if TYPE_CHECKING:
+    from qdsl.lang.values import Value
+
+_CALLABLE = ("fn", "type")
+_ABSENT = {
+    "x": "a fn takes it as an argument, a parameter cannot use it, and 'split' ends its scope",
+    "dtype": "a fn takes it as an argument",
+}
+
+
+@dataclass(eq=False)
+class Entry:
+    """A declaration in its file."""
+
+    declaration: syntax.Declaration
+    tokens: list[Span]
+    file: File
+
+    @property
+    def name(self) -> str:
+        return self.declaration.at.text
+
+    @property
+    def kind(self) -> str:
+        return self.tokens[0].text
+
+    @cached_property
+    def value(self) -> Value:
+        """A fn, a format and a stage stand for themselves until they are used."""
+        match self.declaration:
+            case syntax.FloatType():
+                return declarations.float_type(self.declaration)
+            case syntax.TableType():
+                return declarations.table_type(self.declaration)
+            case syntax.ConstantArray():
+                return declarations.constant_array(self.declaration)
+            case syntax.Layout(word=word):
+                return declarations.layout(self.declaration, self._word(word).type() if word else None)
+        return self
+
+    def _word(self, name: syntax.Name) -> Operand:
+        found = self.find(name)
+        value = found if found and found.kind == "layout" else Scope(self).lookup(name)
+        return Operand(name.at, value, named=True)
+
+    def find(self, name: syntax.Name) -> Entry | None:
+        """The declaration that a name in this one refers to."""
+        text = name.at.text
+        found = self.file.names.get(text)
+        if found and found.declaration.at.start >= self.declaration.at.start:
+            # `format mxfp8 = mxfp8(...)` means the library's, but a later definition must not be passed over.
+            if found is not self or self.file.in_library:
+                return None
+            found = None
+        found = found or (self.file.outer.find(text) if self.file.outer else None)
+        return None if found and _calls_built_in(name, found.kind) else found
+
+
+def _calls_built_in(name: syntax.Name, kind: str) -> bool:
+    """A field called `min` or a stage called `hadamard` does not hide the function from calls."""
+    return name.called and name.at.text in FUNCTIONS and kind not in _CALLABLE
+
+
+class File:
+    def __init__(
+        self, parsed: Iterable[Parsed], outer: File | Library | None, in_library: bool = False
+    ) -> None:
+        self.outer, self.in_library = outer, in_library
+        self.entries = [Entry(*each, self) for each in parsed]
+        self.names = {entry.name: entry for entry in reversed(self.entries)}
+
+    def find(self, name: str) -> Entry | None:
+        return self.names.get(name) or (self.outer.find(name) if self.outer else None)
+
+    def visible(self) -> Iterator[str]:
+        yield from self.names
+        yield from self.outer.visible() if self.outer else ()
+
+
+class Library:
+    """Files that form one scope. A file is parsed only when one of its names is used."""
+
+    _OPENING = re.compile(
+        r'^(?:deprecated\s+"[^"\n]*"\s+)?(?:type|layout|fn|format|stage|array)\s+([A-Za-z]\w*)', re.MULTILINE
+    )
+
+    def __init__(self, sources: Iterable[Source]) -> None:
+        self.sources = list(sources)
+        self._files: dict[Source, File] = {}
+        self._homes: dict[str, list[Span]] = {}
+        for source in self.sources:
+            for found in self._OPENING.finditer(source.text):
+                self._homes.setdefault(found[1], []).append(Span(source, found.start(1), found[1]))
+
+    def file(self, source: Source) -> File:
+        if source not in self._files:
+            self._files.setdefault(source, File(parse_file(source), self, in_library=True))
+        return self._files[source]
+
+    def find(self, name: str) -> Entry | None:
+        if name not in self._homes:
+            return None
+        home, *others = self._homes[name]
+        if others:
+            raise Problem(others[0], f"the library defines '{name}' twice", f"the first is at {home}")
+        return self.file(home.source).names.get(name)
+
+    def visible(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def entries(self) -> list[Entry]:
+        """The public declarations, file by file."""
+        entries = (entry for source in self.sources for entry in self.file(source).entries)
+        return [entry for entry in entries if not entry.name.startswith("_")]
+
+
+@cache
+def library() -> Library:
+    paths = sorted((path for path in files("qdsl.specs").iterdir() if path.name.endswith(".qdsl")), key=str)
+    return Library(Source(f"specs/{path.name}", path.read_text(encoding="utf-8-sig")) for path in paths)
+
+
+class Scope:
+    """The names inside one use of a fn, a stage or a format."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.values: dict[str, Value] = {}
+        self.places: dict[str, Span] = {}
+
+    def define(self, at: Span, value: Value) -> None:
+        check_new(at, self.places.get(at.text))
+        self.values[at.text], self.places[at.text] = value, at
+
+    def lookup(self, name: syntax.Name) -> Value:
+        text = name.at.text
+        if text in self.values:
+            value = self.values[text]
+            if value is UNKNOWN or not name.called:
+                return value
+            return FUNCTIONS[text] if _calls_built_in(name, kind_of(value).partition(" ")[2]) else value
+        if entry := self.entry.find(name):
+            return entry.value
+        if text in BUILT_IN:
+            return BUILT_IN[text]
+        raise self._unknown(name.at)
+
+    def _unknown(self, at: Span) -> Problem:
+        if at.text in _ABSENT:
+            return Problem(at, f"'{at.text}' is not in scope here", _ABSENT[at.text])
+        declared, later = self.entry.declaration, self.entry.file.names.get(at.text)
+        statements = declared.statements if isinstance(declared, syntax.Procedure) else ()
+        places = [statement.at for statement in statements] + ([later.declaration.at] if later else [])
+        for place in places:
+            if place.text == at.text:
+                hint = (
+                    f"its definition is on line {place.line}"
+                    if place.start > at.start
+                    else "it cannot use itself"
+                )
+                return Problem(at, f"'{at.text}' is used before it is defined", hint)
+        known = [*self.values, *self.entry.file.visible(), *BUILT_IN, "rows", "cols"]
+        return Problem(at, f"unknown name '{at.text}'", suggest(at.text, known, "define it before this use"))
+
+
+def check_new(at: Span, earlier: Span | None) -> None:
+    if at.text in syntax.RESERVED:
+        raise Problem(at, f"'{at.text}' is a reserved word", "choose another name")
+    if earlier:
+        raise Problem(at, f"'{at.text}' is already defined", f"the first is on line {earlier.line}")

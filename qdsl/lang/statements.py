@@ -1,0 +1,243 @@
+"""The statements of a format or a stage, which add to the recipe of their chain."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from math import prod
+from typing import TYPE_CHECKING
+
+from qdsl.lang import declarations, limits, syntax
+from qdsl.lang.expressions import Evaluator
+from qdsl.lang.problems import Problem, Span, Undecided
+from qdsl.lang.scopes import Scope
+from qdsl.lang.site import Blocks, Site, block_of, mode_of, salt
+from qdsl.lang.tensors import Tensors, check_words
+from qdsl.lang.values import UNKNOWN, Operand, Unknown
+from qdsl.model.graph import Decode, Encode, Input, Node, Part, Resize
+from qdsl.model.grids import ELEMENT, Block, Pad, Split
+from qdsl.model.layouts import LINEAR, Layout
+from qdsl.model.numbers import F32, Mode
+from qdsl.model.recipe import Field
+from qdsl.model.storage import Array, Plane, Stored
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from qdsl.lang.values import Value
+
+# Fields, inputs, arrays and tensors are passed by keyword, beside these.
+INTERFACE_NAMES = frozenset(
+    {"out", "seed", "backend", "shape", "batched", "counts", "offsets", "colwise", "dtype", "self"}
+)
+_PUBLIC = syntax.Field | syntax.Input | syntax.GivenArray | syntax.Plane | syntax.Record
+
+
+@dataclass
+class Interface:
+    """What the links of a chain accumulate."""
+
+    places: dict[str, Span] = field(default_factory=dict)
+    inputs: list[Input] = field(default_factory=list)
+    defaults: dict[str, float] = field(default_factory=dict)
+    arrays: list[Array] = field(default_factory=list)
+    fields: list[Field] = field(default_factory=list)
+    tensors: list[Stored] = field(default_factory=list)
+
+    def claim(self, at: Span) -> None:
+        if at.text in INTERFACE_NAMES:
+            hint = "quantize and wrap have an argument of that name; choose another"
+            raise Problem(at, f"'{at.text}' cannot name a field, an input or a tensor", hint)
+        if at.text in self.places:
+            raise Problem(at, f"the chain has '{at.text}' twice", f"the first is at {self.places[at.text]}")
+        self.places[at.text] = at
+
+
+class Body:
+    """One use of a format or a stage. Its parameters and `x` are already in its scope."""
+
+    def __init__(self, evaluator: Evaluator, interface: Interface, scope: Scope) -> None:
+        self.evaluator, self.interface, self.scope = evaluator, interface, scope
+        self.nodes, self.report = evaluator.nodes, evaluator.report
+        self.blocks, self.tensors = Blocks(), Tensors()
+        self.result: Node | Unknown = UNKNOWN
+
+    def run(self, statements: tuple[syntax.Statement, ...]) -> Node | Unknown:
+        """The elements that it decodes to, or yields."""
+        for statement in statements:
+            with self.report:
+                self.evaluator.spend(statement.at)
+                self._run(statement)
+        if not self.report.problems:
+            with self.report:
+                self.tensors.check_planes()
+        self.interface.tensors += self.tensors.stored.values()
+        return self.result
+
+    def _run(self, statement: syntax.Statement) -> None:
+        match statement:
+            case syntax.Result():
+                self._result(statement)
+            case syntax.Split():
+                self._split(statement)
+            case syntax.Pad():
+                self._pad(statement)
+            case _:
+                value: Value = UNKNOWN
+                with self.report:
+                    value = _DEFINERS[type(statement)](self, statement)
+                self.scope.define(statement.at, value)
+                if isinstance(statement, _PUBLIC):
+                    self.interface.claim(statement.at)
+
+    def _operand(self, expression: syntax.Expression) -> Operand:
+        """A part of a statement other than its value."""
+        return self.evaluator.evaluate(expression, self.scope, Site(self.nodes, self.blocks, "", UNKNOWN))
+
+    def _site(self, at: Span, per: syntax.Expression | None) -> Site:
+        site = Site(self.nodes, self.blocks, at.text, UNKNOWN if per else None)
+        if per:
+            with self.report:
+                site.block = self.blocks.add(self._operand(per))
+        return site
+
+    def _value(self, expression: syntax.Expression, site: Site) -> Node:
+        node, block = self.evaluator.evaluate(expression, self.scope, site).node(), _block(site)
+        at = self._culprit(expression, lambda node: node.grid.block.finest(block) != block)
+        if at:
+            hint = f"reduce it, as in amax({at.text if at.text in self.scope.values else '...'})"
+            raise Problem(at, f"'{at.text}' varies inside the {block} block of '{site.name}'", hint)
+        return node
+
+    def _culprit(self, expression: syntax.Expression, is_wrong: Callable[[Node], object]) -> Span | None:
+        """The first innermost part of an evaluated expression that makes it wrong."""
+        at, parts = None, [expression]
+        while parts:
+            part = parts.pop(0)
+            value = self.evaluator.results[id(part)]
+            if isinstance(value, Node) and is_wrong(value):
+                at, parts = part.at, list(part.operands) if isinstance(part, syntax.Compound) else []
+        return at
+
+    def _layout(self, name: syntax.Name | None, bits: int) -> Layout:
+        if not name:
+            return LINEAR
+        layout = self._operand(name).layout()
+        with self.report:
+            check_words(name.at, layout, bits)
+        return layout
+
+    def field(self, statement: syntax.Field) -> Node:
+        name, site = statement.at.text, self._site(statement.at, statement.block)
+        # Each part is tried even if another is wrong, so that all of their mistakes are reported.
+        declared, rounding = self._operand(statement.type), statement.mode and self._operand(statement.mode)
+        values: Node | None = None
+        mode, layout = Mode.EVEN, LINEAR
+        with self.report:
+            values = self._value(statement.value, site) if statement.value else None
+        with self.report:
+            layout = self._layout(statement.layout, 0 if declared.value is UNKNOWN else declared.type().bits)
+        with self.report:
+            mode = mode_of(rounding or None, declared.type())
+        type, grid = declared.type(), self.nodes.grid(_block(site))
+        values = values or Input(grid, (), name, F32, label=name)
+        codes = Encode(grid, (values,), type, mode, salt(name) if mode is Mode.STOCHASTIC else 0, label=name)
+        self.interface.fields.append(Field(name, codes, must_be_given=statement.value is None))
+        self.tensors.add_field(statement.at, Plane(name, type, grid, layout, 0, type.bits))
+        return Decode(grid, (codes,), type, label=name)
+
+    def let(self, statement: syntax.Let) -> Node:
+        site = self._site(statement.at, statement.block)
+        node = self.nodes.broadcast(self._value(statement.value, site), _block(site))
+        self.nodes.labels.setdefault(node, statement.at.text)
+        return node
+
+    def input(self, statement: syntax.Input) -> Node:
+        name, site = statement.at.text, self._site(statement.at, statement.block)
+        if statement.default:
+            self.interface.defaults[name] = self._operand(statement.default).constant("an input's default")
+        self.interface.inputs.append(Input(self.nodes.grid(_block(site)), (), name, F32, label=name))
+        return self.interface.inputs[-1]
+
+    def given_array(self, statement: syntax.GivenArray) -> Array:
+        type, sizes = self._operand(statement.type), [self._operand(size) for size in statement.shape]
+        shape = tuple(size.integer("an array's size", 1, limits.ARRAY_VALUES) for size in sizes)
+        if len(shape) > limits.ARRAY_AXES or prod(shape) > limits.ARRAY_VALUES:
+            hint = f"the limits are {limits.ARRAY_VALUES} values and {limits.ARRAY_AXES} dimensions"
+            raise Problem(statement.at, f"the array '{statement.at.text}' is too large", hint)
+        self.interface.arrays.append(Array(statement.at.text, type.type(), shape))
+        return self.interface.arrays[-1]
+
+    def plane(self, statement: syntax.Plane) -> Stored:
+        field = self._member(statement.field)
+        low = self._operand(statement.low).integer("a plane's first bit", 0, 31)
+        high = self._operand(statement.high).integer("a plane's end", low + 1, 32)
+        return self.tensors.add_plane(
+            statement.at, field, low, high, self._layout(statement.layout, high - low)
+        )
+
+    def record(self, statement: syntax.Record) -> Stored:
+        block = self.blocks.add(self._operand(statement.block))
+        return self.tensors.add_record(
+            statement.at, block, [self._member(name) for name in statement.members]
+        )
+
+    def _member(self, name: syntax.Name) -> Span:
+        if self._operand(name).value is UNKNOWN:
+            raise Undecided
+        return name.at
+
+    def _result(self, statement: syntax.Result) -> None:
+        node = self._value(statement.value, self._site(statement.at, None))
+        source = self.nodes.unstored_source(node)
+        if source and self.scope.entry.kind == "format":
+            at = self._culprit(statement.value, self.nodes.unstored_source) or statement.at
+            through = "" if at.text in (source.name, "x") else f" depends on '{source.name}', which"
+            hint = "'decode' has only the fields, and what follows from them"
+            raise Problem(at, f"'{at.text}'{through} is not stored", hint)
+        self.result = self.nodes.broadcast(node, ELEMENT)
+
+    def _split(self, statement: syntax.Split) -> None:
+        parts: list[Value] = [UNKNOWN] * len(statement.parts)
+        with self.report:
+            parts = [*self._parts(statement)]
+        self.scope.values.pop("x", None)
+        for at, part in zip(statement.parts, parts, strict=True):
+            self.scope.define(at, part)
+
+    def _parts(self, statement: syntax.Split) -> list[Node]:
+        if statement.whole.at.text != "x":
+            raise Problem(
+                statement.whole.at, "only 'x' can be split", "yield this value from an earlier stage"
+            )
+        if not 2 <= len(statement.parts) <= limits.PARTS:
+            raise Problem(
+                statement.at, f"'split' makes 2 to {limits.PARTS} parts", "as in: split gate, up = x"
+            )
+        run = statement.run and self._operand(statement.run).integer("a run", 1, limits.BLOCK_SIDE)
+        x = self._operand(statement.whole).node()
+        self.nodes.frame = self.nodes.frame.then(Split(len(statement.parts), run or None))
+        grid = self.nodes.grid(ELEMENT)
+        return [self.nodes.share(Part(grid, (x,), i, label=at.text)) for i, at in enumerate(statement.parts)]
+
+    def _pad(self, statement: syntax.Pad) -> None:
+        block, x = block_of(self._operand(statement.block)), self.scope.values.get("x")
+        self.nodes.frame = self.nodes.frame.then(Pad(block))
+        if isinstance(x, Node):
+            self.scope.values["x"] = self.nodes.share(Resize(self.nodes.grid(ELEMENT), (x,)))
+
+
+_DEFINERS: dict[type, Callable[..., Value]] = {
+    syntax.Field: Body.field,
+    syntax.Let: Body.let,
+    syntax.Input: Body.input,
+    syntax.GivenArray: Body.given_array,
+    syntax.ConstantArray: lambda _, statement: declarations.constant_array(statement),
+    syntax.Plane: Body.plane,
+    syntax.Record: Body.record,
+}
+
+
+def _block(site: Site) -> Block:
+    if isinstance(site.block, Unknown):
+        raise Undecided
+    return site.block or ELEMENT
