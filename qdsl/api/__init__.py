@@ -1,0 +1,6 @@
+"""The Python interface: from torch tensors to a job and a call, and from those to a backend.
+
+A method of `Format` or `Quantized` states a `Request`. `ops` sends it through the dispatcher while torch is
+tracing, and otherwise straight to `eager`, which looks up a `Plan` and launches it. Only on a miss does
+`tasks` find the job, `plans` check the tensors and `backends` prepare the launch.
+"""

@@ -1,0 +1,94 @@
+"""The emulator, the simulators and the GPU behind one signature: a launch takes one integer a buffer."""
+
+import ctypes
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from qdsl import codegen, emulator, runtime
+from qdsl.codegen.targets import Target, find_target
+from qdsl.errors import QdslError
+from qdsl.model.calls import SCRATCH, SEED, Call
+from qdsl.model.jobs import Job
+
+# The bytes that each buffer spans, in the order of a launch's arguments; None for a number passed by value.
+Sizes = Mapping[str, int | None]
+
+_KERNELS = re.compile(r"(?:gpu|sim:(?P<target>\w+))(?P<options>(?:\+portable|\+general)*)")
+
+
+class Runner(NamedTuple):
+    launch: Callable[..., None]
+    in_place: bool = False
+    scratch_bytes: int = 0  # if there are any, their address is the last argument
+
+
+class Backend(NamedTuple):
+    on_gpu: bool = False
+    simulated: Target | None = None
+    portable: bool = False
+    general: bool = False
+
+    def prepare(self, job: Job, call: Call, sizes: Sizes, device: torch.device) -> Runner:
+        if self.on_gpu:
+            return self._on_device(job, call, sizes, device)
+        if self.simulated is None:
+            return Runner(partial(_on_host, partial(emulator.run, job, call), sizes))
+        program = self._generate(job, call, self.simulated, codegen.Tuning())
+        run = partial(runtime.simulator(self.simulated).run, program, call)
+        return Runner(partial(_on_host, run, sizes), program.in_place)
+
+    def _on_device(self, job: Job, call: Call, sizes: Sizes, device: torch.device) -> Runner:
+        gpu = gpu_of(device)
+        program = self._generate(job, call, gpu.target, tuning_for(job, call, gpu.target))
+        scratch_bytes = program.scratch_bytes(call)
+        names = [*sizes, SCRATCH] if scratch_bytes else list(sizes)
+        return Runner(gpu.prepare(program, call, names), program.in_place, scratch_bytes)
+
+    def _generate(self, job: Job, call: Call, target: Target, tuning: "codegen.Tuning") -> "codegen.Program":
+        target = target.portable if self.portable else target
+        return codegen.generate(job, call, target, codegen.Tuning(general=True) if self.general else tuning)
+
+
+def find_backend(name: object, device: torch.device) -> Backend:
+    if name is None:
+        return Backend(on_gpu=device.type != "cpu")
+    if name == "emulator":
+        return Backend()
+    found = _KERNELS.fullmatch(name) if isinstance(name, str) else None
+    if not found:
+        raise QdslError(
+            f"unknown backend {name!r}; the backends are 'emulator', 'gpu' and 'sim:TARGET', "
+            "and the last two take '+portable' and '+general'"
+        )
+    target = find_target(found["target"]) if found["target"] else None
+    return Backend(target is None, target, "+portable" in found["options"], "+general" in found["options"])
+
+
+def gpu_of(device: torch.device) -> "runtime.Device":
+    if device.type != "cuda":
+        raise QdslError(f"kernels run on CUDA and ROCm GPUs, and the tensors are on '{device}'")
+    return runtime.gpu(device.index)
+
+
+def tuning_for(job: Job, call: Call, target: Target) -> "codegen.Tuning":
+    """The planner's choices for a call on a GPU. They never change a byte."""
+    return codegen.Tuning()
+
+
+def float_bits(value: float) -> int:
+    return int.from_bytes(ctypes.c_float(value), "little")
+
+
+def _on_host(run: Callable[[dict[str, Any]], None], sizes: Sizes, *words: int) -> None:
+    run({name: _buffer(name, sizes[name], word) for name, word in zip(sizes, words, strict=True)})
+
+
+def _buffer(name: str, size: int | None, word: int) -> Any:
+    if size is None:
+        return word if name == SEED else float(np.uint32(word).view(np.float32))
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(word) if size else bytearray(), np.uint8)

@@ -1,0 +1,131 @@
+"""Running a request on real tensors. A warm call is one lookup, the allocations and the launch."""
+
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor
+
+from qdsl.api import memory, plans
+from qdsl.api.backends import float_bits
+from qdsl.api.binding import common_device
+from qdsl.api.plans import Hazard, Plan
+from qdsl.api.requests import Request
+from qdsl.api.tasks import Operands, spoken
+from qdsl.api.views import Shape
+from qdsl.errors import QdslError
+from qdsl.model.calls import SEED, VECTOR_BYTES
+
+Tensors = dict[str, Tensor]
+
+MAX_PLANS = 8192
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+class NoMemory(Exception):
+    """A tensor has no memory of its own to launch on: it is fake, on the meta device or a wrapper."""
+
+
+def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors) -> Tensors:
+    """Every result by name. Those in `outs` are written in place."""
+    key: list[Any] = [request, shape, len(outs)]
+    words = []
+    for name, value in (operands | outs if outs else operands).items():
+        if type(value) is Tensor or _is_tensor(value):
+            try:
+                address = value.data_ptr()
+            except RuntimeError:
+                raise QdslError(f"{spoken(name)} must be a dense tensor, and is {value.layout}") from None
+            key += name, value.shape, value.stride(), value.dtype, value.device, address % VECTOR_BYTES
+            words.append(address)
+        else:
+            key += name, type(value)
+            words.append(_bits(name, value))
+    signature = tuple(key)
+    plan = _plans.get(signature) or _new_plan(signature, request, shape, operands, outs)
+    launch = plan.launch
+    if launch is None:
+        return _run_converted(plan, request, shape, operands, outs)
+    if plan.padded and not all(
+        memory.has_room((operands | outs)[n], view) for n, view in plan.padded.items()
+    ):
+        return _run_padded(plan, request, shape, operands, outs)
+    for hazard in launch.hazards:
+        out, other, out_bytes, other_bytes, may_coincide = hazard
+        distance = words[other] - words[out]
+        if -other_bytes < distance < out_bytes and (distance or not may_coincide):
+            return run(request, shape, _separated(hazard, operands, outs), outs)
+    words += launch.constants
+    results = outs.copy()
+    for name, allocate in launch.fresh:
+        tensor = results[name] = allocate()
+        words.append(tensor.data_ptr())
+    if launch.scratch:
+        scratch = launch.scratch()
+        words.append(scratch.data_ptr())
+    launch.run(*words)
+    return {name: results[name] for name in plan.results} if outs and launch.fresh else results
+
+
+def _is_tensor(value: object) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise NoMemory
+    return True
+
+
+def _bits(name: str, value: Any) -> int:
+    """A number as a launch takes it. Anything else is for the plan to refuse."""
+    if name == SEED:
+        return int(value) % 2**64 if isinstance(value, int | Integral) else 0
+    return float_bits(float(value)) if isinstance(value, float | Real) else 0
+
+
+def _new_plan(
+    signature: tuple[Any, ...], request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors
+) -> Plan:
+    if common_device(operands | outs).type == "meta":
+        raise NoMemory
+    if len(_plans) >= MAX_PLANS:
+        _plans.clear()
+    plan = _plans[signature] = plans.plan(Request(*request), shape, operands, outs)
+    return plan
+
+
+def _separated(hazard: Hazard, operands: Operands, outs: Tensors) -> Operands:
+    names = [*operands, *outs]
+    out, other = names[hazard.out], names[hazard.other]
+    if other in outs:
+        raise QdslError(f"{spoken(other)} and {spoken(out)} in out= overlap")
+    return operands | {other: operands[other].clone()}
+
+
+def _run_converted(
+    plan: Plan, request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors
+) -> Tensors:
+    if plan.conversions:
+        converted = {name: convert(operands[name]) for name, convert in plan.conversions.items()}
+        return run(request, shape, operands | converted, outs)
+    device = common_device(operands)
+    on_cpu = {n: memory.moved(v, "cpu") if isinstance(v, Tensor) else v for n, v in operands.items()}
+    results = run(request, shape, on_cpu, {})
+    fresh = {
+        name: memory.allocator(view, device)() for name, view in plan.results.items() if name not in outs
+    }
+    return _deliver(plan, results, fresh | outs)
+
+
+def _run_padded(
+    plan: Plan, request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors
+) -> Tensors:
+    """Kernels touch the padding after a tensor's last element, so one that lacks it is stood in for."""
+    adopted = {n: memory.adopt(n, operands[n], view) for n, view in plan.padded.items() if n in operands}
+    results = run(request, shape, operands | adopted, {n: t for n, t in outs.items() if n not in plan.padded})
+    return _deliver(plan, results, {name: out for name, out in outs.items() if name in plan.padded})
+
+
+def _deliver(plan: Plan, results: Tensors, outs: Tensors) -> Tensors:
+    for name, out in outs.items():
+        memory.overwrite(out, results[name], plan.results[name])
+    return results | outs

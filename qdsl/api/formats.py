@@ -1,0 +1,145 @@
+"""Formats as users hold them. Nothing here imports torch until a method is given a tensor."""
+
+from __future__ import annotations
+
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qdsl import lang
+from qdsl.codegen.targets import find_target
+from qdsl.errors import QdslError
+from qdsl.model.grids import Split
+from qdsl.model.numbers import BF16
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    import torch
+    from torch import Tensor
+
+    from qdsl.api.quantized import Quantized
+
+    Out = Quantized | Mapping[str, Tensor] | None
+
+
+class Format:
+    """A quantization format. Two are equal when their definitions export the same text."""
+
+    def __init__(self, definition: lang.Definition) -> None:
+        self.definition = definition
+        self.name = definition.name
+        # torch.compile traces the methods below, so all that they need to know is kept as plain data.
+        recipe = definition.recipe(BF16)
+        self._text = definition.export()
+        self._tensors = tuple(tensor.name for tensor in recipe.tensors)
+        self._arrays = tuple(array.name for array in recipe.arrays)
+        self._parts = prod(step.parts for step in recipe.frame.steps if isinstance(step, Split))
+        self._buffers = {
+            **{field.name: f"{field.name}.given" for field in recipe.fields},
+            **{node.name: node.name for node in recipe.inputs},
+            **{name: name for name in self._arrays},
+        }
+
+    def __repr__(self) -> str:
+        return f"Format({self.name})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Format) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (self._text,)
+
+    def quantize(
+        self,
+        /,
+        x: Tensor,
+        *,
+        out: Out = None,
+        seed: int | Tensor | None = None,
+        batched: bool = False,
+        counts: Tensor | None = None,
+        offsets: Tensor | None = None,
+        backend: str | None = None,
+        **given: Tensor | float | None,
+    ) -> Quantized:
+        """Quantize `x`. Fields, inputs and arrays are given by name."""
+        import qdsl.api.quantizing as quantizing
+
+        return quantizing.single(self, x, given, out, seed, batched, counts, offsets, backend)
+
+    def quantize_dual(
+        self,
+        /,
+        x: Tensor,
+        *,
+        colwise: Format | None = None,
+        out: tuple[Out, Out] | None = None,
+        seed: int | Tensor | None = None,
+        batched: bool = False,
+        counts: Tensor | None = None,
+        offsets: Tensor | None = None,
+        backend: str | None = None,
+        **given: Any,
+    ) -> tuple[Quantized, Quantized]:
+        """Quantize `x` and its transpose in one pass. A given pair holds a value for each half."""
+        import qdsl.api.quantizing as quantizing
+
+        halves = self, self if colwise is None else require_format("colwise", colwise)
+        return quantizing.dual(halves, x, given, out, seed, batched, counts, offsets, backend)
+
+    def fake_quantize(self, /, x: Tensor, *, backend: str | None = None, **options: Any) -> Tensor:
+        """`x` quantized and dequantized. The gradient passes straight through."""
+        import qdsl.api.quantizing as quantizing
+
+        return quantizing.fake(self, x, backend, options)
+
+    def wrap(
+        self,
+        /,
+        shape: Sequence[int],
+        *,
+        dtype: torch.dtype | None = None,
+        batched: bool = False,
+        counts: Tensor | None = None,
+        offsets: Tensor | None = None,
+        **stored: Tensor,
+    ) -> Quantized:
+        """Adopt stored tensors made elsewhere, or their bytes, as values of `shape` (bfloat16 by default)."""
+        import qdsl.api.quantized as quantized
+
+        return quantized.wrap(self, shape, stored, dtype, batched, counts, offsets)
+
+
+def require_format(role: str, value: object) -> Format:
+    if not isinstance(value, Format):
+        raise QdslError(f"{role} must be a Format, as qdsl.load returns, and not a {type(value).__name__}")
+    return value
+
+
+def load(spec: str | Path) -> Format:
+    """A library format, a call or chain of them, a file, or FILE:NAME."""
+    return Format(lang.load(spec))
+
+
+def parse(text: str, name: str | None = None) -> Format:
+    """The last format in the text of a spec, unless one is named."""
+    return Format(lang.parse(text, name))
+
+
+def restore(text: str) -> Format:
+    """The format whose definition exported `text`."""
+    return Format(lang.restore(text))
+
+
+def formats() -> list[str]:
+    """The names in the library."""
+    return lang.formats()
+
+
+def fp8_type(target: str) -> str:
+    """The name of the 8-bit float type that a target's matrix instructions take."""
+    return find_target(target).fp8.name

@@ -1,0 +1,134 @@
+"""Requests as registered torch ops, for torch.compile, export, fake tensors and other dispatch modes.
+
+The ops carry a format's whole definition, so a compiled or exported graph stands on its own.
+"""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
+
+from qdsl.api import eager, memory
+from qdsl.api.backends import find_backend
+from qdsl.api.binding import bind, common_device
+from qdsl.api.eager import Tensors
+from qdsl.api.requests import Request
+from qdsl.api.tasks import Operands, require_tensor, task_for
+from qdsl.api.views import Shape
+from qdsl.model.calls import SEED
+
+# A Request, the shape, and the operands: the tensors and then the numbers, with their names in one string.
+_ARGUMENTS = (
+    "str verb, str format, str detail, str dtype, bool batched, bool grouped_columns, str? backend, str stage, "
+    "SymInt[] shape, str names, Tensor[] tensors, float[] numbers, SymInt seed"
+)
+
+
+def is_traced() -> bool:
+    return bool(
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
+
+
+def run(
+    request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors, names: Sequence[str]
+) -> Tensors:
+    """The results, which have `names`. Plain eager calls skip the dispatcher: it costs more than they do."""
+    if not is_traced():
+        try:
+            return eager.run(request, shape, operands, outs)
+        except eager.NoMemory:
+            pass
+    arguments = (*request, list(shape), *_flatten(operands))
+    if not outs:
+        return dict(zip(names, torch.ops.qdsl.run(*arguments), strict=True))
+    # A mutating op cannot return a list as well, so what the caller did not bring is allocated first.
+    fresh = torch.ops.qdsl.empty(*arguments) if len(outs) < len(names) else []
+    results = {
+        name: require_tensor(name, outs[name]) if name in outs else fresh[i] for i, name in enumerate(names)
+    }
+    torch.ops.qdsl.run_into(*arguments, list(results.values()))
+    return results
+
+
+def _flatten(operands: Operands) -> tuple[str, list[Tensor], list[float], int]:
+    tensors, numbers, seed = {}, {}, 0
+    for name, value in operands.items():
+        if name == SEED and isinstance(value, int | torch.SymInt):
+            seed = value if value < 2**63 else value - 2**64
+        elif isinstance(value, int | float | Real) and name != SEED:
+            numbers[name] = float(value)
+        else:
+            tensors[name] = require_tensor(name, value).detach()
+    return " ".join([*tensors, *numbers]), list(tensors.values()), list(numbers.values()), seed
+
+
+def _unflatten(arguments: Sequence[Any]) -> tuple[Request, Shape, Operands]:
+    *request, shape, names, tensors, numbers, seed = arguments
+    operands = dict(zip(names.split(), (*tensors, *numbers), strict=True))
+    operands.setdefault(SEED, seed)
+    return Request(*request), tuple(shape), operands
+
+
+def _run(*arguments: Any) -> list[Tensor]:
+    return list(eager.run(*_unflatten(arguments), {}).values())
+
+
+def _run_into(*arguments: Any) -> None:
+    request, shape, operands = _unflatten(arguments[:-1])
+    outs = dict(zip(_result_names(request, shape, operands), arguments[-1], strict=True))
+    eager.run(request, shape, operands, outs)
+
+
+def _result_names(request: Request, shape: Shape, operands: Operands) -> Sequence[str]:
+    return list(task_for(request, shape, operands).results)
+
+
+def _empty(*arguments: Any) -> list[Tensor]:
+    request, shape, operands = _unflatten(arguments)
+    device = common_device(operands)
+    return [memory.allocator(view, device)() for view in task_for(request, shape, operands).results.values()]
+
+
+def _fake_run(*arguments: Any, outs: Sequence[Tensor] = ()) -> list[Tensor]:
+    request, shape, operands = _unflatten(arguments)
+    task, device = task_for(request, shape, operands), common_device(operands)
+    find_backend(request.backend, device)
+    # Checking symbolic sizes would specialise on them. They are checked when the op runs.
+    tensors = [value for value in (*operands.values(), *outs) if isinstance(value, Tensor)]
+    sizes = [
+        *shape,
+        arguments[-1],
+        *(size for tensor in tensors for size in (*tensor.shape, *tensor.stride())),
+    ]
+    if all(isinstance(size, int) for size in sizes):
+        bind(task, operands, dict(zip(task.results, outs, strict=False)))
+    views = task.results.values()
+    return [
+        torch.empty_strided(v.shape, v.strides, dtype=memory.torch_dtype(v), device=device) for v in views
+    ]
+
+
+def _fake_run_into(*arguments: Any) -> None:
+    _fake_run(*arguments[:-1], outs=arguments[-1])
+
+
+_library = torch.library.Library("qdsl", "DEF")
+
+
+def _register(schema: str, real: Any, fake: Any) -> None:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"qdsl::{name}", fake, lib=_library)
+
+
+_register(f"run({_ARGUMENTS}) -> Tensor[]", _run, _fake_run)
+_register(f"empty({_ARGUMENTS}) -> Tensor[]", _empty, _fake_run)
+_register(f"run_into({_ARGUMENTS}, Tensor(a!)[] outs) -> ()", _run_into, _fake_run_into)

@@ -1,0 +1,166 @@
+"""The bodies of a format's quantizing methods. torch.compile traces them, so they use plain data only."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qdsl.api import ops
+from qdsl.api.eager import Tensors
+from qdsl.api.formats import Format
+from qdsl.api.quantized import Quantized, UnknownTensor, groups
+from qdsl.api.requests import QUANTIZE
+from qdsl.api.tasks import Operands, require_tensor
+from qdsl.errors import QdslError
+from qdsl.model.calls import SEED
+
+
+def single(
+    format: Format,
+    x: Tensor,
+    given: Operands,
+    out: object,
+    seed: object,
+    batched: bool,
+    counts: Tensor | None,
+    offsets: Tensor | None,
+    backend: str | None,
+) -> Quantized:
+    operands: Operands = {"x": x}
+    if given:
+        operands |= _buffers(format, given)
+    if seed is not None:
+        operands[SEED] = seed
+    if counts is not None or offsets is not None:
+        operands |= groups(counts, offsets)
+        batched = batched or counts is not None
+    outs = {} if out is None else _outs(format, out)
+    request = QUANTIZE, format._text, "", "", batched, False, backend, ""
+    if type(x) is not Tensor:
+        require_tensor("x", x)
+    tensors = ops.run(request, (), operands, outs, format._tensors)
+    for name in format._arrays:
+        tensors[name] = operands[name]
+    shape = x.shape if format._parts == 1 else _narrowed(format, x.shape)
+    return Quantized(format, shape, x.dtype, tensors, batched, counts, offsets)
+
+
+def dual(
+    formats: tuple[Format, Format],
+    x: Tensor,
+    given: Operands,
+    out: object,
+    seed: object,
+    batched: bool,
+    counts: Tensor | None,
+    offsets: Tensor | None,
+    backend: str | None,
+) -> tuple[Quantized, Quantized]:
+    rowwise, colwise = formats
+    row_given, col_given = _halves(formats, given)
+    row_out, col_out = (None, None) if out is None else _pair("out", out)
+    grouping = groups(counts, offsets)
+    operands = {"x": require_tensor("x", x)} | _buffers(rowwise, row_given) | grouping
+    operands |= _transposed(_buffers(colwise, col_given))
+    if seed is not None:
+        operands[SEED] = seed
+    outs = _outs(rowwise, row_out) | _transposed(_outs(colwise, col_out))
+    batched = batched or counts is not None
+    request = QUANTIZE, rowwise._text, colwise._text, "", batched, False, backend, ""
+    names = (*rowwise._tensors, *[name + ".T" for name in colwise._tensors])
+    found = operands | ops.run(request, (), operands, outs, names)
+    rows = {name: found[name] for name in rowwise._tensors + rowwise._arrays}
+    cols = {name: found[name + ".T"] for name in colwise._tensors + colwise._arrays}
+    shape = x.shape
+    flipped = (*shape[:-2], shape[-1], shape[-2]) if batched else (shape[-1], prod(list(shape[:-1])))
+    return (
+        Quantized(rowwise, _narrowed(rowwise, shape), x.dtype, rows, batched, counts, offsets),
+        Quantized(
+            colwise, _narrowed(colwise, flipped), x.dtype, cols, batched, counts, offsets, bool(grouping)
+        ),
+    )
+
+
+def fake(format: Format, x: Tensor, backend: str | None, options: Operands) -> Tensor:
+    if format._parts != 1:
+        raise QdslError(f"{format.name} splits x, so its values have no gradient to pass straight through")
+    decoded = format.quantize(x, backend=backend, **options).dequantize(backend=backend)
+    result: Tensor = _StraightThrough.apply(x, decoded)
+    return result
+
+
+class _StraightThrough(torch.autograd.Function):
+    """The usual x + (decoded - x).detach() would round, and turn an infinite x into NaN."""
+
+    @staticmethod
+    def forward(x: Tensor, decoded: Tensor) -> Tensor:
+        return decoded.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing is saved."""
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def _buffers(format: Format, given: Operands) -> Operands:
+    operands = {}
+    for name, value in given.items():
+        if name not in format._buffers:
+            known = ", ".join(format._buffers)
+            raise QdslError(f"{format.name} has no field, input or array '{name}'; it has {known}")
+        if value is not None:
+            operands[format._buffers[name]] = value
+    return operands
+
+
+def _outs(format: Format, out: object) -> Tensors:
+    if isinstance(out, Quantized):
+        if out.format._text != format._text:
+            raise QdslError(f"out= is in format {out.format.name}, which is not this {format.name}")
+        return {name: out[name] for name in format._tensors} if format._arrays else out._tensors
+    if out is None:
+        return {}
+    if not isinstance(out, dict | Mapping):
+        raise QdslError(
+            f"out= must be a Quantized or a dict of tensors by name, and not a {type(out).__name__}"
+        )
+    for name in out:
+        if name not in format._tensors:
+            raise UnknownTensor(name, format.name, format._tensors)
+    return {name: out[name] for name in format._tensors if name in out}
+
+
+def _halves(formats: tuple[Format, Format], given: Operands) -> tuple[Operands, Operands]:
+    """A single value goes to each half that has its name; to the first, to be refused, if neither has."""
+    rowwise, colwise = {}, {}
+    for name, value in given.items():
+        if isinstance(value, tuple):
+            first, second = _pair(name, value)
+        else:
+            second = value if name in formats[1]._buffers else None
+            first = value if name in formats[0]._buffers or second is None else None
+        if first is not None:
+            rowwise[name] = first
+        if second is not None:
+            colwise[name] = second
+    return rowwise, colwise
+
+
+def _pair(name: str, value: object) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise QdslError(f"{name}= must be a pair, for the row half and the column half")
+    return value[0], value[1]
+
+
+def _transposed(operands: Operands) -> Operands:
+    return {name + ".T": value for name, value in operands.items()}
+
+
+def _narrowed(format: Format, shape: tuple[int, ...]) -> torch.Size:
+    """The shape of what the final format receives, after the splits of its stages."""
+    return torch.Size((*shape[:-1], shape[-1] // format._parts))
