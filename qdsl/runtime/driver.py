@@ -1,0 +1,134 @@
+"""The CUDA driver and the HIP runtime, which differ in little but their names."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_void_p
+from typing import Any, ClassVar
+
+from qdsl.errors import QdslError
+
+Context = c_void_p | c_int  # what a thread makes current to use a device: a CUcontext, or HIP's device index
+
+CAPTURE_MODE_RELAXED = 2
+COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
+
+
+class Driver:
+    """Functions have no `argtypes`, which are slow: pass every pointer as a ctypes object."""
+
+    prefix: ClassVar[str]
+    launch_kernel: Any
+    get_context: Any
+    set_context: Any
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.library = library
+
+    def context(self, index: int) -> Context:
+        raise NotImplementedError
+
+    def describe(self, status: int) -> str:
+        raise NotImplementedError
+
+    def loading(self, stream: int) -> Any:
+        """A context manager within which a module may be loaded, though `stream` is being captured."""
+        raise NotImplementedError
+
+    def check(self, status: int, action: str) -> None:
+        if status:
+            raise QdslError(f"{action} failed: {self.describe(status)} (error {status})")
+
+    def call(self, name: str, *args: object) -> None:
+        self.check(getattr(self.library, self.prefix + name)(*args), self.prefix + name)
+
+    @contextmanager
+    def using(self, context: Context) -> Iterator[None]:
+        before = type(context)()
+        self.check(self.get_context(byref(before)), "finding the current device")
+        self.check(self.set_context(context), "selecting the device")
+        try:
+            yield
+        finally:
+            self.set_context(before)
+
+    def load_module(self, binary: bytes, stream: int) -> c_void_p:
+        module = c_void_p()
+        with self.loading(stream):
+            self.call("ModuleLoadData", byref(module), binary)
+        return module
+
+    def function(self, module: c_void_p, name: str, stream: int) -> c_void_p:
+        function = c_void_p()
+        with self.loading(stream):  # drivers load a kernel's code when it is first asked for
+            self.call("ModuleGetFunction", byref(function), module, name.encode())
+        return function
+
+
+class Cuda(Driver):
+    prefix = "cu"
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        super().__init__(library)
+        self.launch_kernel = library.cuLaunchKernel
+        self.get_context, self.set_context = library.cuCtxGetCurrent, library.cuCtxSetCurrent
+        self.call("Init", 0)
+
+    def context(self, index: int) -> Context:
+        """The primary context, which is the one that torch uses."""
+        context = c_void_p()
+        self.call("DevicePrimaryCtxRetain", byref(context), self._device(index))
+        return context
+
+    def capability(self, index: int) -> tuple[int, int]:
+        major, minor = c_int(), c_int()
+        self.call("DeviceGetAttribute", byref(major), COMPUTE_CAPABILITY_MAJOR, self._device(index))
+        self.call("DeviceGetAttribute", byref(minor), COMPUTE_CAPABILITY_MINOR, self._device(index))
+        return major.value, minor.value
+
+    def describe(self, status: int) -> str:
+        text = c_char_p()
+        self.library.cuGetErrorString(status, byref(text))
+        return (text.value or b"unknown error").decode()
+
+    @contextmanager
+    def loading(self, stream: int) -> Iterator[None]:
+        # In the stricter modes, an allocation by the loader would ruin any capture under way.
+        mode = c_int(CAPTURE_MODE_RELAXED)
+        self.call("ThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            self.call("ThreadExchangeStreamCaptureMode", byref(mode))
+
+    def _device(self, index: int) -> c_int:
+        device = c_int()
+        self.call("DeviceGet", byref(device), index)
+        return device
+
+
+class Hip(Driver):
+    prefix = "hip"
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        super().__init__(library)
+        self.launch_kernel = library.hipModuleLaunchKernel
+        self.get_context, self.set_context = library.hipGetDevice, library.hipSetDevice
+        library.hipGetErrorString.restype = c_char_p
+
+    def context(self, index: int) -> Context:
+        return c_int(index)
+
+    def describe(self, status: int) -> str:
+        return str(self.library.hipGetErrorString(status).decode())
+
+    @contextmanager
+    def loading(self, stream: int) -> Iterator[None]:
+        # ROCm has been seen to capture a wrong graph, with no error, when a module is loaded meanwhile.
+        capturing = c_int()
+        self.call("StreamIsCapturing", c_void_p(stream), byref(capturing))
+        if capturing.value:
+            raise QdslError(
+                "cannot load a kernel during graph capture: warm up first, with one call outside it"
+            )
+        yield

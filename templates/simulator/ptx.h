@@ -1,0 +1,38 @@
+// Models of NVIDIA's instructions, in place of include/ptx.h.
+#pragma once
+
+#include <portable.h>
+
+#define ARCH (__CUDA_ARCH__ / 10)
+
+DEVICE u32 shfl_bfly(u32 v, int mask) { return simulator::exchange(v, (thread_index() ^ mask) % 32); }
+
+// The GPU's arithmetic only ever gives a positive NaN. The host's gives either sign.
+DEVICE float unsigned_nan(float result) { return result == result ? result : magnitude(result); }
+
+DEVICE float maximum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : max_number(a, b); }
+DEVICE float minimum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : min_number(a, b); }
+
+#define NARROW(name, type, stride) \
+  DEVICE u32 name(float low, float high) { return simulator::narrow(simulator::NVIDIA, simulator::type, stride, low, high); }
+#define WIDEN(name, type, stride) \
+  DEVICE u32 name(u16 codes) { return cvt_f16x2(widen(simulator::type, codes), widen(simulator::type, codes >> stride)); }
+
+NARROW(cvt_f16x2, F16, 16)
+NARROW(cvt_bf16x2, BF16, 16)
+
+#if ARCH >= 89
+NARROW(cvt_e4m3x2, E4M3, 8)
+NARROW(cvt_e5m2x2, E5M2, 8)
+WIDEN(cvt_f16x2_e4m3x2, E4M3, 8)
+WIDEN(cvt_f16x2_e5m2x2, E5M2, 8)
+#endif
+
+#if ARCH >= 100
+NARROW(cvt_e3m2x2, E3M2, 8)
+NARROW(cvt_e2m3x2, E2M3, 8)
+NARROW(cvt_e2m1x2, E2M1, 4)
+WIDEN(cvt_f16x2_e3m2x2, E3M2, 8)
+WIDEN(cvt_f16x2_e2m3x2, E2M3, 8)
+WIDEN(cvt_f16x2_e2m1x2, E2M1, 4)
+#endif

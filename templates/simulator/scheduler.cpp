@@ -1,0 +1,146 @@
+// Runs a launch: one workgroup at a time, one wave at a time, one lane at a time.
+//
+// A wave runs all the way to its next barrier before another starts, and a lane to its next shuffle, so
+// whatever is read without a barrier is stale or poison. Every other workgroup runs them in reverse.
+#include <signal.h>
+#include <simulator.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include <utility>
+
+namespace simulator {
+
+u32 thread, workgroup[3];
+
+enum Stop { AT_SHUFFLE, AT_BARRIER, RETURNED };
+static const char* const STOPS[] = {"is at a shuffle", "is at a barrier", "has returned"};
+
+static struct Lane {
+  Stop stop;
+  u64 site;
+  u32 shuffles;
+  u32 offers[2];  // a lane may offer its next value before the others have taken its last
+} lanes[MAX_THREADS];
+
+static const Launch* launch;
+static char message[4096];  // empty until a fault
+
+static void describe(const char* what) {
+  const char* format = "%s, workgroup (%u, %u, %u), thread %u: %s";
+  snprintf(message, sizeof message, format, launch->name, workgroup[0], workgroup[1], workgroup[2], thread, what);
+}
+
+void fault(const char* format, ...) {
+  static char what[1024];
+  va_list args;
+  va_start(args, format);
+  vsnprintf(what, sizeof what, format, args);
+  va_end(args);
+  describe(what);
+  switch_fiber(thread, SCHEDULER);
+}
+
+static void stop(Stop why) {
+  lanes[thread].stop = why;
+  lanes[thread].site = why == RETURNED ? 0 : call_site(thread);
+  switch_fiber(thread, SCHEDULER);
+}
+
+void barrier() { stop(AT_BARRIER); }
+
+u32 exchange(u32 value, u32 source) {
+  const u32 turn = lanes[thread].shuffles++ % 2;
+  lanes[thread].offers[turn] = value;
+  stop(AT_SHUFFLE);
+  return lanes[thread - thread % launch->wave_lanes + source].offers[turn];
+}
+
+// The caller removes the arguments, so a kernel may be passed more than it takes.
+template <size_t... I> static void call_kernel(std::index_sequence<I...>) {
+  ((void (*)(decltype(u64(I))...))launch->kernel)(launch->args[I]...);
+}
+
+static void lane_main() {
+  call_kernel(std::make_index_sequence<MAX_ARGS>());
+  stop(RETURNED);
+}
+
+// Whether `count` threads, `step` apart, have stopped in the same place.
+static bool converged(u32 first, u32 count, u32 step) {
+  for (u32 i = 1; i < count; i++) {
+    const Lane &one = lanes[first], &other = lanes[thread = first + i * step];
+    if (other.stop == one.stop && other.site == one.site) continue;
+    char what[256];
+    const char* theirs = other.stop == one.stop ? "is at another" : STOPS[one.stop];
+    snprintf(what, sizeof what, "divergence: it %s, but thread %u %s", STOPS[other.stop], first, theirs);
+    describe(what);
+    return false;
+  }
+  return true;
+}
+
+static u64 nth(u64 i, u64 count, bool reversed) { return reversed ? count - 1 - i : i; }
+
+static bool run_wave(u32 first, bool reversed) {
+  do {
+    for (u32 i = 0; i < launch->wave_lanes; i++) {
+      thread = first + nth(i, launch->wave_lanes, reversed);
+      switch_fiber(SCHEDULER, thread);
+      if (*message) return false;
+    }
+    if (!converged(first, launch->wave_lanes, 1)) return false;
+  } while (lanes[first].stop == AT_SHUFFLE);
+  return true;
+}
+
+static bool run_workgroup(bool reversed) {
+  const u32 waves = launch->threads / launch->wave_lanes;
+  poison_shared(reversed ? 0xff : 0x7f);  // as floats, NaN and nearly the largest
+  for (u32 i = 0; i < launch->threads; i++) lanes[i].shuffles = 0, start_fiber(i, lane_main);
+  do {
+    for (u32 i = 0; i < waves; i++)
+      if (!run_wave(nth(i, waves, reversed) * launch->wave_lanes, reversed)) return false;
+    if (!converged(0, waves, launch->wave_lanes)) return false;
+  } while (lanes[0].stop == AT_BARRIER);
+  return true;
+}
+
+// While one lives, a kernel's crash is a fault like any other, and spares the process.
+class CrashHandler {
+  static constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+  struct sigaction old_actions[4];
+  stack_t old_stack;
+
+ public:
+  CrashHandler() {
+    static char spare[1 << 17];  // the lane's own stack may be what overflowed
+    const stack_t stack = {spare, 0, sizeof spare};
+    sigaltstack(&stack, &old_stack);
+    struct sigaction action = {};
+    action.sa_handler = [](int signal) { fault("crash: %s", strsignal(signal)); };
+    action.sa_flags = SA_ONSTACK | SA_NODEFER;  // the handler never returns to unblock the signal
+    for (int i = 0; i < 4; i++) sigaction(SIGNALS[i], &action, &old_actions[i]);
+  }
+
+  ~CrashHandler() {
+    for (int i = 0; i < 4; i++) sigaction(SIGNALS[i], &old_actions[i], nullptr);
+    sigaltstack(&old_stack, nullptr);
+  }
+};
+
+const char* run(const Launch& next, u32 order) {
+  const CrashHandler handler;
+  launch = &next;
+  *message = 0;
+  const u64 x = next.workgroups[0], y = next.workgroups[1], count = x * y * next.workgroups[2];
+  for (u64 i = 0; i < count; i++) {
+    const u64 index = nth(i, count, order & 2);
+    workgroup[0] = index % x, workgroup[1] = index / x % y, workgroup[2] = index / x / y;
+    if (!run_workgroup((order + i) & 1)) return message;
+  }
+  return nullptr;
+}
+
+}  // namespace simulator

@@ -1,0 +1,71 @@
+// The simulator's entry: runs a plan, which is text. A place is an offset from `arena`, modulo 2^64.
+//
+//   ORDER WAVE_LANES BUFFERS
+//   NAME PLACE BYTES                                  for each buffer
+//   KERNEL X Y Z THREADS ARGS [IS_PLACE VALUE]...     for each launch
+#include <dlfcn.h>
+#include <sanitizer/asan_interface.h>
+#include <simulator.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+using namespace simulator;
+
+namespace {
+
+struct Reader {
+  const char* text;
+  char* arena;
+
+  u64 number() { return strtoull(text, (char**)&text, 10); }
+
+  bool word(const char* format, char* into) {
+    int length = 0;
+    sscanf(text, format, into, &length);
+    text += length;
+    return length;
+  }
+
+  void read(Buffer& buffer) {
+    word("%255s%n", buffer.name);
+    buffer.start = (char*)(u64(arena) + number());
+    buffer.bytes = number();
+  }
+
+  bool read(Launch& launch) {
+    if (!word("%1023s%n", launch.name)) return false;
+    for (u32& count : launch.workgroups) count = number();
+    launch.threads = number();
+    for (u64 i = 0, args = number(); i < args; i++) {
+      const u64 base = number() ? u64(arena) : 0;
+      launch.args[i] = base + number();
+    }
+    return true;
+  }
+};
+
+}  // namespace
+
+const char* simulate(const char* path, const char* plan, char* arena) {
+  void* library = dlopen(path, RTLD_NOW);
+  if (!library) return dlerror();
+  Reader reader = {plan, arena};
+  Launch launch = {};
+  const u32 order = reader.number();
+  launch.wave_lanes = reader.number();
+  const u64 count = reader.number();
+  Buffer* buffers = new Buffer[count];
+  for (u64 i = 0; i < count; i++) {
+    reader.read(buffers[i]);
+    ASAN_UNPOISON_MEMORY_REGION(buffers[i].start, buffers[i].bytes);
+  }
+  set_memory(*(Image*)dlsym(library, "simulator_image"), buffers, count);
+  const char* failure = nullptr;
+  while (!failure && reader.read(launch)) {
+    launch.kernel = dlsym(library, launch.name);
+    failure = launch.kernel ? run(launch, order) : "a launch names a kernel that the source lacks";
+  }
+  delete[] buffers;
+  dlclose(library);
+  return failure;
+}

@@ -1,0 +1,41 @@
+// What the parts of the simulator ask of one another.
+#pragma once
+
+#include <machine.h>
+
+namespace simulator {
+
+constexpr int MAX_THREADS = 1024, MAX_ARGS = 64;
+
+struct Buffer {
+  char name[256];
+  char* start;
+  u64 bytes;
+};
+
+struct Launch {
+  char name[1024];
+  void* kernel;
+  u32 workgroups[3], threads, wave_lanes;
+  u64 args[MAX_ARGS];
+};
+
+// Ends the launch. Only a lane may call it.
+__attribute__((format(printf, 1, 2))) void fault(const char* format, ...);
+
+// Gives the first fault's description, or null. Bit 0 of `order` reverses the threads, and bit 1 the workgroups.
+const char* run(const Launch& launch, u32 order);
+
+void set_memory(const Image& image, const Buffer* buffers, u64 count);
+void poison_shared(u8 byte);
+
+// Fibers 0 to MAX_THREADS - 1 are lanes, and SCHEDULER is the thread that called the simulator.
+constexpr u32 SCHEDULER = MAX_THREADS;
+void start_fiber(u32 fiber, void (*entry)());
+void switch_fiber(u32 from, u32 to);
+// A number that differs between two chains of calls.
+u64 call_site(u32 fiber);
+
+}  // namespace simulator
+
+extern "C" const char* simulate(const char* library, const char* plan, char* arena);

@@ -1,0 +1,39 @@
+"""Programs written by hand, so that the runtime is tested apart from the code generator."""
+
+import numpy as np
+
+from qdsl.codegen.program import Address, Launch, Program, Source
+from qdsl.codegen.targets import TARGETS, Family
+from qdsl.model.calls import Call
+from qdsl.runtime import gpu, simulator
+from qdsl.runtime.builds import shipped
+
+CALL = Call(1, 1)
+
+
+def source(target, text, name="toy"):
+    header = "nvidia.h" if TARGETS[target].family is Family.CUDA else "amd.h"
+    return Source(name, TARGETS[target], f"#include <{header}>\n{text}\n", shipped("include", ".h"))
+
+
+def launch(kernel, *args, workgroups=(1, 1, 1), threads=64):
+    return Launch(kernel, workgroups, threads, tuple(Address(a) if isinstance(a, str) else a for a in args))
+
+
+def program(target, text, *launches, scratch=0):
+    return Program(source(target, text), (), None, False, lambda _: list(launches), lambda _: scratch)
+
+
+def simulate(toy, **buffers):
+    flat = {name: b.reshape(-1).view(np.uint8) if np.ndim(b) else b for name, b in buffers.items()}
+    simulator(toy.source.target).run(toy, CALL, flat)
+
+
+def run_on_gpu(toy, **arrays):
+    import torch
+
+    flat = [array.reshape(-1).view(np.uint8) for array in arrays.values()]
+    tensors = [torch.from_numpy(array).cuda() for array in flat]
+    gpu(0).prepare(toy, CALL, list(arrays))(*(tensor.data_ptr() for tensor in tensors))
+    for array, tensor in zip(flat, tensors, strict=True):
+        array[:] = tensor.cpu().numpy()
