@@ -83,7 +83,7 @@ def pick(values: Values, source: Grid, index: Values, target: Grid, block: Block
     if not values.size:
         return np.zeros(index.shape, np.float32)
     spans = []
-    for axis, cell in enumerate(np.indices(index.shape, sparse=True)):
+    for axis, cell in enumerate(np.ix_(*map(np.arange, index.shape))):
         first = cell * target.block[axis] // block[axis] * block[axis] // source.block[axis]
         spans.append((first, np.minimum(source.cells(block)[axis], values.shape[axis] - first)))
     (top, height), (left, width) = spans

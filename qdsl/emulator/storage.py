@@ -47,7 +47,7 @@ class _Arrangement:
         self.split = list(sizes.values())
         self.in_memory = [sizes[axis.name] for axis in layout.order]
         self.order = [0, *(1 + list(sizes).index(axis.name) for axis in layout.order)]
-        self.backwards = [1 + i for i, axis in enumerate(layout.order) if axis.backwards]
+        self.backwards = tuple(1 + i for i, axis in enumerate(layout.order) if axis.backwards)
         self.streams, self.length = shape if layout.rows_start_on_bytes else (1, prod(self.padded))
 
     def pack(self, grids: Values, bits: int) -> Values:
