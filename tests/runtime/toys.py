@@ -1,19 +1,32 @@
 """Programs written by hand, so that the runtime is tested apart from the code generator."""
 
 import numpy as np
+import pytest
 
 from qdsl.codegen.program import Address, Launch, Program, Source
 from qdsl.codegen.targets import TARGETS, Family
 from qdsl.model.calls import Call
 from qdsl.runtime import gpu, simulator
-from qdsl.runtime.builds import shipped
+from qdsl.runtime.builds import MissingCompiler, shipped
+from qdsl.runtime.compilers import find_compiler
 
 CALL = Call(1, 1)
 
 
+def need_compiler(target):
+    """Skips where nothing builds for AMD; `make test` installs a clang that does."""
+    try:
+        return find_compiler(TARGETS.get(target, target))
+    except MissingCompiler as error:
+        if "CUDA" in str(error):
+            raise
+        pytest.skip(str(error))
+
+
 def source(target, text, name="toy"):
-    header = "nvidia.h" if TARGETS[target].family is Family.CUDA else "amd.h"
-    return Source(name, TARGETS[target], f"#include <{header}>\n{text}\n", shipped("include", ".h"))
+    target = TARGETS.get(target, target)
+    header = "nvidia.h" if target.family is Family.CUDA else "amd.h"
+    return Source(name, target, f"#include <{header}>\n{text}\n", shipped("include", ".h"))
 
 
 def launch(kernel, *args, workgroups=(1, 1, 1), threads=64):

@@ -1,0 +1,205 @@
+"""Launches, on a stand-in for each vendor's driver and on the GPU."""
+
+import ctypes
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from qdsl.codegen.program import Address
+from qdsl.codegen.targets import TARGETS
+from qdsl.errors import QdslError
+from qdsl.runtime import compile_source, gpu, hardware
+from qdsl.runtime.devices import Gpu
+from qdsl.runtime.driver import Cuda, Hip
+from tests.runtime.toys import CALL, launch, need_compiler, program, source
+
+ADD = "KERNEL(64) void add(const u32* x, u32* out, u64 n) { out[thread_index()] = x[thread_index()] + n; }"
+STREAMS, ADDRESS = 2**40, 2**47
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("driver") / "stand_in.so"
+    subprocess.run(
+        ["c++", "-shared", "-fPIC", Path(__file__).with_name("stand_in.cpp"), "-o", path], check=True
+    )
+    return path
+
+
+class Machine:
+    """Two devices, of which the first is current."""
+
+    def __init__(self, driver, target, capture):
+        self.driver, self.target, self.capture = driver, target, capture
+        self.streams = [STREAMS, STREAMS + 100]
+        self.gpus = [Gpu(TARGETS[target], driver, i, lambda i=i: self.streams[i]) for i in range(2)]
+        driver.set_context(driver.context(0))
+
+    def prepare(self, index, *launches, names=("x", "out")):
+        toy = program(self.target, ADD, *(launches or [launch("add", "x", "out", 5)]))
+        return self.gpus[index].prepare(toy, CALL, names)
+
+    def current(self):
+        context = type(self.driver.context(0))()
+        self.driver.get_context(ctypes.byref(context))
+        return context.value
+
+    def log(self):
+        lines = (line.split() for line in self.capture.readouterr().out.splitlines())
+        return [(name, *map(int, numbers)) for name, *numbers in lines]
+
+
+@pytest.fixture(params=[(Cuda, "sm_90"), (Hip, "gfx942")], ids=["cuda", "hip"])
+def machine(request, library, monkeypatch, capfd):
+    monkeypatch.setenv("STAND_IN_ARGS", "3")
+    vendor, target = request.param
+    need_compiler(target)
+    return Machine(vendor(ctypes.CDLL(str(library))), target, capfd)
+
+
+def test_the_driver_gets_each_launch_in_order_with_64_bit_arguments(machine):
+    first = launch(
+        "add", "out", Address("x", 2**33), 2**64 - 1, workgroups=(2**31 - 1, 65535, 3), threads=1024
+    )
+    run = machine.prepare(0, first, launch("other", 7, "x", Address("out", 16)), names=("x", "unused", "out"))
+    run(ADDRESS, 0, ADDRESS + 64)
+    assert machine.log() == [
+        ("load", 0),
+        ("add", 0, STREAMS, 2**31 - 1, 65535, 3, 1024, ADDRESS + 64, ADDRESS + 2**33, 2**64 - 1),
+        ("other", 0, STREAMS, 1, 1, 1, 64, 7, ADDRESS, ADDRESS + 80),
+    ]
+
+
+def test_each_call_uses_the_stream_that_is_current(machine):
+    run = machine.prepare(0)
+    for machine.streams[0] in (0, STREAMS + 7, 0):
+        run(1, 2)
+    assert [line[2] for line in machine.log()[1:]] == [0, STREAMS + 7, 0]
+
+
+def test_a_launch_goes_to_its_own_device_and_leaves_the_current_one(machine):
+    before = machine.current()
+    for index in (1, 0, 1):
+        machine.prepare(index)(1, 2)
+        assert machine.current() == before
+    assert [line[:2] for line in machine.log()] == [
+        ("load", 1),
+        ("add", 1),
+        ("load", 0),
+        ("add", 0),
+        ("add", 1),
+    ]
+
+
+def test_new_threads_share_a_launcher_without_mixing_their_arguments(machine):
+    run = machine.prepare(1)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(run, range(400), range(1000, 1400)))
+    assert sorted(line[-3:] for line in machine.log()[1:]) == [(i, 1000 + i, 5) for i in range(400)]
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_refusal_is_an_error_and_restores_the_device(machine, index):
+    before = machine.current()
+    with pytest.raises(QdslError, match=r"launching add failed: the stand-in refuses \(error 1\)"):
+        machine.prepare(index, launch("add", 1, 2, 3, threads=2048))(1, 2)
+    with pytest.raises(QdslError, match="ModuleGetFunction failed"):
+        machine.prepare(index, launch("absent"))
+    assert machine.current() == before
+
+
+def test_a_first_call_during_capture_works_or_asks_for_a_warm_up(machine, monkeypatch):
+    machine.prepare(0)
+    monkeypatch.setenv("STAND_IN_CAPTURING", "1")
+    machine.prepare(0)(1, 2)
+    if isinstance(machine.driver, Hip):
+        with pytest.raises(QdslError, match="warm up first"):
+            machine.prepare(1)
+    else:
+        machine.prepare(1)(1, 2)
+        assert machine.log()[-1][:2] == ("add", 1)
+
+
+def test_no_launches_need_no_kernel(machine):
+    machine.gpus[0].prepare(program(machine.target, "not C++"), CALL, ["x"])(0)
+    assert machine.log() == []
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"), [((9, 0), "sm_90"), ((10, 0), "sm_100a"), ((8, 6), "sm_80"), ((10, 3), "sm_103")]
+)
+def test_every_recent_nvidia_gpu_has_a_target(capability, name):
+    assert hardware.nvidia_target(*capability).name == name
+
+
+def test_an_old_gpu_is_refused():
+    with pytest.raises(QdslError, match="sm_75"):
+        hardware.nvidia_target(7, 5)
+
+
+@pytest.mark.parametrize(("name", "wave"), [("gfx1100", 32), ("gfx908:xnack-", 64), ("sm_103", 32)])
+def test_a_gpu_outside_the_table_gets_kernels(name, wave):
+    target = hardware.amd_target(name) if name.startswith("gfx") else hardware.nvidia_target(10, 3)
+    need_compiler(target)
+    packs = " + ".join(f"pack_{type}(v)" for type in target.native)
+    text = f"KERNEL(64) void k(u32* out, float* v) {{ *out = shuffle_xor<{wave // 2}>({packs}); }}"
+    assert (target.wave, target.run_on_hardware) == (wave, False)
+    assert compile_source(source(target, text)).startswith(b"\x7fELF")
+
+
+def test_the_machines_target_comes_from_whichever_driver_is_there(library, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "CUDA_LIBRARY", str(tmp_path / "absent.so"))
+    monkeypatch.setattr(hardware, "AMD_TOPOLOGY", tmp_path)
+    assert hardware.machine_target() is None
+    for node, version in enumerate([0, 90010]):  # a CPU, then a GPU
+        (tmp_path / str(node)).mkdir()
+        (tmp_path / f"{node}/properties").write_text(f"simd_count 4\ngfx_target_version {version}\n")
+    assert hardware.machine_target() == TARGETS["gfx90a"]
+    monkeypatch.setattr(hardware, "CUDA_LIBRARY", str(library))
+    assert hardware.machine_target() == TARGETS["sm_89"]
+
+
+@pytest.mark.gpu
+class TestOnTheGpu:
+    @pytest.fixture(autouse=True)
+    def tensors(self, request):
+        import torch
+
+        self.torch = torch
+        self.x, self.out = torch.zeros(2, 64, dtype=torch.int32, device="cuda")
+        self.text = f"{ADD} // {request.node.name}"  # so that each test loads its own
+
+    def add(self, n):
+        toy = program(gpu(0).target, self.text, launch("add", "x", "out", n))
+        gpu(0).prepare(toy, CALL, ["x", "out"])(self.x.data_ptr(), self.out.data_ptr())
+
+    def test_the_driver_and_torch_agree_on_the_target(self):
+        assert hardware.machine_target() == gpu(0).target
+
+    def test_a_launch_waits_its_turn_on_a_side_stream_and_the_host_does_not(self):
+        self.add(0)
+        self.x.fill_(1)
+        self.torch.cuda.synchronize()
+        with self.torch.cuda.stream(side := self.torch.cuda.Stream()):
+            self.torch.cuda._sleep(500_000_000)
+            self.x.fill_(10)
+            self.add(5)
+        assert not side.query()
+        side.synchronize()
+        assert self.out.tolist() == [15] * 64
+
+    def test_a_first_call_is_captured(self):
+        graph = self.torch.cuda.CUDAGraph()
+        with self.torch.cuda.graph(graph):
+            self.add(5)
+        for value in (1, 2):
+            self.x.fill_(value)
+            graph.replay()
+            assert self.out.tolist() == [value + 5] * 64
+
+    def test_a_thread_that_has_never_used_the_gpu_can_launch(self):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self.add, 3).result()
+        assert self.out.tolist() == [3] * 64
