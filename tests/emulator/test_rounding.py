@@ -24,7 +24,7 @@ def test_the_bits_are_those_of_the_documented_generator():
     recipe = recipe_of("v: u8 round stochastic = x decode = v")
     for same_seed in (seed, seed - 2**64):
         stored = quantize(recipe, np.full((5, 40), 0.375), seed=same_seed)["v"]
-        assert stored.tolist() == [3 << 21 > b >> 8 for b in bits]
+        assert stored.tolist() == [b >> 8 < 3 << 21 for b in bits]
 
 
 @pytest.mark.parametrize(

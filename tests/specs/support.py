@@ -1,0 +1,89 @@
+"""Inputs, backends and comparisons for the library's tests."""
+
+import numpy as np
+import pytest
+import torch
+
+import qdsl
+
+BACKENDS = ["emulator", "sim:gfx950", "sim:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def normal(rows, cols, dtype=torch.bfloat16, seed=0):
+    return torch.randn(rows, cols, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def varied(rows, cols, dtype=torch.bfloat16, binades=8):
+    """Rows of many sizes. Every fourth holds only small multiples of a power of two, which makes ties."""
+    x = normal(rows, cols, torch.float32)
+    x[::4] = (x[::4] * 8).round() / 8
+    return (x * 2 ** torch.linspace(-binades, binades, rows).round()[:, None]).to(dtype)
+
+
+def rows_of(*starts, cols=32, dtype=torch.bfloat16):
+    """A row for each list of leading values; the rest is zero."""
+    return torch.tensor([[*start, *[0] * (cols - len(start))] for start in starts], dtype=dtype)
+
+
+def quantize(spec, x, backend="emulator", dual=False, **given):
+    """On any of BACKENDS, with the result on the CPU."""
+    format = qdsl.load(spec)
+    x, backend = (x.cuda(), None) if backend == "gpu" else (x, backend)
+    if dual:
+        return [half.to("cpu") for half in format.quantize_dual(x, backend=backend, **given)]
+    return format.quantize(x, backend=backend, **given).to("cpu")
+
+
+def decoded(spec, x, **given):
+    return quantize(spec, x, **given).dequantize(torch.float32)
+
+
+def stored(q, name):
+    """A tensor's bytes in memory order."""
+    return np.frombuffer(q.tobytes(name), np.uint8)
+
+
+def bytes_of(tensor):
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+
+
+def assert_bytes(q, **expected):
+    for name, value in expected.items():
+        data = bytes_of(value) if isinstance(value, torch.Tensor) else value.reshape(-1).view(np.uint8)
+        np.testing.assert_array_equal(stored(q, name), data, err_msg=name)
+
+
+def assert_same(actual, expected):
+    """In dtype, shape and every bit."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_array_equal(bytes_of(actual), bytes_of(expected))
+
+
+def assert_tensors(q, **expected):
+    for name, tensor in expected.items():
+        assert_same(q[name], tensor)
+
+
+def placed(codes, offsets, bits, count=None):
+    """The little-endian stream of `count` codes in which each of `codes` lies at its offset."""
+    codes = np.asarray(codes).astype(np.int64)
+    stream = np.zeros(count or codes.size, np.int64)
+    stream[offsets] = codes
+    return np.packbits(stream[:, None] >> np.arange(bits) & 1, bitorder="little")
+
+
+def fp8(values, dtype=torch.float8_e4m3fn):
+    """Saturating, which torch's own cast is not in every version."""
+    top = torch.finfo(dtype).max
+    return values.clamp(-top, top).to(dtype)
+
+
+def block_amax(x, height, width):
+    """Of each block, and the same repeated for each element."""
+    amax = torch.nn.functional.max_pool2d(x.float().abs()[None], (height, width), ceil_mode=True)[0]
+    return amax, amax.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(x), : x.shape[1]]
+
+
+def over(number, tensor):
+    """A true division: torch computes `number / tensor` from a reciprocal."""
+    return torch.full_like(tensor, number) / tensor

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from tests.specs.support import assert_same, assert_tensors, normal, quantize, varied
+
+bnb = pytest.importorskip("bitsandbytes.functional")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("block", [64, 256])
+def test_nf4(block, dtype):
+    x = varied(32, 512, dtype)
+    x[1] = 0
+    levels = bnb.get_4bit_type("nf4", "cpu")
+    x[2, :16] = torch.cat([(levels[1:] + levels[:-1]) / 2, levels[-1:]])
+    data, state = bnb.quantize_4bit(x, blocksize=block, quant_type="nf4")
+    q = quantize(f"nf4(block = 1x{block})", x)
+    assert_tensors(q, data=data, absmax=state.absmax)
+    assert_same(q.dequantize(), bnb.dequantize_4bit(data, state))
+
+
+def test_blocks_end_with_their_row_unlike_the_peers():
+    x = normal(2, 96)
+    state = bnb.quantize_4bit(x, blocksize=64, quant_type="nf4")[1]
+    assert (len(quantize("nf4", x)["absmax"]), len(state.absmax)) == (4, 3)
+    assert_tensors(quantize("nf4", x.view(1, -1)), absmax=state.absmax)

@@ -1,0 +1,74 @@
+import re
+from importlib.resources import files
+
+import pytest
+import torch
+from torch.nn import functional
+
+import qdsl
+from qdsl import lang
+from qdsl.model.numbers import BF16
+from tests.specs.support import assert_same, normal
+
+X, WEIGHT = normal(4, 512), normal(1, 512, seed=1)[0]
+STAGES = {
+    "rms_norm": {"weight": WEIGHT},
+    "add_rms_norm": {"weight": WEIGHT, "residual": normal(4, 512, seed=2)},
+    "silu_mul": {},
+    "smooth": {"smoothing": WEIGHT.float()},
+    "signed_hadamard": {},
+}
+# What the formats need that encode x but cannot find their own scales.
+GIVEN = {"scale": 0.05, "zero": 3, "scales": 0.25, "qzeros": 1, "g_idx": 1}
+
+
+def yielded(stage, x=X):
+    """What a stage passes on, as the field `y`, and its own fields."""
+    text = f"format exact {{ y: f32 = x decode = y }} format chain = {stage} | exact"
+    return qdsl.parse(text).quantize(x, **STAGES[stage])
+
+
+def missing(name):
+    return {field.name for field in lang.load(name).recipe(BF16).fields if field.must_be_given}
+
+
+def test_every_stage_is_listed():
+    texts = (file.read_text() for file in files("qdsl.specs").iterdir() if file.name.endswith(".qdsl"))
+    assert {name for text in texts for name in re.findall(r"^stage (\w+)", text, re.M)} == set(STAGES)
+
+
+@pytest.mark.parametrize("name", [name for name in qdsl.formats() if missing(name) <= GIVEN.keys()])
+def test_every_stage_chains_with_every_format_that_encodes(name):
+    given = {field: GIVEN[field] for field in missing(name)} | {"seed": 5}
+    for stage, inputs in STAGES.items():
+        # In float32, a format that computes in `dtype` sees the same numbers fused or not.
+        fused = qdsl.load(f"{stage} | {name}").quantize(X.float(), **inputs, **given)
+        apart = qdsl.load(name).quantize(yielded(stage, X.float())["y"], **given)
+        assert {t: fused.tobytes(t) for t in apart} == {t: apart.tobytes(t) for t in apart}, stage
+
+
+@pytest.mark.parametrize("stage", ["rms_norm", "add_rms_norm"])
+def test_norms_round_twice_to_dtype(stage):
+    h = X.float() + STAGES[stage].get("residual", 0)
+    expected = functional.rms_norm(h.double(), (512,), eps=1e-6).bfloat16() * WEIGHT
+    assert_same(yielded(stage)["y"], expected.float())
+
+
+def test_the_new_residual_can_replace_the_old():
+    residual = STAGES["add_rms_norm"]["residual"].clone()
+    chain = qdsl.load("add_rms_norm | fp8_per_token")
+    apart = chain.quantize(X, weight=WEIGHT, residual=residual)
+    in_place = chain.quantize(X, weight=WEIGHT, residual=residual, out={"new_residual": residual})
+    assert_same(residual, X + STAGES["add_rms_norm"]["residual"])
+    assert_same(in_place["data"], apart["data"])
+
+
+def test_silu_mul():
+    gate, up = X.double().chunk(2, dim=1)
+    torch.testing.assert_close(
+        yielded("silu_mul")["y"].double(), functional.silu(gate) * up, rtol=4e-7, atol=0
+    )
+
+
+def test_smooth():
+    assert_same(yielded("smooth")["y"], X.float() * WEIGHT.float())
