@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 from qdsl import codegen, emulator, runtime
+from qdsl.api import selfcheck
+from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target, find_target
+from qdsl.codegen.tuning import Tuning
 from qdsl.errors import QdslError
 from qdsl.model.calls import SCRATCH, SEED, Call
 from qdsl.model.jobs import Job
@@ -38,20 +41,21 @@ class Backend(NamedTuple):
             return self._on_device(job, call, sizes, device)
         if self.simulated is None:
             return Runner(partial(_on_host, partial(emulator.run, job, call), sizes))
-        program = self._generate(job, call, self.simulated, codegen.Tuning())
+        program = self._generate(job, call, self.simulated, Tuning())
         run = partial(runtime.simulator(self.simulated).run, program, call)
         return Runner(partial(_on_host, run, sizes), program.in_place)
 
     def _on_device(self, job: Job, call: Call, sizes: Sizes, device: torch.device) -> Runner:
         gpu = gpu_of(device)
-        program = self._generate(job, call, gpu.target, tuning_for(job, call, gpu.target))
+        generate = partial(self._generate, job, call, tuning=tuning_for(job, call, gpu.target))
+        program = selfcheck.trusted(generate, job, call, gpu, device)
         scratch_bytes = program.scratch_bytes(call)
         names = [*sizes, SCRATCH] if scratch_bytes else list(sizes)
         return Runner(gpu.prepare(program, call, names), program.in_place, scratch_bytes)
 
-    def _generate(self, job: Job, call: Call, target: Target, tuning: "codegen.Tuning") -> "codegen.Program":
+    def _generate(self, job: Job, call: Call, target: Target, tuning: Tuning) -> Program:
         target = target.portable if self.portable else target
-        return codegen.generate(job, call, target, codegen.Tuning(general=True) if self.general else tuning)
+        return codegen.generate(job, call, target, Tuning(general=True) if self.general else tuning)
 
 
 def find_backend(name: object, device: torch.device) -> Backend:
@@ -69,15 +73,15 @@ def find_backend(name: object, device: torch.device) -> Backend:
     return Backend(target is None, target, "+portable" in found["options"], "+general" in found["options"])
 
 
-def gpu_of(device: torch.device) -> "runtime.Device":
+def gpu_of(device: torch.device) -> runtime.Device:
     if device.type != "cuda":
         raise QdslError(f"kernels run on CUDA and ROCm GPUs, and the tensors are on '{device}'")
     return runtime.gpu(device.index)
 
 
-def tuning_for(job: Job, call: Call, target: Target) -> "codegen.Tuning":
+def tuning_for(job: Job, call: Call, target: Target) -> Tuning:
     """The planner's choices for a call on a GPU. They never change a byte."""
-    return codegen.Tuning()
+    return Tuning()
 
 
 def float_bits(value: float) -> int:
@@ -91,4 +95,4 @@ def _on_host(run: Callable[[dict[str, Any]], None], sizes: Sizes, *words: int) -
 def _buffer(name: str, size: int | None, word: int) -> Any:
     if size is None:
         return word if name == SEED else float(np.uint32(word).view(np.float32))
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(word) if size else bytearray(), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(word)), np.uint8)

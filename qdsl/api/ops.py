@@ -23,8 +23,8 @@ from qdsl.model.calls import SEED
 
 # A Request, the shape, and the operands: the tensors and then the numbers, with their names in one string.
 _ARGUMENTS = (
-    "str verb, str format, str detail, str dtype, bool batched, bool grouped_columns, str? backend, str stage, "
-    "SymInt[] shape, str names, Tensor[] tensors, float[] numbers, SymInt seed"
+    "str verb, str format, str detail, str dtype, bool batched, bool grouped_columns, str? backend, "
+    "str stage, SymInt[] shape, str names, Tensor[] tensors, float[] numbers, SymInt seed"
 )
 
 
@@ -59,7 +59,8 @@ def run(
 
 
 def _flatten(operands: Operands) -> tuple[str, list[Tensor], list[float], int]:
-    tensors, numbers, seed = {}, {}, 0
+    tensors, numbers = {}, {}
+    seed: Any = 0
     for name, value in operands.items():
         if name == SEED and isinstance(value, int | torch.SymInt):
             seed = value if value < 2**63 else value - 2**64

@@ -14,6 +14,7 @@ from qdsl.api.requests import Request
 from qdsl.api.tasks import Operands, task_for
 from qdsl.api.views import BYTE, Shape, View, contiguous
 from qdsl.model.calls import SEED, Call, Stacking
+from qdsl.model.grids import ELEMENT
 from qdsl.model.jobs import Job
 from qdsl.model.layouts import LINEAR
 
@@ -30,7 +31,7 @@ class Hazard(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """Its arguments are the caller's operands and outputs, the constants, the fresh outputs and the scratch."""
+    """It takes the caller's operands and outputs, the constants, the fresh outputs and the scratch."""
 
     run: Callable[..., None]
     hazards: tuple[Hazard, ...]
@@ -95,7 +96,12 @@ def _twins(job: Job, call: Call) -> set[tuple[str, str]]:
         node = job.inputs[name]
         down, across = node.grid.shape(call.rows, call.cols)
         apart = call.stacking is Stacking.OFFSETS or call.matrices <= 1 or matrix == down * across
-        if apart and (down <= 1 or row == across) and (across <= 1 or col == 1):
+        if (
+            node.grid.block == ELEMENT
+            and apart
+            and (down <= 1 or row == across)
+            and (across <= 1 or col == 1)
+        ):
             for tensor in (output.tensor for output in job.outputs if not output.tensor.record):
                 (plane,) = tensor.planes
                 whole = plane.bits == plane.type.bits and plane.layout == LINEAR

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from qdsl.api import binding, memory, ops, requests
+from qdsl.api import binding, memory, ops, repacking, requests
 from qdsl.api.eager import Tensors
-from qdsl.api.formats import Format
+from qdsl.api.formats import Format, require_format
 from qdsl.api.requests import Request
 from qdsl.api.tasks import Task, float_name, require_tensor, task_for
 from qdsl.api.views import Shape
@@ -46,7 +46,7 @@ class Quantized:
         self.grouped_columns = grouped_columns  # the counts or offsets are of columns, as in a column half
 
     def __repr__(self) -> str:
-        return f"Quantized({self.format.name}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return f"Quantized({self.format.name}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._tensors:
@@ -113,6 +113,14 @@ class Quantized:
         values = ops.run(request, self._x_shape(), operands, outs, ("out",))["out"]
         return values.mT if self.grouped_columns else values
 
+    def repack(self, other: Format, *, backend: str | None = None) -> Quantized:
+        """The same values in another format's layout. Nothing is quantized again."""
+        request = Request(*self._request(requests.REPACK, require_format("other", other)._text, backend))
+        grouping = groups(self.counts, self.offsets)
+        tensors = repacking.run(request, self._unflipped_shape(), self._tensors, grouping)
+        stacking = self.batched, self.counts, self.offsets, self.grouped_columns
+        return Quantized(other, self.shape, self.dtype, tensors, *stacking)
+
     def _request(self, verb: str, detail: str, backend: str | None) -> tuple[Any, ...]:
         dtype = float_name("dtype", self.dtype)
         return verb, self.format._text, detail, dtype, self.batched, self.grouped_columns, backend, ""
@@ -122,17 +130,20 @@ class Quantized:
 
     def _x_shape(self) -> Shape:
         """The shape of the `x` that this was made from."""
-        shape, parts = self.shape, self.format._parts
-        if self.grouped_columns:
-            return (*shape[:-2], shape[-1], shape[-2])
+        shape, parts = self._unflipped_shape(), self.format._parts
         return shape if parts == 1 else (*shape[:-1], shape[-1] * parts)
+
+    def _unflipped_shape(self) -> Shape:
+        """Calls divide only rows into groups, so grouped columns are run as the transpose."""
+        shape = self.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.grouped_columns else shape
 
     def _task(self) -> Task:
         request = Request(*self._request(requests.DEQUANTIZE, "f32", None))
         return task_for(request, self._x_shape(), self._operands())
 
     def _adopted(self) -> Quantized:
-        """Checks the tensors, and gives each its proper form. While tracing, that is left to their readers."""
+        """Checks the tensors and gives each its proper form. While tracing, only their readers check."""
         if not ops.is_traced():
             task = self._task()
             binding.bind(task, self._operands(), {})
@@ -185,7 +196,7 @@ def wrap(
 
 
 def _flatten_with_keys(q: Quantized) -> tuple[list[tuple[Any, Tensor]], tuple[Any, ...]]:
-    leaves = [(_pytree.MappingKey(name), tensor) for name, tensor in q.items()]
+    leaves: list[tuple[Any, Tensor]] = [(_pytree.MappingKey(name), tensor) for name, tensor in q.items()]
     grouping = [(_pytree.GetAttrKey(name), tensor) for name, tensor in groups(q.counts, q.offsets).items()]
     return leaves + grouping, _flatten(q)[1]
 

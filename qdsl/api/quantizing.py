@@ -37,9 +37,10 @@ def single(
         operands |= groups(counts, offsets)
         batched = batched or counts is not None
     outs = {} if out is None else _outs(format, out)
-    request = QUANTIZE, format._text, "", "", batched, False, backend, ""
+    request: tuple[Any, ...] = QUANTIZE, format._text, "", "", batched, False, backend, ""
     if type(x) is not Tensor:
-        require_tensor("x", x)
+        request, operands = _localized(request, operands)
+        x = operands["x"]
     tensors = ops.run(request, (), operands, outs, format._tensors)
     for name in format._arrays:
         tensors[name] = operands[name]
@@ -62,13 +63,15 @@ def dual(
     row_given, col_given = _halves(formats, given)
     row_out, col_out = (None, None) if out is None else _pair("out", out)
     grouping = groups(counts, offsets)
-    operands = {"x": require_tensor("x", x)} | _buffers(rowwise, row_given) | grouping
+    operands = {"x": x} | _buffers(rowwise, row_given) | grouping
     operands |= _transposed(_buffers(colwise, col_given))
     if seed is not None:
         operands[SEED] = seed
     outs = _outs(rowwise, row_out) | _transposed(_outs(colwise, col_out))
     batched = batched or counts is not None
-    request = QUANTIZE, rowwise._text, colwise._text, "", batched, False, backend, ""
+    request: tuple[Any, ...] = QUANTIZE, rowwise._text, colwise._text, "", batched, False, backend, ""
+    request, operands = _localized(request, operands)
+    x = operands["x"]
     names = (*rowwise._tensors, *[name + ".T" for name in colwise._tensors])
     found = operands | ops.run(request, (), operands, outs, names)
     rows = {name: found[name] for name in rowwise._tensors + rowwise._arrays}
@@ -87,7 +90,11 @@ def fake(format: Format, x: Tensor, backend: str | None, options: Operands) -> T
     if format._parts != 1:
         raise QdslError(f"{format.name} splits x, so its values have no gradient to pass straight through")
     decoded = format.quantize(x, backend=backend, **options).dequantize(backend=backend)
-    result: Tensor = _StraightThrough.apply(x, decoded)
+    if _is_sharded(x):
+        import qdsl.api.shards as shards
+
+        decoded = shards.like(x, decoded)
+    result: Tensor = _StraightThrough.apply(x, decoded)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -105,6 +112,19 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
+
+
+def _is_sharded(x: Tensor) -> bool:
+    """Whether `x` is a DTensor, whose module takes most of a second to import."""
+    return hasattr(x, "device_mesh")
+
+
+def _localized(request: tuple[Any, ...], operands: Operands) -> tuple[tuple[Any, ...], Operands]:
+    if not _is_sharded(require_tensor("x", operands["x"])):
+        return request, operands
+    import qdsl.api.shards as shards
+
+    return shards.localize(request, operands)
 
 
 def _buffers(format: Format, given: Operands) -> Operands:

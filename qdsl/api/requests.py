@@ -1,11 +1,13 @@
 """What a caller asks for, in strings and flags that an op's schema can carry, and the job that does it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from qdsl import lang
+from qdsl.api.cuts import in_stages
 from qdsl.api.frames import reframed
+from qdsl.api.pairing import Repacking, repacking
 from qdsl.errors import QdslError
 from qdsl.model import jobs
 from qdsl.model.grids import Flip, Frame
@@ -36,6 +38,15 @@ class Request(NamedTuple):
     def recipe(self) -> Recipe:
         return recipe_of(self.format, self.dtype, self.grouped_columns)
 
+    @property
+    def repacking(self) -> Repacking:
+        return repacking(self.recipe, self._replace(format=self.detail).recipe)
+
+
+def stage_name(step: int, axes: Iterable[int]) -> str:
+    """Of a quantization whose `x` is cut along `axes`: a partial reduction, or after those the rest."""
+    return " ".join(map(str, (step, *sorted(axes))))
+
 
 @lru_cache(maxsize=256)
 def recipe_of(text: str, dtype: str, flipped: bool = False) -> Recipe:
@@ -56,6 +67,10 @@ def _definition(text: str) -> lang.Definition:
 @lru_cache(maxsize=1024)
 def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
     recipe, detail = request.recipe, request.detail
+    if request.stage:
+        step, *axes = map(int, request.stage.split())
+        stages = in_stages(_job(request._replace(stage=""), types), frozenset(axes))
+        return stages.partials[step].job if step < len(stages.partials) else stages.last
     if request.verb == QUANTIZE:
         job = jobs.quantize(recipe, _given(dict(types), ""))
         if detail:
@@ -65,7 +80,7 @@ def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
         return _dequantize(recipe, TYPES[detail])
     if request.verb == VALUES:
         return _values(recipe, detail)
-    raise NotImplementedError
+    return request.repacking.job if request.verb == REPACK else request.repacking.proof
 
 
 def _given(types: Mapping[str, Number | None], suffix: str) -> jobs.Given:

@@ -1,7 +1,7 @@
 """Broadcasting a caller's tensor to an input's grid, by strides alone where they can say it."""
 
 from collections.abc import Iterator
-from math import prod
+from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -70,9 +70,8 @@ def _fold(strides: Shape, target: Target) -> Strides | None:
     rest, folded = iter(strides), []
     for sizes in target:
         steps = [(size, stride) for size, stride in zip(sizes, rest, strict=False) if size != 1]
-        if prod(target.shape) and any(
-            outer != size * inner for (_, outer), (size, inner) in zip(steps, steps[1:], strict=False)
-        ):
+        gaps = any(outer != size * inner for (_, outer), (size, inner) in pairwise(steps))
+        if gaps and 0 not in target.shape:
             return None
         folded.append(steps[-1][1] if steps else 0)
     return Strides(*folded)

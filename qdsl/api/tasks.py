@@ -1,6 +1,6 @@
 """A request at one size: its job, and the stored tensors that it reads and writes. Sizes may be symbolic."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from qdsl.api import requests
+from qdsl.api.cuts import WHOLE_TENSOR
 from qdsl.api.requests import Request
 from qdsl.api.views import Geometry, Shape, View, array_view, contiguous, dtype_of, tensor_view
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, Stacking
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import F32, I32, TYPES, Number
+from qdsl.model.storage import Stored
 
 # By buffer name: tensors, and numbers that are passed by value.
 Operands = dict[str, Any]
@@ -42,12 +44,12 @@ def task_for(request: Request, shape: Shape, operands: Operands) -> Task:
         return _quantizing(request._replace(dtype=float_name("x", operands["x"].dtype)), operands)
     geometry = geometry_of(shape, request.batched, operands)
     job = requests.job_for(request, {})
-    results = (
-        _dequantized(request, geometry) if request.verb == requests.DEQUANTIZE else _results(job, geometry)
-    )
-    suffix = ".from" if request.verb in (requests.REPACK, requests.PROVE_REPACK) else ""
-    sources = {tensor.name + suffix: tensor_view(tensor, geometry) for tensor in request.recipe.tensors}
-    return Task(job, geometry, {}, sources | _arrays(request, ""), results)
+    if request.verb in (requests.REPACK, requests.PROVE_REPACK):
+        return Task(job, geometry, {}, _views(job.sources.values(), geometry), _results(job, geometry))
+    sources = _views(request.recipe.tensors, geometry) | _arrays(request, "")
+    if request.verb == requests.DEQUANTIZE:
+        return Task(job, geometry, {}, sources, _dequantized(request, geometry))
+    return Task(job, geometry, {}, sources, _results(job, geometry))
 
 
 def float_name(role: str, dtype: Any) -> str:
@@ -94,9 +96,10 @@ def _quantizing(request: Request, operands: Operands) -> Task:
     types = {
         name: READABLE.get(value.dtype, F32) if isinstance(value, Tensor) else None
         for name, value in operands.items()
-        if name not in ("x", SEED, COUNTS, OFFSETS, *arrays)
+        if name not in ("x", SEED, COUNTS, OFFSETS, *arrays) and not name.startswith(WHOLE_TENSOR)
     }
-    job = requests.job_for(request, {n: t for n, t in types.items() if t or n not in defaults})
+    # An input's default is a number like any other, so leaving it out needs no other kernel.
+    job = requests.job_for(request, dict.fromkeys(defaults) | types)
     for name in (*job.inputs, *arrays):
         if name not in operands and name not in defaults:
             raise QdslError(f"{spoken(name)} must be given to quantize to {request.recipe.name}")
@@ -109,8 +112,12 @@ def _arrays(request: Request, suffix: str) -> dict[str, View]:
     return {array.name + suffix: array_view(array) for array in request.recipe.arrays}
 
 
+def _views(tensors: Iterable[Stored], geometry: Geometry) -> dict[str, View]:
+    return {tensor.name: tensor_view(tensor, geometry) for tensor in tensors}
+
+
 def _results(job: Job, geometry: Geometry) -> dict[str, View]:
-    return {output.tensor.name: tensor_view(output.tensor, geometry) for output in job.outputs}
+    return _views((output.tensor for output in job.outputs), geometry)
 
 
 def _dequantized(request: Request, geometry: Geometry) -> dict[str, View]:

@@ -1,0 +1,32 @@
+"""Running a repack, and refusing it where this shape or this data would not keep its values."""
+
+from qdsl.api import ops
+from qdsl.api.eager import Tensors
+from qdsl.api.pairing import refusal
+from qdsl.api.requests import PROVE_REPACK, Request
+from qdsl.api.tasks import geometry_of
+from qdsl.api.views import Shape
+from qdsl.model.jobs import Job
+
+
+def run(request: Request, shape: Shape, stored: Tensors, grouping: Tensors) -> Tensors:
+    """The target's stored tensors and arrays."""
+
+    def results(request: Request, job: Job) -> Tensors:
+        operands = {name: stored[name.removesuffix(".from")] for name in job.sources} | grouping
+        return ops.run(request, shape, operands, {}, [output.tensor.name for output in job.outputs])
+
+    repacking = request.repacking
+    geometry = geometry_of(shape, request.batched, grouping)
+    # A group may have any number of rows, and two paddings that agree on one row agree on all.
+    for rows in (geometry.rows, 1) if grouping else (geometry.rows,):
+        have, want = (list(frame.shape(rows, geometry.cols)) for frame in repacking.frames)
+        if have != want:
+            raise refusal(*repacking.names, f"the first pads this shape to {have}, and the second to {want}")
+    tensors = results(request, repacking.job)
+    if repacking.doubts:
+        errors = results(request._replace(verb=PROVE_REPACK), repacking.proof)
+        for error, doubt in zip(errors.values(), repacking.doubts, strict=True):
+            if not error.is_meta and error.cpu().any():
+                raise refusal(*repacking.names, doubt)
+    return tensors | {name: stored[own] for name, own in repacking.arrays.items()}
