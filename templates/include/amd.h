@@ -40,9 +40,6 @@ template <int MASK> DEVICE u32 shuffle_xor(u32 v) {
   else return xor_across_rows<MASK>(v);
 }
 
-// The result of an arithmetic instruction, with the sign of a NaN cleared. AMD's have either sign.
-DEVICE float unsigned_nan(float result) { return result == result ? result : as_float(0x7fffffff); }
-
 // Puts CODE wherever the value was NaN, since the instructions keep its sign or do not say what they give.
 // One comparison clears two values, and the branch is hardly ever taken.
 template <int BITS, u32 CODE> DEVICE u32 mend_nans(u32 word, const float* v) {

@@ -31,9 +31,6 @@ DEVICE float round_down(float v) { return floorf(v); }
 DEVICE float round_up(float v) { return ceilf(v); }
 DEVICE float round_zero(float v) { return truncf(v); }
 
-// The result of an arithmetic instruction, with the sign of a NaN cleared. NVIDIA's are always 0x7fffffff.
-DEVICE float unsigned_nan(float result) { return result; }
-
 // Into [0, 1]; NaN gives +0.
 DEVICE float saturate(float v) { return __saturatef(v); }
 // To the nearest even integer, saturating; NaN gives 0.

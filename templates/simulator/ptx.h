@@ -7,9 +7,6 @@
 
 DEVICE u32 shfl_bfly(u32 v, int mask) { return simulator::exchange(v, (thread_index() ^ mask) % 32); }
 
-// The GPU's arithmetic only ever gives a positive NaN. The host's gives either sign.
-DEVICE float unsigned_nan(float result) { return result == result ? result : magnitude(result); }
-
 DEVICE float maximum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : max_number(a, b); }
 DEVICE float minimum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : min_number(a, b); }
 

@@ -1,0 +1,126 @@
+"""Chooses how each type is converted on a target, and collects the functions that a source needs."""
+
+from itertools import pairwise
+from math import ldexp
+
+import numpy as np
+
+from qdsl.codegen.names import Names
+from qdsl.codegen.targets import Target
+from qdsl.codegen.templates import render
+from qdsl.model.numbers import BF16, F32, Exponent, Float, Integer, Mode, Number, Specials, Table
+
+
+def group_size(type: Number) -> int:
+    """The codes that one call of a native pack or unpack converts."""
+    return 1 << (32 // type.bits).bit_length() - 1
+
+
+class Codecs:
+    def __init__(self, target: Target, names: Names) -> None:
+        self.definitions: list[str] = []
+        self._native = {type: type.name for type in target.native}
+        self._names = names
+        self._functions: dict[tuple[str, Number, Mode], str] = {}
+
+    def packer(self, type: Number, mode: Mode) -> str | None:
+        return f"pack_{self._native[type]}" if type in self._native and mode is Mode.EVEN else None
+
+    def unpacker(self, type: Number) -> str | None:
+        return f"unpack_{self._native[type]}" if type in self._native else None
+
+    def encoder(self, type: Number, mode: Mode) -> str:
+        """`u32 f(float v)`, with a further `u32 random` if the mode is stochastic."""
+        pack = self.packer(type, mode)
+        return self._define("encode", "native" if pack else _encoding(type, mode), type, mode, pack)
+
+    def decoder(self, type: Number) -> str:
+        unpack = self.unpacker(type)
+        return self._define("decode", "native" if unpack else _decoding(type), type, Mode.EVEN, unpack)
+
+    def rounder(self, type: Number) -> str:
+        """`float f(float v)` for bf16."""
+        pack = self.packer(type, Mode.EVEN)
+        call = pack or self.encoder(type, Mode.EVEN)
+        return self._define("round", "native" if pack else "by_code", type, Mode.EVEN, call)
+
+    def _define(self, verb: str, method: str, type: Number, mode: Mode, call: str | None) -> str:
+        if (verb, type, mode) not in self._functions:
+            name = self._names.fresh(f"{verb}_{type}" + ("" if mode is Mode.EVEN else f"_{mode}"))
+            self._functions[verb, type, mode] = name
+            facts = _facts(type) | {"call": call, "group": group_size(type)}
+            text = render(f"{verb}.j2", method=method, name=name, type=type, mode=mode, **facts)
+            self.definitions.append(text.strip())
+        return self._functions[verb, type, mode]
+
+
+def _is_moderate(type: Float) -> bool:
+    """Whether the type's range is so far inside float32's that scaling by its powers of two is exact."""
+    return 2.0**-60 <= type.smallest <= type.largest <= 2.0**60 and 0 <= type.bias <= 127
+
+
+def _encoding(type: Number, mode: Mode) -> str:
+    match type:
+        case Table():
+            return "search"
+        case Integer():
+            return "integer"
+        case Exponent():
+            return "exponent"
+    if type == F32:
+        return "bits"
+    if type == BF16 and mode is Mode.EVEN:
+        return "carry"
+    if mode is Mode.EVEN and type.man and type.saturates and _is_moderate(type):
+        return "ramps" if type.exp <= 2 and type.specials is Specials.NONE else "adder"
+    return "shift"
+
+
+def _decoding(type: Number) -> str:
+    match type:
+        case Table():
+            return "table"
+        case Integer():
+            return "integer"
+        case Exponent():
+            return "exponent"
+    if type in (F32, BF16):
+        return "bits"
+    return "scale" if _is_moderate(type) else "double"
+
+
+def _facts(type: Number) -> dict[str, object]:
+    """The constants that the templates spell."""
+    facts: dict[str, object] = {"mask": (1 << type.bits) - 1}
+    if isinstance(type, Table):
+        facts |= _search_tree(type)
+    if isinstance(type, Float):
+        least_normal = ldexp(type.smallest, type.man)
+        facts |= {"least_normal": least_normal, "rebias": ldexp(1, 127 - type.bias)}
+        facts["ramps"] = _ramps(type, least_normal) if type.exp <= 2 else ()
+    return facts
+
+
+def _ramps(type: Float, least_normal: float) -> list[tuple[float, float, int]]:
+    """For each run of evenly spaced values: 1 / its length, its start in lengths, and its steps.
+
+    Steps come in powers of two, which keeps the arithmetic exact; so the last run may go one too far.
+    """
+    ramps = [(0.5 / least_normal, 0.0, 2 << type.man)]
+    for binade in range(1, 2**type.exp - 1):
+        start, is_top = ldexp(least_normal, binade), binade == 2**type.exp - 2
+        ramps.append((2 / start, 2.0, 1) if is_top and type.man == 1 else (1 / start, 1.0, 1 << type.man))
+    return ramps
+
+
+def _search_tree(type: Table) -> dict[str, object]:
+    """Midpoints between the sorted values, padded so that a binary search needs no bounds."""
+    codes = sorted(range(len(type.values)), key=type.values.__getitem__)
+    ordered = [type.values[code] for code in codes]
+    midpoints = [float(np.float32((a + b) / 2)) for a, b in pairwise(ordered)]
+    spare = (1 << type.bits) - len(codes)
+    return {
+        "midpoints": midpoints + [float("inf")] * spare,
+        "codes": None if codes == sorted(codes) else codes,
+        "padded": [*type.values, *[type.values[-1]] * spare],
+    }

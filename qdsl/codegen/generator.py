@@ -1,0 +1,52 @@
+"""Takes a job down the tiled path if it can, and otherwise down the general one."""
+
+from functools import lru_cache
+
+from qdsl.codegen import general
+from qdsl.codegen.assembly import assemble
+from qdsl.codegen.nodes import Gather
+from qdsl.codegen.program import Program
+from qdsl.codegen.schedule import NO_REACH, Reach, schedule
+from qdsl.codegen.scope import Unit
+from qdsl.codegen.targets import Target
+from qdsl.codegen.tiled.bits import UntiledError
+from qdsl.codegen.tiled.kernel import tiled
+from qdsl.codegen.tiled.reach import reaches
+from qdsl.codegen.tuning import Tuning
+from qdsl.codegen.variant import Variant, classify
+from qdsl.model.calls import Call
+from qdsl.model.graph import Part, walk
+from qdsl.model.jobs import Job
+
+_DEFAULT = Tuning()
+
+
+def generate(job: Job, call: Call, target: Target, tuning: Tuning = _DEFAULT) -> Program:
+    return _generate(job, classify(job, call), target, tuning)
+
+
+@lru_cache(maxsize=1024)
+def _generate(job: Job, variant: Variant, target: Target, tuning: Tuning) -> Program:
+    reason = "the matrix is empty" if variant.empty else "it was asked for"
+    for reach in () if variant.empty or tuning.general else reaches(job, variant):
+        try:
+            return _tiled(job, Unit(target, variant), reach, tuning)
+        except UntiledError as error:
+            reason = str(error)
+    return _general(job, Unit(target, variant), reason)
+
+
+def _tiled(job: Job, unit: Unit, reach: Reach, tuning: Tuning) -> Program:
+    passes = schedule(job, unit.memory, reach)
+    bodies = [general.fold(p.writes[0], unit) if p.is_fold else tiled(p.writes, unit, tuning) for p in passes]
+    last = walk(write.codes for write in passes[-1].writes)
+    reads_elsewhere = any(isinstance(node, Gather | Part) for node in (*job.nodes, *last))
+    return assemble(job.name, unit, bodies, None, in_place=not reads_elsewhere)
+
+
+def _general(job: Job, unit: Unit, reason: str) -> Program:
+    passes = schedule(job, unit.memory, NO_REACH)
+    bodies = [
+        (general.fold if p.is_fold else general.scatter)(write, unit) for p in passes for write in p.writes
+    ]
+    return assemble(job.name, unit, bodies, reason, in_place=False)

@@ -1,0 +1,113 @@
+"""The buffers of a program, and the addressing of what they hold."""
+
+from collections.abc import Callable
+from math import gcd
+
+from qdsl.codegen import addressing
+from qdsl.codegen.addressing import Addressing, Buffer
+from qdsl.codegen.index import Index, index, symbol
+from qdsl.codegen.names import Names
+from qdsl.codegen.variant import Variant
+from qdsl.model.calls import SCRATCH, VECTOR_BYTES, Call, Stacking
+from qdsl.model.graph import Input
+from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Grid, round_up
+from qdsl.model.numbers import F32
+from qdsl.model.storage import Stored, plain
+
+MATRIX, MATRICES = symbol("matrix"), symbol("matrices")
+
+
+class Memory:
+    def __init__(self, variant: Variant, names: Names) -> None:
+        self.variant = variant
+        self.names = names
+        self.buffers: dict[str, Buffer] = {}
+        self.tensors: dict[Buffer, Stored] = {}
+        self.sizes: dict[str, Callable[[Call], int]] = {}  # how the host finds each size parameter
+        self.dense_strides: dict[str, Index] = {}
+        self.stride_multiples: dict[str, int] = {}
+        self.scratch_bytes = index(0)
+        self._inputs: dict[str, Addressing] = {}
+
+    def plane(self, tensor: Stored, number: int) -> Addressing:
+        if tensor.name not in self.buffers:
+            self.buffers[tensor.name] = self._stored(tensor, tensor.name)
+        return addressing.of_plane(self.buffers[tensor.name], tensor, number, self.variant.room)
+
+    def scratch(self, name: str, grid: Grid) -> Addressing:
+        """Room for a grid of float32."""
+        tensor = plain(name, F32, grid)
+        nbytes = tensor.nbytes(*self.variant.room)
+        if self.variant.stacking is Stacking.OFFSETS:
+            nbytes = self.over_groups(nbytes)
+        elif self.variant.stacking is not Stacking.SINGLE:
+            nbytes *= MATRICES
+        offset = self.reserve(nbytes)
+        return addressing.of_plane(self._stored(tensor, SCRATCH, offset), tensor, 0, self.variant.room)
+
+    def reserve(self, nbytes: Index) -> Index:
+        offset = self.scratch_bytes
+        self.scratch_bytes += round_up(nbytes, VECTOR_BYTES)
+        return offset
+
+    def over_groups(self, size: Index) -> Index:
+        """On the host, a bound on the sum over all groups of a size that grows with `rows` in even steps."""
+        return size + (size.given(rows=1) + 1) * MATRICES
+
+    def shared_by_all(self, key: str) -> Buffer:
+        """A buffer that is the same for every matrix."""
+        if key not in self.buffers:
+            self.buffers[key] = Buffer(key, self.names.fresh(f"{key}_ptr"), self._alignment(key), index(0))
+        return self.buffers[key]
+
+    def input(self, node: Input) -> Addressing:
+        if node.name not in self._inputs:
+            self._inputs[node.name] = self._strided(node)
+        return self._inputs[node.name]
+
+    def size(self, name: str, find: Callable[[Call], int], multiple: int = 1) -> Index:
+        """A new parameter of the kernels."""
+        name = self.names.fresh(name)
+        self.sizes[name] = find
+        return symbol(name, multiple)
+
+    def _alignment(self, key: str, advance: Index | int = 0) -> int:
+        return gcd(dict(self.variant.alignment).get(key, VECTOR_BYTES), index(advance).multiple)
+
+    def _stored(self, tensor: Stored, key: str, offset: Index | int = 0) -> Buffer:
+        nbytes = tensor.nbytes(*self.variant.room)
+        advance = index(0) if self.variant.stacking is Stacking.SINGLE else nbytes * MATRIX
+        if self.variant.stacking is Stacking.OFFSETS:
+            advance = symbol(f"group[{len(self.tensors) + 1}]", nbytes.multiple)
+        pointer = self.names.fresh(f"{tensor.name}_ptr")
+        buffer = Buffer(key, pointer, self._alignment(key, advance), advance, offset=offset)
+        self.tensors[buffer] = tensor
+        return buffer
+
+    def _strided(self, node: Input) -> Addressing:
+        assert node.type
+        spacing, known = dict(self.variant.spacings)[node.name], len(self.sizes)
+
+        def stride(word: str, dense: Index) -> Index:
+            name = f"{node.name}_{word}_stride"
+            size = self.size(name, lambda call: getattr(call.strides[node.name], word), spacing.multiple)
+            self.dense_strides[str(size)], self.stride_multiples[str(size)] = dense, spacing.multiple
+            return size
+
+        dense = node.grid.shape(*self.variant.room)[COLS], index(1)
+        row, col = (
+            index(0)
+            if node.grid.block[axis] == WHOLE
+            else index(1)
+            if axis == spacing.dense_axis
+            else stride(("row", "col")[axis], dense[axis])
+            for axis in AXES
+        )
+        start = index(0) if self.variant.stacking is Stacking.SINGLE else stride("matrix", index(0)) * MATRIX
+        down = ROWS ^ node.grid.frame.flipped
+        if self.variant.stacking is Stacking.OFFSETS and node.grid.block[down] == 1:
+            start += symbol("group[0]") * (row, col)[down]
+        advance, pointer = start * (node.type.bits // 8), self.names.fresh(f"{node.name}_ptr")
+        strides = tuple(self.sizes)[known:]
+        buffer = Buffer(node.name, pointer, self._alignment(node.name, advance), advance, strides)
+        return addressing.of_strides(buffer, node.grid, node.type.bits, (row, col), self.variant.live)

@@ -1,0 +1,94 @@
+"""The nodes that lowering adds to the graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qdsl.codegen.addressing import Addressing
+from qdsl.model.graph import Apply, Broadcast, Decode, Encode, Node, Op
+from qdsl.model.grids import Block, Grid
+from qdsl.model.numbers import Number
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Node):
+    """Codes from memory; 0 beyond the cells that have any."""
+
+    at: Addressing
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Node):
+    """Codes that are `bits` wide, from planes that begin at the bits `lows`."""
+
+    lows: tuple[int, ...]
+    bits: int
+
+
+@dataclass(frozen=True, eq=False)
+class Invert(Node):
+    """The e8m0 code of an e8m0 code's reciprocal."""
+
+
+@dataclass(frozen=True, eq=False)
+class Round(Node):
+    """A value rounded to the nearest of a type, where nothing needs its code."""
+
+    type: Number
+
+
+@dataclass(frozen=True, eq=False)
+class Ordinal(Node):
+    """A value as an index among the cells that `source` has in the surrounding `block`."""
+
+    source: Grid
+    block: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Node):
+    """The second argument, which is read from memory, at the cell that the first, an Ordinal, names."""
+
+
+@dataclass(frozen=True)
+class Write:
+    """Bits `low` and up of `codes`, which are `width` wide, go to memory."""
+
+    at: Addressing
+    codes: Node
+    name: str
+    width: int = 32
+    low: int = 0
+
+
+_TRUTHS = {Op.EQUAL, Op.UNEQUAL, Op.LESS, Op.AT_MOST, Op.GREATER, Op.AT_LEAST, Op.AND, Op.OR}
+
+
+def c_type(node: Node) -> str:
+    match node:
+        case Broadcast():
+            return c_type(node.args[0])
+        case Read() | Join() | Invert() | Encode():
+            return "u32"
+        case Ordinal():
+            return "u64"
+        case Apply(op=op) if op in _TRUTHS:
+            return "bool"
+    return "float"
+
+
+def operands(node: Node) -> Sequence[Node]:
+    """The arguments that are computed at the node's own place."""
+    return node.args[:1] if isinstance(node, Gather) else node.args
+
+
+def is_in_memory(node: Node) -> bool:
+    """Whether any cell of the node can be had for a read and a conversion."""
+    return isinstance(node, Read) or (
+        isinstance(node, Decode | Join | Broadcast) and all(map(is_in_memory, node.args))
+    )
+
+
+def name_of(node: Node) -> str:
+    if c_type(node) == "u32":
+        return f"{node.label}_code" if node.label else "codes"
+    return node.label or (node.op.name.lower() if isinstance(node, Apply) else "value")

@@ -1,0 +1,154 @@
+"""Cuts a job into passes, each one launch, which hand values on through scratch memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+
+from qdsl.codegen import addressing
+from qdsl.codegen.addressing import Buffer
+from qdsl.codegen.memory import Memory
+from qdsl.codegen.nodes import Gather, Join, Ordinal, Read, Write, is_in_memory
+from qdsl.codegen.rewrites import reduce_something, simplify
+from qdsl.model.graph import (
+    Butterfly,
+    Codes,
+    Constant,
+    Decode,
+    Encode,
+    Input,
+    Node,
+    Op,
+    Part,
+    Pick,
+    Position,
+    Reduce,
+    Transpose,
+    apply,
+    rebuild,
+    walk,
+)
+from qdsl.model.grids import TENSOR, Block
+from qdsl.model.jobs import Job
+from qdsl.model.numbers import F32
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What one workgroup can do without going through memory."""
+
+    block: Callable[[Reduce], Block]  # the part of a reduction's block that it can reduce
+    picks: Callable[[Pick], bool]
+    butterflies: bool
+
+
+NO_REACH = Reach(lambda node: node.args[0].grid.block, lambda _: False, butterflies=False)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Writes that do not depend on each other. That of a fold encodes one reduction of any size."""
+
+    writes: tuple[Write, ...]
+    is_fold: bool = False
+
+
+def schedule(job: Job, memory: Memory, reach: Reach) -> list[Pass]:
+    cutter = _Cutter(memory, reach)
+    roots = iter(rebuild(simplify(job.roots), cutter.lower))
+    outputs = tuple(
+        Write(memory.plane(output.tensor, number), next(roots), plane.field, plane.type.bits, plane.low)
+        for output in job.outputs
+        for number, plane in enumerate(output.tensor.planes)
+    )
+    return [*cutter.passes(), Pass(outputs)]
+
+
+class _Cutter:
+    def __init__(self, memory: Memory, reach: Reach) -> None:
+        self._memory = memory
+        self._reach = reach
+        self._spilled: dict[Node, Node] = {}
+        self._depths: dict[Buffer, int] = {}
+        self._writes: list[tuple[int, bool, Write]] = []
+
+    def passes(self) -> list[Pass]:
+        passes: list[Pass] = []
+        ordered = sorted(self._writes, key=lambda entry: entry[:2])
+        for (_, is_fold), entries in groupby(ordered, key=lambda entry: entry[:2]):
+            writes = tuple(write for *_, write in entries)
+            passes += [Pass((write,), is_fold) for write in writes] if is_fold else [Pass(writes)]
+        return passes
+
+    def lower(self, _: Node, node: Node) -> Node:
+        match node:
+            case Input(type=type) if type:
+                read = Read(node.grid, (), self._memory.input(node), label=node.name)
+                return Decode(node.grid, (read,), type, label=node.name)
+            case Codes():
+                return self._codes(node)
+            case Part():
+                return self._part(node)
+            case Reduce() if (block := self._reach.block(node)) != node.grid.block:
+                parts = reduce_something(replace(node, grid=node.grid.per(block), label=""))
+                if block != node.args[0].grid.block:
+                    node = replace(node, args=(self._spill(parts, f"partial_{node.kind}"),))
+                return self._spill(node, node.label or node.kind, is_fold=True)
+            case Pick() if not self._reach.picks(node):
+                return self._gather(node.args[0], node.args[1], node.block, node.label)
+            case Butterfly() if not self._reach.butterflies:
+                return self._butterfly(node)
+        return node
+
+    def _codes(self, node: Codes) -> Node:
+        found = [
+            (plane, Read(node.grid, (), self._memory.plane(tensor, number), label=node.label))
+            for tensor in node.tensors
+            for number, plane in enumerate(tensor.planes)
+            if plane.field == node.name and plane.low < plane.type.bits
+        ]
+        planes, reads = zip(*found, strict=True)
+        if planes[0].bits == planes[0].type.bits and len(planes) == 1:
+            return found[0][1]
+        return Join(node.grid, reads, tuple(p.low for p in planes), planes[0].type.bits, label=node.label)
+
+    def _part(self, node: Part) -> Node:
+        """A part of strided elements is strided too."""
+        whole = node.args[0]
+        match whole:
+            case Transpose(args=(Decode(args=(Read(at=at),), type=type),)):
+                at = addressing.transposed(at, whole.grid)
+            case Decode(args=(Read(at=at),), type=type) if len(at.digits) == 2:
+                pass
+            case _:
+                read = self._spill(whole, "whole").args[0]
+                assert isinstance(read, Read)
+                at, type = read.at, F32
+        part = addressing.part(at, node.grid, node.index, self._memory.variant.live)
+        return Decode(node.grid, (Read(node.grid, (), part, label=node.label),), type, label=node.label)
+
+    def _gather(self, source: Node, number: Node, block: Block, label: str = "") -> Node:
+        grid = number.grid.per(number.grid.block.finest(block))
+        ordinal = Ordinal(grid, (number,), source.grid, block, label="ordinal")
+        stored = source if is_in_memory(source) else self._spill(source, source.label or "choices")
+        return Gather(grid, (ordinal, stored), label=label)
+
+    def _butterfly(self, node: Butterfly) -> Node:
+        stride = Constant(node.grid.per(TENSOR), (), float(node.stride))
+        pick = partial(self._gather, node.args[0], block=Block(1, 2 * node.stride))
+        low = Position(node.grid, (), node.stride)
+        a, b = pick(low), pick(apply(Op.ADD, low, stride))
+        first = apply(Op.LESS, Position(node.grid, (), 2 * node.stride), stride)
+        return apply(Op.WHERE, first, apply(Op.ADD, a, b), apply(Op.SUBTRACT, a, b))
+
+    def _spill(self, node: Node, name: str, is_fold: bool = False) -> Node:
+        """The node's values, read from scratch memory after an earlier pass has written them."""
+        if node not in self._spilled:
+            at = self._memory.scratch(name, node.grid)
+            needs = (self._depths.get(read.at.buffer, 0) for read in walk([node]) if isinstance(read, Read))
+            depth = self._depths[at.buffer] = 1 + max(needs, default=0)
+            self._writes.append(
+                (depth, is_fold, Write(at, Encode(node.grid, (node,), F32, label=name), name))
+            )
+            self._spilled[node] = Decode(node.grid, (Read(node.grid, (), at, label=name),), F32, label=name)
+        return self._spilled[node]

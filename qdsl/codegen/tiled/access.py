@@ -1,0 +1,103 @@
+"""An addressing, seen as bits: which are neighbours in memory, and how far a vector can reach."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from math import gcd
+
+from qdsl.codegen.addressing import Addressing, Digit
+from qdsl.codegen.index import Index, index
+from qdsl.codegen.tiled.bits import Bit, Order, UntiledError, leading, log2
+from qdsl.codegen.variant import is_pow2
+from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.grids import WHOLE, ceil_div
+
+SECTOR_BYTES = 32
+
+# No tile spans more bits of an axis.
+_OPEN_BITS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    at: Addressing
+    written: bool
+    order: Order  # fastest first
+    strides: dict[Bit, Index]  # in bits
+    adjacent: int  # the leading bits that make a run of neighbours
+    whole: int  # and of those, the ones that never cross an edge
+
+    @property
+    def weight(self) -> float:
+        """Bits moved for each element."""
+        return self.at.bits / self.at.grid.block.rows / self.at.grid.block.cols
+
+    @property
+    def byte_bits(self) -> tuple[Bit, ...]:
+        """The fewest leading bits that make whole bytes."""
+        return self.order.bits[: log2(8 // gcd(8, self.at.bits))]
+
+    @property
+    def is_clipped(self) -> bool:
+        """Whether a row may end part of the way through those bytes."""
+        return self.whole < len(self.byte_bits)
+
+    def run(self, nbytes: int) -> tuple[Bit, ...]:
+        """The leading bits that make up to `nbytes` of neighbours."""
+        return self.order.bits[: min(self.adjacent, log2(max(8 * nbytes // self.at.bits, 1)))]
+
+    def vector(self, nbytes: int) -> tuple[Bit, ...]:
+        return self.run(nbytes)[: self.whole]
+
+    def span(self, bits: Collection[Bit]) -> float:
+        """The bytes of a run of neighbours, for one who holds `bits`."""
+        return (self.at.bits << leading(self.order.bits[: self.adjacent], bits.__contains__)) / 8
+
+    def alignment(self, count: int) -> int:
+        """In bits, what divides the address of every vector of `count` leading bits."""
+        strides = (self.strides[bit].multiple for bit in self.order.bits[count:])
+        return gcd(8 * self.at.buffer.alignment, index(self.at.start).multiple, *strides)
+
+    def piece(self, count: int) -> int:
+        """The bytes of such a vector that one instruction can move; 0 if it is not whole bytes."""
+        return gcd(self.at.bits << count, self.alignment(count), 8 * VECTOR_BYTES) // 8
+
+
+def analyse(at: Addressing, written: bool) -> Access:
+    strides: dict[Bit, Index] = {}
+    flipped: set[Bit] = set()
+    adjacent = whole = 0
+    for digit in reversed(at.digits):
+        bits = _bits(at, digit)
+        if len(strides) == adjacent and digit.stride == at.bits << adjacent:
+            divides = log2(gcd(digit.size.multiple, 1 << len(bits)))
+            whole += divides if whole == adjacent else 0
+            adjacent += len(bits)
+        strides |= {bit: digit.stride * (1 << k) for k, bit in enumerate(bits)}
+        flipped.update(bits if digit.backwards else ())
+    access = Access(at, written, Order(tuple(strides), frozenset(flipped)), strides, adjacent, whole)
+    if written and not _fills_bytes(access):
+        raise UntiledError(f"the bytes of '{at.buffer.key}' do not hold the same cells in every tile")
+    return access
+
+
+def _bits(at: Addressing, digit: Digit) -> list[Bit]:
+    side, step, size = at.grid.block[digit.axis], digit.step.constant, digit.size.constant
+    if size == 1:
+        return []
+    if side == WHOLE:
+        raise UntiledError(f"the layout of '{at.buffer.key}' pads an axis that has one value")
+    regular = not digit.backwards if digit.leading else size and is_pow2(size)
+    if not (step and is_pow2(step) and regular):
+        raise UntiledError(f"the layout of '{at.buffer.key}' does not split its axes by powers of two")
+    count = _OPEN_BITS if digit.leading else log2(size or 1)
+    return [Bit(digit.axis ^ at.grid.frame.flipped, log2(side * step) + k) for k in range(count)]
+
+
+def _fills_bytes(access: Access) -> bool:
+    count, at = log2(8 // gcd(8, access.at.bits)), access.at
+    if access.adjacent < count or not access.piece(count):
+        return False
+    return not access.is_clipped or [digit.stride for digit in at.digits] == [
+        ceil_div(at.digits[-1].size * at.bits, 8) * 8,
+        at.bits,
+    ]

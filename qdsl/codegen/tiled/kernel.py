@@ -1,0 +1,72 @@
+"""One pass as a tiled kernel."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+from qdsl.codegen.index import Index, greater, index, symbol
+from qdsl.codegen.nodes import Read, Write, operands
+from qdsl.codegen.scope import Body, Scope, Unit
+from qdsl.codegen.templates import macro
+from qdsl.codegen.tiled.access import Access, analyse
+from qdsl.codegen.tiled.builder import Builder
+from qdsl.codegen.tiled.lowering import Lowering
+from qdsl.codegen.tiled.planner import plan
+from qdsl.codegen.tuning import Tuning
+from qdsl.model.graph import Node, Reduce, walk
+from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Frame, ceil_div
+
+
+def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> Body:
+    nodes = walk((write.codes for write in writes), operands)
+    accesses: dict[object, Access] = {n: analyse(n.at, written=False) for n in nodes if isinstance(n, Read)}
+    accesses |= {write: analyse(write.at, written=True) for write in writes}
+    tile = plan(nodes, list(accesses.values()), unit, tuning)
+    down, across = (_count_tiles(writes, nodes, axis, tile.shape[axis], unit) for axis in AXES)
+    bounds = down * tile.shape.rows, across * tile.shape.cols
+    if _one_tile_across(writes, nodes, tile.shape.cols, unit):
+        across = index(1)
+    corner = (
+        symbol("tile_row") * tile.shape.rows,
+        index(0) if across == 1 else symbol("tile_col") * tile.shape.cols,
+    )
+    builder = Builder(Scope(unit), tile, corner, bounds)
+    Lowering(builder, nodes, accesses, tuning).run(writes)
+    registers, threads = tile.fragment.registers.size, tile.fragment.threads.size
+    names = ", ".join(write.name for write in writes)
+    return Body(
+        writes[-1].name,
+        f"{names}: tiles of {tile.shape}, {threads} threads of {registers} values",
+        builder.scope,
+        threads,
+        down * across,
+        "\n".join([macro("tiled.j2", "corner", across=across).rstrip(), *builder.lines]),
+    )
+
+
+def _covered(writes: Sequence[Write], nodes: Sequence[Node], axis: int) -> Iterator[tuple[Frame, int]]:
+    """The frames that the tiles must cover on an axis, and the multiple to which each is padded."""
+    for write in writes:
+        grid, own = write.at.grid, axis ^ write.at.grid.frame.flipped
+        if grid.block[own] != WHOLE:
+            yield grid.frame, grid.block[own] * write.at.tile[own]
+    for node in (node for node in nodes if isinstance(node, Reduce)):
+        own = axis ^ node.grid.frame.flipped
+        if node.args[0].grid.block[own] < node.grid.block[own] == WHOLE:
+            yield node.grid.frame, 1
+
+
+def _count_tiles(writes: Sequence[Write], nodes: Sequence[Node], axis: int, side: int, unit: Unit) -> Index:
+    periods: dict[Index, int] = {}
+    for frame, period in _covered(writes, nodes, axis):
+        size = frame.shape(*unit.variant.room)[axis ^ frame.flipped]
+        periods[size] = max(periods.get(size, side), period)
+    counts = [ceil_div(size, period) * (period // side) for size, period in periods.items()]
+    spanning = any(write.at.grid.block[axis ^ write.at.grid.frame.flipped] == WHOLE for write in writes)
+    if not counts or (spanning and axis == ROWS and unit.variant.rows_on_device):
+        counts.append(index(1))
+    return reduce(greater, dict.fromkeys(counts))
+
+
+def _one_tile_across(writes: Sequence[Write], nodes: Sequence[Node], side: int, unit: Unit) -> bool:
+    widths = (max(unit.variant.width_of(frame), period) for frame, period in _covered(writes, nodes, COLS))
+    return unit.relies_on_width and all(width <= side for width in widths)

@@ -1,0 +1,150 @@
+"""Chooses a pass's tile, and which of its bits go to registers, lanes and waves."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from qdsl.codegen.scope import Unit
+from qdsl.codegen.tiled.access import SECTOR_BYTES, Access
+from qdsl.codegen.tiled.bits import Bit, Fragment, Order, UntiledError, leading, log2
+from qdsl.codegen.tuning import Tuning
+from qdsl.codegen.variant import is_pow2
+from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.graph import Butterfly, Node, Pick, Reduce
+from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Block, Grid
+
+# 512 threads of 64 values, which leaves each thread 128 registers.
+LARGEST_TILE = 1 << 15
+
+
+@dataclass(frozen=True)
+class Tile:
+    shape: Block
+    fragment: Fragment
+
+
+def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: Tuning) -> Tile:
+    floor = _floor(nodes)
+    heavy = _heaviest(accesses)
+    elements = log2(tuning.elements or _default_elements(heavy, unit))
+    picked = [bit for n in nodes if isinstance(n, Pick) for bit in _inside(n.args[0].grid, n.block, unit)]
+    registers = _vectors(picked, heavy, elements, tuning)
+    reduced = {
+        bit for n in nodes if isinstance(n, Reduce) for bit in _inside(n.args[0].grid, n.grid.block, unit)
+    }
+    paired = [Bit(COLS ^ n.grid.frame.flipped, log2(n.stride)) for n in nodes if isinstance(n, Butterfly)]
+    whole_bytes = [bit for access in accesses if access.written for bit in access.byte_bits]
+    needed = [*registers, *reduced, *paired, *whole_bytes, *heavy[0].run(SECTOR_BYTES)]
+    least = [max([floor[axis], *(bit.level + 1 for bit in needed if bit.axis == axis)]) for axis in AXES]
+
+    elements = max(elements, len(registers))
+    threads = log2(max(tuning.threads or 256, unit.target.wave))
+    size = max(threads + elements, sum(least) - sum(floor))
+    if 1 << size > LARGEST_TILE:
+        raise UntiledError(f"it needs a tile of {Block(*(1 << level for level in least))}")
+    threads = min(size - elements, max(threads, 10 if size <= 13 else 9))
+    levels = _shape(floor, least, size, accesses, unit, tuning)
+    bits = [Bit(axis, level) for axis in (COLS, ROWS) for level in range(floor[axis], levels[axis])]
+
+    free = _ranked([paired, *_by_sectors(heavy), bits], set(bits) - registers)
+    lanes, rest = free[: log2(unit.target.wave)], free[log2(unit.target.wave) :]
+    rest.sort(key=lambda bit: (bit not in paired, bit not in reduced))
+    spare = size - threads - len(registers)
+    if set(paired) & set(rest[spare:]):
+        raise UntiledError("its hadamard is wider than a wave holds")
+    held = _ranked([heavy[0].order.bits, bits], {*registers, *rest[:spare]})
+    return Tile(
+        Block(*(1 << level for level in levels)), Fragment(Order((*held,)), Order((*lanes, *rest[spare:])))
+    )
+
+
+def _floor(nodes: Sequence[Node]) -> list[int]:
+    """On each axis, the lowest bit that anything depends on."""
+    for node in nodes:
+        if not all(map(is_pow2, node.grid.block)):
+            raise UntiledError(f"the sides of its {node.grid.block} blocks are not powers of two")
+    sides = [min(node.grid.block[axis ^ node.grid.frame.flipped] for node in nodes) for axis in AXES]
+    if WHOLE in sides:
+        raise UntiledError("it has only one value for each row or column")
+    return [log2(side) for side in sides]
+
+
+def _inside(grid: Grid, block: Block, unit: Unit) -> list[Bit]:
+    """The bits that tell a grid's cells apart within a block."""
+    bits = []
+    for axis in AXES:
+        side = block[axis]
+        if side == WHOLE and grid.block[axis] != WHOLE:
+            side, unit.relies_on_width = unit.variant.width_of(grid.frame), True
+        bits += [Bit(axis ^ grid.frame.flipped, level) for level in range(log2(grid.block[axis]), log2(side))]
+    return bits
+
+
+def _heaviest(accesses: Sequence[Access]) -> list[Access]:
+    """The accesses that carry most of the traffic, the heaviest first."""
+    ranked = sorted(accesses, key=lambda access: -access.weight)
+    cells = ranked[0].weight / ranked[0].at.bits
+    return [access for access in ranked if access.weight / access.at.bits * 8 >= cells]
+
+
+def _default_elements(heavy: Sequence[Access], unit: Unit) -> int:
+    along = set(heavy[0].order.bits[:5])
+    if any(
+        bit.axis != heavy[0].order.bits[0].axis and bit not in along for a in heavy for bit in a.vector(4)
+    ):
+        return 64
+    return 8 if unit.variant.small else 32
+
+
+def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning: Tuning) -> set[Bit]:
+    """The bits that belong in registers, so that threads move wide vectors.
+
+    Storing two vectors in a row leaves each instruction half sectors, so wide outputs keep runs short.
+    """
+    main = heavy[0]
+    wide_output = any(access.written and access.at.bits >= 16 for access in heavy)
+    run = log2(tuning.run) if tuning.run else len(main.run(VECTOR_BYTES)) if wide_output else 4
+    chosen = {*picked, *main.vector(VECTOR_BYTES)}
+    wishes = [access.byte_bits for access in heavy]
+    wishes += [access.vector(nbytes) for nbytes in (4, 8, VECTOR_BYTES) for access in heavy]
+    wishes.append(main.order.bits[: min(run, main.adjacent)] if tuning.run else ())
+    for number, wish in enumerate(wishes):
+        more = chosen.union(wish)
+        is_short = number < len(heavy) or leading(main.order.bits, more.__contains__) <= run
+        if is_short and len(more) <= budget:
+            chosen = more
+    return chosen
+
+
+def _shape(
+    floor: Sequence[int],
+    least: Sequence[int],
+    size: int,
+    accesses: Sequence[Access],
+    unit: Unit,
+    tuning: Tuning,
+) -> tuple[int, int]:
+    """Of the tiles of 2^size values, the one that wastes least of its sectors and its lanes."""
+    variant, levels = unit.variant, size + sum(floor)
+
+    def cost(rows: int) -> float:
+        cols = levels - rows
+        bits = {Bit(axis, level) for axis, top in enumerate((rows, cols)) for level in range(top)}
+        traffic = 0.0
+        for access in accesses:
+            sectors = SECTOR_BYTES / access.span(bits)
+            traffic += access.weight * (max(1, sectors) * (1 + access.written) + min(1, sectors) / 2)
+        idle = 0 if 1 << cols <= variant.col_multiple else (1 << cols) / variant.width
+        return abs(rows - log2(tuning.tile_rows)) if tuning.tile_rows else traffic * (1 + idle / 2)
+
+    rows = min(range(least[ROWS], levels - least[COLS] + 1), key=cost)
+    return rows, levels - rows
+
+
+def _by_sectors(heavy: Sequence[Access]) -> list[tuple[Bit, ...]]:
+    """Lanes first fill a sector of each large access, stores before loads, and then follow the heaviest."""
+    sectors = [access.run(SECTOR_BYTES) for access in sorted(heavy, key=lambda access: not access.written)]
+    return [heavy[0].run(SECTOR_BYTES), *sectors, heavy[0].order.bits]
+
+
+def _ranked(preferences: Iterable[Iterable[Bit]], among: set[Bit]) -> list[Bit]:
+    return [bit for bit in dict.fromkeys(bit for bits in preferences for bit in bits) if bit in among]

@@ -1,0 +1,57 @@
+"""How much a tile takes on. What it leaves is finished by later passes."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from qdsl.codegen.nodes import is_in_memory
+from qdsl.codegen.schedule import Reach
+from qdsl.codegen.tiled.planner import LARGEST_TILE
+from qdsl.codegen.variant import Variant, is_pow2
+from qdsl.model.graph import Pick, Reduce
+from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Grid
+from qdsl.model.jobs import Job
+
+_SQUARE = Block(64, 128)
+_LARGEST_SQUARE = Block(128, 128)
+_MOST_CHOICES = 16
+
+
+def reaches(job: Job, variant: Variant) -> Iterator[Reach]:
+    """First with whole rows on chip. Then with squares, which suit any orientation."""
+    picks = partial(_picks_in_registers, variant)
+    sides = (_spanned(node, variant) for node in job.nodes if isinstance(node, Reduce))
+    longest = max((side.cols for side in sides if side.rows == 1 and side.cols <= LARGEST_TILE), default=1)
+    size = max(longest, 2048 if variant.small else 8192)
+    cols = max(longest, min(size, variant.width, max(variant.col_multiple, 256)))
+    yield Reach(
+        partial(_block, variant, Block(LARGEST_TILE, LARGEST_TILE), Block(size // cols, cols)), picks, True
+    )
+    yield Reach(partial(_block, variant, _LARGEST_SQUARE, _SQUARE), picks, True)
+
+
+def _oriented(block: Block, grid: Grid) -> Block:
+    return Block(*block[::-1]) if grid.frame.flipped else block
+
+
+def _spanned(node: Reduce, variant: Variant) -> Block:
+    """The rows and columns of `x` that a tile needs for a reduction."""
+    inner, outer = (_oriented(n.grid.block, n.grid) for n in (node.args[0], node))
+    rows, cols = (outer[axis] if inner[axis] < outer[axis] else 1 for axis in (ROWS, COLS))
+    return Block(rows, variant.width_of(node.grid.frame) if cols == WHOLE else cols)
+
+
+def _block(variant: Variant, limit: Block, part: Block, node: Reduce) -> Block:
+    span = _spanned(node, variant)
+    if span.finest(limit) == span and span.rows * span.cols <= LARGEST_TILE:
+        return node.grid.block
+    if span.cols == 1:
+        part = _SQUARE
+    return _oriented(part, node.grid).finest(node.grid.block).coarsest(node.args[0].grid.block)
+
+
+def _picks_in_registers(variant: Variant, node: Pick) -> bool:
+    source = node.args[0]
+    cells = source.grid.cells(node.block)
+    whole_blocks = source.grid.shape(*variant.live)[COLS].multiple % cells.cols == 0
+    few = cells.rows == 1 and 1 < cells.cols <= _MOST_CHOICES and is_pow2(cells.cols)
+    return few and whole_blocks and not is_in_memory(source)

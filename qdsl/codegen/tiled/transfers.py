@@ -1,0 +1,128 @@
+"""Loads and stores. A store that the fragment suits badly goes through shared memory."""
+
+from collections.abc import Callable
+
+from qdsl.codegen.index import Index, index, symbol, weigh
+from qdsl.codegen.tiled.access import SECTOR_BYTES, Access
+from qdsl.codegen.tiled.bits import LOOP, THREAD, Fragment, Order, leading, log2
+from qdsl.codegen.tiled.builder import Builder, Cursor
+from qdsl.codegen.tiled.words import Words, byte_offset, held, pack
+from qdsl.codegen.variant import is_pow2
+from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.grids import AXES, COLS, WHOLE, ceil_div
+
+# Writes the statements that fill an array of vectors with a field's codes.
+Fill = Callable[[Words], None]
+
+_BANK_BYTES = 128
+
+
+def load(builder: Builder, access: Access, name: str) -> Words | None:
+    """None where a thread's codes do not make whole bytes."""
+    at, cursor = access.at, builder.cursor
+    order, vector_bits = held(access, cursor)
+    if not access.piece(vector_bits):
+        return None
+    words = Words(builder.scope.names.fresh(f"{name}_words"), at.bits, order, vector_bits)
+    builder.emit(
+        "load",
+        words=words,
+        piece=access.piece(vector_bits),
+        conditions=cursor.place(words.vectors).inside(at.grid, at.extent),
+        address=f"{builder.scope.pointer(at.buffer)} + {byte_offset(access, cursor, words)}",
+    )
+    return words
+
+
+def wasted_bits(builder: Builder, access: Access) -> float:
+    """For each element, the traffic that staging would save by filling sectors."""
+    fragment, wave = builder.cursor.fragment, log2(builder.scope.unit.target.wave)
+    lanes, registers = fragment.threads.bits[:wave], fragment.registers.bits
+    direct = access.span({*lanes, *registers})
+    staged = access.span({*fragment.threads.bits, *registers})
+    return access.weight * (max(1, SECTOR_BYTES / direct) - max(1, SECTOR_BYTES / staged))
+
+
+def store(builder: Builder, access: Access, name: str, fill: Fill, staged: bool) -> None:
+    order, vector_bits = held(access, builder.cursor)
+    if staged or vector_bits < len(access.byte_bits):
+        _store_through_shared(builder, access, name, fill)
+        return
+    words = Words(builder.scope.names.fresh(f"{name}_words"), access.at.bits, order, vector_bits)
+    fill(words)
+    _store_words(builder, access, builder.cursor, words, [])
+
+
+def _store_words(
+    builder: Builder, access: Access, cursor: Cursor, words: Words, conditions: list[str]
+) -> None:
+    at, place = access.at, cursor.place(words.vectors)
+    corner = cursor.place(Order(()))
+    for axis in AXES:
+        # Of the threads that hold a block's value, the one at its corner stores it.
+        coordinate, side = corner.along(at.grid, axis), at.grid.block[axis]
+        if (offset := coordinate if side == WHOLE else coordinate % side) != 0:
+            conditions = [*conditions, f"{offset} == 0"]
+    left = ceil_div(at.extent[COLS] * at.bits, 8) - place.cell(at.grid)[COLS] * at.bits // 8
+    builder.emit(
+        "store",
+        words=words,
+        piece=access.piece(words.vector_bits),
+        room=left if access.is_clipped else None,
+        conditions=conditions + place.inside(at.grid, at.extent),
+        address=f"{builder.scope.pointer(at.buffer, written=True)} + {byte_offset(access, cursor, words)}",
+    )
+
+
+def _store_through_shared(builder: Builder, access: Access, name: str, fill: Fill) -> None:
+    """Lays the tile's codes out in memory order; threads then take consecutive vectors of that image."""
+    fresh, bits, fragment = builder.scope.names.fresh, access.at.bits, builder.cursor.fragment
+    image = access.order.only({*fragment.registers.bits, *fragment.threads.bits}.__contains__)
+    in_registers = leading(image.bits, fragment.registers.bits.__contains__)
+    slot = bits if is_pow2(bits) and bits << in_registers >= 8 else 8 if bits <= 8 else 16
+    widest = log2(8 * VECTOR_BYTES // slot)
+
+    order = image.only(fragment.registers.bits.__contains__)
+    written = Words(fresh(f"{name}_words"), slot, order, min(in_registers, widest))
+    fill(written)
+    whole_tile = Cursor(Fragment(image, Order(())), builder.cursor.origin, builder.cursor.bounds)
+    vector_bits = min(held(access, whole_tile)[1], widest)
+    vector, rest = image.split(vector_bits)
+    threads, vectors = rest.split(len(fragment.threads.bits))
+    read = Words(fresh(f"{name}_staged"), slot, Order(vector.bits + vectors.bits, image.flipped), vector_bits)
+
+    def place(order: Order, number: Index) -> Index:
+        return order.within(image, number) * slot // 8
+
+    repeats = fragment.threads.mask(bit for bit in fragment.threads.bits if bit not in image.bits)
+    readers = [f"thread < {threads.size}"] * (threads.size < fragment.threads.size)
+    builder.emit(
+        "stage",
+        image=builder.share(f"{name}_image", image.size * slot // 8),
+        nbytes=image.size * slot // 8,
+        swizzle=fresh(f"{name}_swizzle"),
+        swizzled=_swizzled(fragment.threads, image, written),
+        written=written,
+        writers=[f"(thread & {repeats}) == 0"] * bool(repeats),
+        written_at=(place(fragment.threads, THREAD), place(written.vectors, LOOP)),
+        read=read,
+        readers=readers,
+        read_at=(place(threads, THREAD), place(vectors, LOOP)),
+    )
+    if slot != bits:
+        codes, read = read.codes, Words(fresh(f"{name}_packed"), bits, read.order, vector_bits)
+        pack(builder, read, codes, lambda _: ())
+    cursor = builder.locate(Fragment(read.order, threads), (fresh(f"{name}_row"), fresh(f"{name}_col")))
+    _store_words(builder, access, cursor, read, readers)
+
+
+def _swizzled(threads: Order, image: Order, written: Words) -> Index:
+    """Moves the image's byte `n` so that the lanes that write together meet different banks."""
+    together = threads.bits[: log2(_BANK_BYTES // max(written.nbytes, 4))]
+    levels = [log2(image.mask([bit]) * written.bits // 8) for bit in together if bit in image.bits]
+    spare = [level for level in range(log2(VECTOR_BYTES), log2(_BANK_BYTES)) if level not in levels]
+    moves = dict(zip((level for level in levels if level >= log2(_BANK_BYTES)), spare, strict=False))
+    weights = [
+        index(1 << moves[level] if level in moves else 0) for level in range(max(moves, default=0) + 1)
+    ]
+    return symbol("n") ^ weigh(symbol("n"), weights, bounded=False)

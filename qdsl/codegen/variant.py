@@ -1,0 +1,122 @@
+"""What the kernels may assume of a call. Calls of one variant share them."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd
+
+from qdsl.codegen.index import Index, symbol
+from qdsl.model.calls import VECTOR_BYTES, Call, Stacking, Strides
+from qdsl.model.graph import Input
+from qdsl.model.grids import COLS, ROWS, WHOLE, Frame, Grid
+from qdsl.model.jobs import Job
+from qdsl.model.storage import Plane
+
+# Up to here a launch is bound by latency, and short threads finish sooner.
+FEW_ELEMENTS = 1 << 21
+
+# Rows fall into three classes at most, so that a server stops compiling.
+ROW_MULTIPLES = 128, 16, 1
+
+
+@dataclass(frozen=True)
+class Spacing:
+    """Of an input: the axis whose elements are neighbours, if any, and what divides the other strides."""
+
+    dense_axis: int | None
+    multiple: int
+
+
+@dataclass(frozen=True)
+class Variant:
+    row_multiple: int
+    col_multiple: int
+    width: int  # the least power of two that holds the columns
+    small: bool
+    empty: bool
+    stacking: Stacking
+    seed_by_value: bool
+    spacings: tuple[tuple[str, Spacing], ...]
+    alignment: tuple[tuple[str, int], ...]
+
+    @property
+    def rows_on_device(self) -> bool:
+        return self.stacking in (Stacking.COUNTS, Stacking.OFFSETS)
+
+    @property
+    def live(self) -> tuple[Index, Index]:
+        """The shape of the matrix at hand."""
+        rows = symbol("rows", 1 if self.rows_on_device else self.row_multiple)
+        return rows, symbol("cols", self.col_multiple)
+
+    @property
+    def room(self) -> tuple[Index, Index]:
+        """The shape for which it is stored."""
+        rows, cols = self.live
+        return symbol("all_rows", self.row_multiple) if self.stacking is Stacking.COUNTS else rows, cols
+
+    def width_of(self, frame: Frame) -> int:
+        """A power of two that holds a frame along the columns of `x`."""
+        return ceil_pow2(frame.shape(1, self.width)[COLS ^ frame.flipped])
+
+
+def ceil_pow2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def is_pow2(size: int) -> bool:
+    return size.bit_count() == 1
+
+
+def classify(job: Job, call: Call) -> Variant:
+    tensors = {name: node for name, node in job.inputs.items() if node.type}
+    spacings = {name: _spacing(node, call.strides[name], call) for name, node in tensors.items()}
+    crosswise = _stores_down_columns(job) or any(
+        spacings[name].dense_axis == ROWS ^ node.grid.frame.flipped and is_fine(node.grid)
+        for name, node in tensors.items()
+    )
+    by_rows = crosswise and call.stacking is not Stacking.OFFSETS
+    width = ceil_pow2(call.cols)
+    return Variant(
+        row_multiple=next(m for m in ROW_MULTIPLES if call.rows % m == 0) if by_rows else 1,
+        col_multiple=gcd(call.cols, width),
+        width=width,
+        small=not crosswise and call.rows * call.cols * _copies(call) <= FEW_ELEMENTS,
+        empty=not (call.rows and call.cols),
+        stacking=call.stacking,
+        seed_by_value=call.seed_by_value,
+        spacings=tuple(spacings.items()),
+        alignment=tuple(sorted(call.alignment.items())),
+    )
+
+
+def is_fine(grid: Grid) -> bool:
+    """Whether a grid has about a value an element, and so a large share of the traffic."""
+    return grid.block.rows * grid.block.cols <= 8
+
+
+def _copies(call: Call) -> int:
+    return 1 if call.stacking is Stacking.OFFSETS else call.matrices
+
+
+def _spacing(node: Input, strides: Strides, call: Call) -> Spacing:
+    assert node.type
+    steps = {COLS: strides.col, ROWS: strides.row}
+    steps = {axis: step for axis, step in steps.items() if node.grid.block[axis] != WHOLE}
+    dense = next((axis for axis, step in steps.items() if step == 1), None)
+    others = [step for axis, step in steps.items() if axis != dense]
+    if call.stacking is not Stacking.SINGLE:
+        others.append(strides.matrix)
+    return Spacing(dense, 1 if dense is None else gcd(VECTOR_BYTES * 8 // node.type.bits, *others))
+
+
+@lru_cache(maxsize=1024)
+def _stores_down_columns(job: Job) -> bool:
+    """Whether the number of rows decides where words, or even bytes, begin."""
+    tensors = [*(output.tensor for output in job.outputs), *job.sources.values()]
+    planes = (plane for tensor in tensors for plane in tensor.planes)
+    return any(_last_open_axis(plane) == ROWS and (is_fine(plane.grid) or plane.bits % 8) for plane in planes)
+
+
+def _last_open_axis(plane: Plane) -> int:
+    last = [axis.name for axis in plane.layout.order if axis.size is None][-1]
+    return any(axis.name == last for axis in plane.layout.splits[COLS]) ^ plane.grid.frame.flipped

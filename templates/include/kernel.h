@@ -1,0 +1,12 @@
+// What kernels are built from, on any target. Include the target's header first.
+#pragma once
+
+#define INFINITE as_float(0x7f800000)
+
+DEVICE u64 lesser(u64 a, u64 b) { return a < b ? a : b; }
+DEVICE u64 greater(u64 a, u64 b) { return a > b ? a : b; }
+DEVICE i32 clamp_int(i32 v, i32 low, i32 high) { return v < low ? low : v > high ? high : v; }
+
+#include <access.h>
+#include <arithmetic.h>
+#include <reductions.h>

@@ -1,0 +1,64 @@
+// Reductions and butterflies over registers and lanes. All pair neighbours, level by level.
+#pragma once
+
+enum Reduction { AMAX, HIGHEST, LOWEST, PEAK, SUM };
+
+// What changes no result when it comes last.
+template <Reduction KIND> DEVICE float identity() {
+  return KIND == HIGHEST ? -INFINITE : KIND == LOWEST ? INFINITE : KIND == SUM ? -0.0f : 0.0f;
+}
+
+template <Reduction KIND> DEVICE float combine(float first, float second) {
+  if (KIND == AMAX) return maximum(magnitude(first), magnitude(second));
+  if (KIND == HIGHEST) return maximum(first, second);
+  if (KIND == LOWEST) return minimum(first, second);
+  if (KIND == PEAK) return magnitude_bits(second) > magnitude_bits(first) ? second : first;
+  return first + second;
+}
+
+template <Reduction KIND, int COUNT> DEVICE float fold(const float* v) {
+  if constexpr (COUNT == 1) return v[0];
+  else return combine<KIND>(fold<KIND, COUNT / 2>(v), fold<KIND, COUNT / 2>(v + COUNT / 2));
+}
+
+template <int LANE> DEVICE float from_partner(float v) { return as_float(shuffle_xor<LANE>(as_bits(v))); }
+
+// Over the lanes that differ in the given bits, nearest neighbours first. Each gets the result.
+template <Reduction KIND, int LANE, int... FURTHER> DEVICE float across(float v) {
+  const float other = from_partner<LANE>(v);
+  v = KIND == PEAK && thread_index() & LANE ? combine<KIND>(other, v) : combine<KIND>(v, other);
+  if constexpr (sizeof...(FURTHER) == 0) return v;
+  else return across<KIND, FURTHER...>(v);
+}
+
+// The first of a pair gets the sum, and the second the difference. The product by 1 or -1 is exact.
+DEVICE float butterfly(float own, float partner, bool is_second) {
+  return fused(own, is_second ? -1.0f : 1.0f, partner);
+}
+
+// Value number `number`, truncated and clamped into range; NaN gives the first.
+template <int COUNT> DEVICE float choose(const float* v, float number) {
+  float chosen = v[0];
+  UNROLL for (int i = 1; i < COUNT; i++) chosen = number >= i ? v[i] : chosen;
+  return chosen;
+}
+
+// A sum of any number of values, one at a time. Level k waits with 2^k of them while bit k of the count is set.
+struct Tree {
+  float waiting[32];
+  u32 count;
+};
+
+DEVICE void add_leaf(Tree& tree, float v) {
+  const u32 changed = tree.count ^ (tree.count + 1);
+  UNROLL for (int k = 0; k < 32; k++)
+    if (changed >> k & 1) tree.waiting[k] = v = tree.count >> k & 1 ? tree.waiting[k] + v : v;
+  tree.count++;
+}
+
+DEVICE float tree_sum(const Tree& tree) {
+  float sum = identity<SUM>();
+  UNROLL for (int k = 0; k < 32; k++)
+    if (tree.count >> k & 1) sum = tree.waiting[k] + sum;
+  return sum;
+}
