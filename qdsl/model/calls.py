@@ -46,6 +46,7 @@ class Call:
     stacking: Stacking = Stacking.SINGLE
     matrices: int = 1
     seed_by_value: bool = True  # or else SEED is memory
+    tokens: int = 0  # the rows of `x` in a product, where `rows` and `cols` describe the weights
 
     def nbytes(self, tensor: Stored) -> int:
         """The size of a stored tensor's buffer."""

@@ -26,10 +26,30 @@ class Output:
     codes: tuple[Node, ...]  # for each plane, its field's
 
 
+@dataclass(frozen=True)
+class Product:
+    """`out` = `x` @ weights.T + BIAS, accumulated in float32, in an order that is the kernel's own.
+
+    The weights are what the job would otherwise store, and `x` has their type. It has `Call.tokens` rows,
+    at the strides of an input. `out` is row-major and BIAS is dense.
+
+    If it is grouped, the weights are a batch. Matrix m multiplies the rows of `x` from offsets[m - 1], or 0,
+    up to offsets[m], clamped into range, and has row m of BIAS. Rows of `out` in no group are not written.
+    """
+
+    out: Number
+    bias: Number | None = None
+    grouped: bool = False
+
+
+BIAS = "bias.added"
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     name: str
     outputs: tuple[Output, ...]
+    product: Product | None = None
 
     @property
     def roots(self) -> list[Node]:
@@ -38,7 +58,7 @@ class Job:
     def with_roots(self, roots: Sequence[Node]) -> "Job":
         rest = iter(roots)
         outputs = (Output(output.tensor, tuple(next(rest) for _ in output.codes)) for output in self.outputs)
-        return Job(self.name, tuple(outputs))
+        return replace(self, outputs=tuple(outputs))
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -128,6 +148,10 @@ def dequantize(recipe: Recipe, type: Number) -> Job:
     if values.grid.frame != recipe.frame:
         values = Resize(Grid(recipe.frame), (values,))
     return dense(f"dequantize_{recipe.name}", values, type)
+
+
+def multiply(recipe: Recipe, type: Number, product: Product) -> Job:
+    return Job(f"multiply_{recipe.name}", dequantize(recipe, type).outputs, product)
 
 
 def values(recipe: Recipe, field: Field) -> Job:
