@@ -99,3 +99,8 @@ def array(name: str, order: Order) -> Value:
     if not order.bits:
         return Value(order, lambda _: Text(name))
     return Value(order, lambda loop: Text(f"{name}[{loop.within(order)}]"), name)
+
+
+def run_of(name: str, loop: Order, length: int) -> str:
+    """A pointer to run `i` of an array's runs of `length`."""
+    return f"{name} + {LOOP * length}" if loop.bits else name

@@ -5,8 +5,8 @@ from itertools import takewhile
 from qdsl.codegen.expressions import Text, call, guarded
 from qdsl.codegen.index import weigh
 from qdsl.codegen.rewrites import ORDERED
-from qdsl.codegen.tiled.bits import LOOP, THREAD, Bit, Order, log2
-from qdsl.codegen.tiled.builder import Builder, Value
+from qdsl.codegen.tiled.bits import THREAD, Bit, Order, log2
+from qdsl.codegen.tiled.builder import Builder, Value, run_of
 from qdsl.model.graph import Butterfly, Pick, Reduce, Reduction
 from qdsl.model.grids import COLS
 
@@ -81,8 +81,8 @@ class Reducer:
         flipped = value.order.flipped - set(bits)
         source = self._builder.arrange(value, Order((*bits, *kept.bits), flipped), f"{self._name}_terms")
         self._left = [bit for bit in self._left if bit not in bits]
-        start = f" + {LOOP * (1 << len(bits))}" if kept.bits else ""
-        return self._define(kept, Text(f"fold<{self._kind}, {1 << len(bits)}>({source}{start})"))
+        count = 1 << len(bits)
+        return self._define(kept, call(f"fold<{self._kind}, {count}>", run_of(source, kept, count)))
 
     def _between_lanes(self, value: Value) -> Value:
         masks = {bit: 1 << lane for lane, bit in self._lanes.items()}

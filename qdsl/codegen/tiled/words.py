@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from qdsl.codegen.codecs import group_size
-from qdsl.codegen.expressions import Text, call, guarded
+from qdsl.codegen.expressions import call, guarded
 from qdsl.codegen.index import Index, weigh
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.bits import LOOP, Order, leading, log2
-from qdsl.codegen.tiled.builder import Builder, Cursor, Value, array
+from qdsl.codegen.tiled.builder import Builder, Cursor, Value, array, run_of
 from qdsl.model.grids import ceil_div
 from qdsl.model.numbers import Number
 
@@ -77,7 +77,7 @@ def convert_and_pack(
     group = group_size(type)
     loop = words.order.split(log2(group))[1]
     source = builder.arrange(values, words.order, f"{words.name.removesuffix('_words')}_unrounded")
-    value = guarded(live(loop), Text(f"{packer}({source} + {LOOP * group})"), "0u")
+    value = guarded(live(loop), call(packer, run_of(source, loop, group)), "0u")
     slot = words.slot(loop, log2(group))
     builder.emit("pack", words=words, size=loop.size, bits=words.bits * group, slot=slot, value=value)
 
