@@ -57,7 +57,7 @@ ROW_VECTORS = [
     ("ptpc_fp8_fnuz240", TOKEN, 0x3B888889, "7f f7 71 00"),
     ("ptpc_fp8_fnuz224", TOKEN, 0x3B924925, "7e f6 70 00"),
     ("aiter_fp8_per_token", TOKEN, 0x3B124925, "7e f6 70 80"),
-    ("primus_fp8_rowwise", [3, -1, 0.5], 0x3BDB6DB6, "7e f1 69"),
+    ("primus_fp8_rowwise_reference", [3, -1, 0.5], 0x3BDB6DB6, "7e f1 69"),
 ]
 
 

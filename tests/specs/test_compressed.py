@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.specs.support import assert_same, assert_tensors, quantize, varied
+from tests.specs.support import assert_same, assert_tensors, quantize, rows_of, varied
 
 quantization = pytest.importorskip("compressed_tensors.quantization")
 helpers = pytest.importorskip("compressed_tensors.quantization.utils")
@@ -49,3 +49,14 @@ def test_tensors_and_loaded_weights(name, dtype):
     assert set(q) == set(expected)
     assert_tensors(q, **expected)
     assert_same(q.dequantize(loaded.dtype), loaded)
+
+
+def test_mxfp4_differs_on_subnormal_f16_which_it_keeps():
+    x = rows_of([2**-16], dtype=torch.float16)
+    assert not by_the_peer("compressed_mxfp4", x)[1].any()
+    assert torch.equal(quantize("compressed_mxfp4", x).dequantize(), x)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_nan_weight_loads_as_nan(name):
+    assert quantize(name, rows_of([torch.nan, 1])).dequantize()[0, 0].isnan()
