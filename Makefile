@@ -33,5 +33,6 @@ generated: .venv/installed
 
 # The simulator needs a C++ compiler, and the AMD targets a clang that knows them.
 toolchain: .venv/installed
-	@command -v c++ >/dev/null && command -v clang-22 >/dev/null || { $(SUDO) apt-get update -qq && \
+	@command -v c++ >/dev/null && $(BIN)/python -m qdsl.runtime gfx950 >/dev/null 2>&1 || { \
+	  $(SUDO) apt-get update -qq && \
 	  $(SUDO) apt-get install -y -qq --no-install-recommends g++ clang-22 lld-22 llvm-22; }

@@ -50,11 +50,7 @@ def fetch(build: Build) -> bytes:
     """The binary, from the cache or else into it."""
     if binary := cached(build):
         return binary
-    if switched_on("QDSL_NO_COMPILE"):
-        raise QdslError(
-            f"{build.name} is not in the cache at {cache_dir()}, and QDSL_NO_COMPILE forbids compiling it"
-        )
-    compiler, entry = build.find_compiler(), _entry(build)
+    compiler, entry = compiler_for(build), _entry(build)
     with _turn(entry):
         if binary := cached(build):
             return binary
@@ -65,6 +61,15 @@ def fetch(build: Build) -> bytes:
             advice = "set QDSL_CACHE_DIR to keep kernels between runs"
             warnings.warn(f"cannot write to {cache_dir()} ({error.strerror}); {advice}", stacklevel=1)
         return binary
+
+
+def compiler_for(build: Build) -> Compiler:
+    """Raises where the build is not allowed, or not possible."""
+    if switched_on("QDSL_NO_COMPILE"):
+        raise QdslError(
+            f"{build.name} is not in the cache at {cache_dir()}, and QDSL_NO_COMPILE forbids compiling it"
+        )
+    return build.find_compiler()
 
 
 def publish(path: Path, content: bytes) -> None:

@@ -12,7 +12,7 @@ from qdsl.codegen.targets import Target
 from qdsl.model.calls import Call
 from qdsl.runtime.compilers import compile_source
 from qdsl.runtime.driver import Cuda, Driver, Hip
-from qdsl.runtime.hardware import CUDA_LIBRARY, amd_target, nvidia_target
+from qdsl.runtime.hardware import CUDA_LIBRARY, target_for
 from qdsl.runtime.launcher import launcher
 
 
@@ -63,6 +63,6 @@ def gpu(index: int) -> Gpu:
     if torch.version.hip:
         # Symbols are looked up through torch's own library, to reach the very runtime that owns its streams.
         driver = Hip(ctypes.CDLL(torch._C.__file__))
-        return Gpu(amd_target(properties.gcnArchName), driver, index, current_stream)
-    target = nvidia_target(properties.major, properties.minor)
+        return Gpu(target_for(properties.gcnArchName), driver, index, current_stream)
+    target = target_for(f"sm_{properties.major}{properties.minor}")
     return Gpu(target, Cuda(ctypes.CDLL(CUDA_LIBRARY)), index, current_stream)

@@ -14,32 +14,29 @@ CUDA_LIBRARY = "libcuda.so.1"
 AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
-def nvidia_target(major: int, minor: int) -> Target:
-    """A GPU that the table lacks uses the instructions that it has inherited."""
-    name = f"sm_{major}{minor}"
+def target_for(gpu: str) -> Target:
+    """For a name such as sm_86 or gfx942:xnack-. A GPU that the table lacks borrows an older one's row."""
+    name = gpu.partition(":")[0]
     if listed := TARGETS.get(name) or TARGETS.get(f"{name}a"):
         return listed
-    if major < 8:
-        raise QdslError(f"this GPU is {name}, and the kernels need sm_80 or later")
-    return TARGETS["sm_80"] if major == 8 else replace(TARGETS["sm_89"], name=name)
-
-
-def amd_target(name: str) -> Target:
-    """A GPU that the table lacks converts in software. `name` may list features, as in gfx942:xnack-."""
-    name = name.partition(":")[0]
-    if name in TARGETS:
-        return TARGETS[name]
-    relative = TARGETS["gfx90a" if name.startswith("gfx9") else "gfx1201"]
-    return replace(relative, name=name, native=TARGETS["gfx90a"].native)
+    if re.fullmatch(r"sm_8\d", name):
+        return TARGETS["sm_80"]  # its binaries run on all of them
+    if re.fullmatch(r"sm_\d{3}", name):
+        return replace(TARGETS["sm_89"], name=name)
+    if re.fullmatch(r"gfx9\w\w", name):
+        return replace(TARGETS["gfx90a"], name=name)
+    if re.fullmatch(r"gfx1\w\w\w", name):
+        return replace(TARGETS["gfx1201"], name=name, native=TARGETS["gfx90a"].native)
+    raise QdslError(f"there are no kernels for {name}: they need sm_80, gfx900 or later")
 
 
 def machine_target() -> Target | None:
     """That of the first GPU that a driver shows, found without torch."""
     with suppress(OSError, QdslError):
-        return nvidia_target(*Cuda(ctypes.CDLL(CUDA_LIBRARY)).capability(0))
+        return target_for("sm_{}{}".format(*Cuda(ctypes.CDLL(CUDA_LIBRARY)).capability(0)))
     for node in sorted(AMD_TOPOLOGY.glob("*/properties")):
         with suppress(OSError):  # a container may list GPUs that are not its own
             if found := re.search(r"gfx_target_version (\d+)(\d\d)(\d\d)", node.read_text()):
                 major, minor, stepping = map(int, found.groups())
-                return amd_target(f"gfx{major}{minor:x}{stepping:x}")
+                return target_for(f"gfx{major}{minor:x}{stepping:x}")
     return None

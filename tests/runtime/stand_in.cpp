@@ -1,7 +1,7 @@
 // Stands in for both vendors' drivers, with two devices. It runs nothing, and logs each load and launch.
 //
-// The environment says how many arguments a kernel takes (STAND_IN_ARGS), and whether a graph is being
-// captured (STAND_IN_CAPTURING). Device d owns the hundred streams from 2^40 + 100 d on.
+// The environment says how many arguments a kernel takes, if not three (ARGS_OF_name), and whether a graph is
+// being captured (STAND_IN_CAPTURING). Device d owns the hundred streams from 2^40 + 100 d on.
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,13 +31,19 @@ static int find(Function** function, Module* module, const char* name) {
   return 0;
 }
 
+static int count_args(const char* kernel) {
+  char variable[512];
+  snprintf(variable, sizeof variable, "ARGS_OF_%s", kernel);
+  return getenv(variable) ? atoi(getenv(variable)) : 3;
+}
+
 static int launch(int device, Function* f, unsigned x, unsigned y, unsigned z, unsigned threads, uint64_t stream, void** args) {
   if (f->device != device || (stream && (stream - (1ull << 40)) / 100 != device)) return INVALID_HANDLE;
   if (!x || y > 65535 || z > 65535 || threads > 1024) return INVALID_VALUE;
   usleep(1);  // lets other threads in before the arguments are read
   char line[2048];
   int n = sprintf(line, "%s %d %lu %u %u %u %u", f->name, device, stream, x, y, z, threads);
-  for (int i = 0; i < atoi(getenv("STAND_IN_ARGS")); i++) n += sprintf(line + n, " %lu", *(uint64_t*)args[i]);
+  for (int i = 0; i < count_args(f->name); i++) n += sprintf(line + n, " %lu", *(uint64_t*)args[i]);
   dprintf(1, "%s\n", line);
   return 0;
 }

@@ -155,7 +155,7 @@ def test_a_read_only_cache_serves_hits_and_lets_misses_build(shop):
 
 def test_a_cache_that_cannot_exist_gives_a_warning(shop, monkeypatch):
     monkeypatch.setenv("QDSL_CACHE_DIR", str(shop.compiler / "under a file"))
-    with pytest.warns(UserWarning, match="cannot write to .*under a file.*QDSL_CACHE_DIR"):
+    with pytest.warns(UserWarning, match=r"cannot write to .*under a file.*QDSL_CACHE_DIR"):
         assert fetch(shop.build) == BINARY
 
 
@@ -164,7 +164,7 @@ def test_compiling_can_be_forbidden(shop, monkeypatch):
     shop.install("2.0")
     monkeypatch.setenv("QDSL_NO_COMPILE", "1")
     assert fetch(shop.build) == BINARY
-    with pytest.raises(QdslError, match="toy is not in the cache .* QDSL_NO_COMPILE"):
+    with pytest.raises(QdslError, match=r"toy is not in the cache .* QDSL_NO_COMPILE"):
         fetch(replace(shop.build, flags=()))
     assert shop.runs() == 1
 
@@ -190,7 +190,7 @@ def test_a_missing_compiler_is_named(shop, monkeypatch):
         toys.simulate(toys.program("sm_90", KERNEL, toys.launch("k", 0)))
     monkeypatch.setenv("QDSL_CLANG", shutil.which("false"))
     with pytest.raises(
-        QdslError, match="QDSL_CLANG is .*false', which is not a clang that builds for gfx950"
+        QdslError, match=r"QDSL_CLANG is .*false', which is not a clang that builds for gfx950"
     ):
         compile_source(toys.source("gfx950", KERNEL))
     monkeypatch.delenv("QDSL_CLANG")

@@ -1,9 +1,7 @@
 """Launches, on a stand-in for each vendor's driver and on the GPU."""
 
 import ctypes
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -17,15 +15,6 @@ from tests.runtime.toys import CALL, launch, need_compiler, program, source
 
 ADD = "KERNEL(64) void add(const u32* x, u32* out, u64 n) { out[thread_index()] = x[thread_index()] + n; }"
 STREAMS, ADDRESS = 2**40, 2**47
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("driver") / "stand_in.so"
-    subprocess.run(
-        ["c++", "-shared", "-fPIC", Path(__file__).with_name("stand_in.cpp"), "-o", path], check=True
-    )
-    return path
 
 
 class Machine:
@@ -52,8 +41,7 @@ class Machine:
 
 
 @pytest.fixture(params=[(Cuda, "sm_90"), (Hip, "gfx942")], ids=["cuda", "hip"])
-def machine(request, library, monkeypatch, capfd):
-    monkeypatch.setenv("STAND_IN_ARGS", "3")
+def machine(request, library, capfd):
     vendor, target = request.param
     need_compiler(target)
     return Machine(vendor(ctypes.CDLL(str(library))), target, capfd)
@@ -128,20 +116,21 @@ def test_no_launches_need_no_kernel(machine):
 
 
 @pytest.mark.parametrize(
-    ("capability", "name"), [((9, 0), "sm_90"), ((10, 0), "sm_100a"), ((8, 6), "sm_80"), ((10, 3), "sm_103")]
+    ("name", "target"),
+    [("sm_90", "sm_90"), ("sm_100", "sm_100a"), ("sm_86", "sm_80"), ("gfx942:sramecc+:xnack-", "gfx942")],
 )
-def test_every_recent_nvidia_gpu_has_a_target(capability, name):
-    assert hardware.nvidia_target(*capability).name == name
+def test_a_gpus_name_gives_its_target(name, target):
+    assert hardware.target_for(name) == TARGETS[target]
 
 
 def test_an_old_gpu_is_refused():
     with pytest.raises(QdslError, match="sm_75"):
-        hardware.nvidia_target(7, 5)
+        hardware.target_for("sm_75")
 
 
 @pytest.mark.parametrize(("name", "wave"), [("gfx1100", 32), ("gfx908:xnack-", 64), ("sm_103", 32)])
 def test_a_gpu_outside_the_table_gets_kernels(name, wave):
-    target = hardware.amd_target(name) if name.startswith("gfx") else hardware.nvidia_target(10, 3)
+    target = hardware.target_for(name)
     need_compiler(target)
     packs = " + ".join(f"pack_{type}(v)" for type in target.native)
     text = f"KERNEL(64) void k(u32* out, float* v) {{ *out = shuffle_xor<{wave // 2}>({packs}); }}"

@@ -14,7 +14,9 @@ KERNEL(64) void read(const u8* p, u64 bytes, u32* out) { CHECK_ACCESS(p, bytes, 
 KERNEL(64) void write(u8* p, u64 value) { *p = value; }
 KERNEL(64) void store(u64* out, u64 value) { *out = value; }
 KERNEL(64) void divide(u64* out, u64 by) { *out /= by; }
-KERNEL(1024) void count(u32* out) { out[(workgroup_z() * 3 + workgroup_y()) * 2 + workgroup_x()] += thread_index(); }
+KERNEL(1024) void count(u32* out) {
+  out[(workgroup_z() * 3 + workgroup_y()) * 2 + workgroup_x()] += thread_index();
+}
 
 DEVICE void wait() { barrier(); }
 KERNEL(128) void diverge(u64 how) {

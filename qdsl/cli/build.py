@@ -1,0 +1,61 @@
+"""qdsl build: kernels ahead of time, with no GPU and no torch."""
+
+from itertools import chain, product
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qdsl import lang
+from qdsl.codegen.targets import TARGETS, find_target
+from qdsl.errors import QdslError
+from qdsl.model.numbers import DTYPES, Float
+
+DEFAULT_TARGET, DEFAULT_DTYPE, DEFAULT_COLS = "sm_90", "bf16", 4096
+
+
+def command(
+    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="Formats, or files of them.")],
+    target: Annotated[
+        list[str] | None,
+        typer.Option(help=f"One of {', '.join(TARGETS)}. Default: this machine's GPU, or {DEFAULT_TARGET}."),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help=f"bf16, f16 or f32. Default: {DEFAULT_DTYPE}.")
+    ] = None,
+    cols: Annotated[
+        list[int] | None, typer.Option(min=1, max=2**40, help=f"The width of x. Default: {DEFAULT_COLS}.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("generated"),
+) -> None:
+    """Render and compile the kernels to quantize and dequantize, and fill the cache.
+
+    --target, --dtype and --cols may each be repeated.
+    """
+    from rich.console import Console
+    from rich.progress import track
+
+    from qdsl.runtime.cache import cache_dir
+    from qdsl.runtime.hardware import machine_target
+    from qdsl.runtime.kernel_sets import kernel_sets
+    from qdsl.runtime.project import Project
+
+    targets = (
+        [find_target(name) for name in target] if target else [machine_target() or TARGETS[DEFAULT_TARGET]]
+    )
+    dtypes = [_find_dtype(name) for name in dtype or [DEFAULT_DTYPE]]
+    definitions = [definition for spec in specs for definition in lang.load_all(spec)]
+    cases = list(product(definitions, dtypes, cols or [DEFAULT_COLS], targets))
+    console = Console(stderr=True)
+    shown = track(cases, "Rendering", console=console, transient=True, disable=not console.is_terminal)
+    sets = (kernel_sets(format.recipe(type), type, width, gpu) for format, type, width, gpu in shown)
+    project = Project(chain.from_iterable(sets))
+    project.build(out)
+    print(f"{len(project.steps)} sets of kernels are in {out}, and in the cache at {cache_dir()}")
+
+
+def _find_dtype(name: str) -> Float:
+    for dtype in DTYPES:
+        if dtype.name == name:
+            return dtype
+    raise QdslError(f"unknown dtype '{name}'; the dtypes are {', '.join(map(str, DTYPES))}")

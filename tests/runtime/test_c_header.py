@@ -1,0 +1,168 @@
+"""The C header: against the stand-in driver here, and with real memory on the GPU."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from qdsl import emulator, lang
+from qdsl.codegen.program import Address
+from qdsl.codegen.targets import TARGETS
+from qdsl.model.calls import SCRATCH, Call, Strides
+from qdsl.model.numbers import F32
+from qdsl.runtime import compile_source, gpu
+from qdsl.runtime.c_header import APIS, c_header
+from qdsl.runtime.kernel_sets import kernel_sets
+
+# Two launches, scratch, a number, a seed, and names that C has uses for.
+SPEC = """
+format awkward {
+  input gain = 2
+  input stream per column
+  errno: f32 per tensor = amax(x * stream) / 448
+  int: e4m3 round stochastic = x * stream * gain / errno
+  decode = int * errno
+}
+"""
+ROWS, COLS = 37, 96
+
+# As much of a vendor's header as the launch header needs.
+DECLARATIONS = """
+typedef struct Module* {module};
+typedef struct Function* {function};
+typedef struct Stream* {stream};
+typedef enum {{ {success}, {invalid} }} {status};
+{status} {prefix}ModuleLoadData({module}*, const void*);
+{status} {prefix}ModuleGetFunction({function}*, {module}, const char*);
+{status} {launch}({function}, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, {stream},
+                  void**, void**);
+int cuCtxSetCurrent(int*);
+"""
+ON_THE_STAND_IN = r"""
+#include <errno.h>
+#include <stdio.h>
+#include "kernels.h"
+
+int main(void) {
+  int context = 0;
+  kernels k;
+  cuCtxSetCurrent(&context);
+  if (kernels_load(&k, "\177ELF")) return 1;
+#define LAUNCH(cols, x) \
+  kernels_launch(&k, 0, 37, cols, (void*)x, 0.5f, (void*)2000, 7, (void*)4000, (void*)6000, (void*)8000)
+  if (LAUNCH(96, 1600)) return 2;
+  if (LAUNCH(96, 1604) != 1 || LAUNCH(95, 1600) != 1) return 3;
+  printf("%d %d %d\n", (int)kernels_errno_bytes(37, 96), (int)kernels_int_bytes(37, 96),
+         (int)kernels_scratch_bytes(37, 96));
+}
+"""
+ON_THE_GPU = r"""
+#include <fstream>
+#include <iostream>
+#include <sstream>
+#include <string>
+#include "kernels.h"
+
+static void check(CUresult status) { if (status) std::cerr << "error " << status, exit(1); }
+
+static std::string read(const char* path) {
+  std::stringstream content;
+  content << std::ifstream(path, std::ios::binary).rdbuf();
+  return content.str();
+}
+
+static void* upload(const std::string& bytes) {
+  CUdeviceptr address;
+  check(cuMemAlloc(&address, bytes.size() + 1));
+  if (bytes.size()) check(cuMemcpyHtoD(address, bytes.data(), bytes.size()));
+  return (void*)address;
+}
+
+int main() {
+  CUdevice device;
+  CUcontext context;
+  check(cuInit(0));
+  check(cuDeviceGet(&device, 0));
+  check(cuDevicePrimaryCtxRetain(&context, device));
+  check(cuCtxSetCurrent(context));
+  kernels k;
+  check(kernels_load(&k, read("binary").data()));
+  std::string scale(kernels_errno_bytes(37, 96), '?'), data(kernels_int_bytes(37, 96), '?');
+  void *scale_at = upload(scale), *data_at = upload(data);
+  void* scratch = upload(std::string(kernels_scratch_bytes(37, 96), '?'));
+  void *x = upload(read("x")), *weights = upload(read("stream"));
+  check(kernels_launch(&k, nullptr, 37, 96, x, 0.5f, weights, 7, scale_at, data_at, scratch));
+  check(cuMemcpyDtoH(scale.data(), (CUdeviceptr)scale_at, scale.size()));
+  check(cuMemcpyDtoH(data.data(), (CUdeviceptr)data_at, data.size()));
+  std::cout << scale << data;
+}
+"""
+CALL = Call(ROWS, COLS, {"x": Strides(0, COLS, 1), "stream": Strides(0, 0, 1)})
+
+
+def write_header(folder, target):
+    kernels = next(kernel_sets(lang.parse(SPEC).recipe(F32), F32, COLS, target))
+    (folder / "kernels.h").write_text(c_header(kernels, "kernels", "binary"))
+    return kernels
+
+
+def run(folder, *command, **options):
+    done = subprocess.run(command, cwd=folder, capture_output=True, **options)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout
+
+
+@pytest.mark.parametrize(("target", "language"), [("sm_90", "c++"), ("gfx950", "c")])
+def test_the_header_makes_the_launches_that_python_makes(tmp_path, library, target, language):
+    program, api = write_header(tmp_path, TARGETS[target]).program, APIS[TARGETS[target].family]
+    declarations = DECLARATIONS.format(**api)
+    (tmp_path / api["header"]).parent.mkdir(exist_ok=True)
+    (tmp_path / api["header"]).write_text(
+        f'extern "C" {{{declarations}}}' if language == "c++" else declarations
+    )
+    (tmp_path / "engine").write_text(ON_THE_STAND_IN)
+    warnings = "-Wall", "-Wextra", "-Wpedantic", "-Werror"
+    run(tmp_path, "c++", *warnings, "-I.", "-x", language, "engine", "-x", "none", library)
+
+    words = {
+        "x": 1600,
+        "gain": 0x3F000000,
+        "stream": 2000,
+        "seed": 7,
+        "errno": 4000,
+        "int": 6000,
+        SCRATCH: 8000,
+    }
+    expected, counts = ["load 0"], {}
+    for launch in program.launches(CALL):
+        args = (words[arg.buffer] + arg.offset if isinstance(arg, Address) else arg for arg in launch.args)
+        expected.append(" ".join(map(str, (launch.kernel, 0, 0, *launch.workgroups, launch.threads, *args))))
+        counts[f"ARGS_OF_{launch.kernel}"] = str(len(launch.args))
+    assert len(counts) > 1
+    log = run(tmp_path, "./a.out", env=os.environ | counts).decode().splitlines()
+    assert log == [*expected, f"4 {ROWS * COLS} {program.scratch_bytes(CALL)}"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit's headers")
+def test_a_cpp_program_gets_the_emulators_bytes(tmp_path):
+    kernels = write_header(tmp_path, gpu(0).target)
+    random = np.random.default_rng(0)
+    inputs = {"x": random.standard_normal(ROWS * COLS, np.float32), "stream": random.random(COLS, np.float32)}
+    for name, values in inputs.items():
+        values.tofile(tmp_path / name)
+    (tmp_path / "binary").write_bytes(compile_source(kernels.program.source))
+    (tmp_path / "engine.cpp").write_text(ON_THE_GPU)
+    ctypes.CDLL("libcuda.so.1")  # wherever the loader finds it, the linker may not
+    driver = next(word for word in Path("/proc/self/maps").read_text().split() if "/libcuda.so" in word)
+    run(tmp_path, "nvcc", "-std=c++17", "-c", "engine.cpp")
+    run(tmp_path, "c++", "engine.o", driver)
+
+    outputs = {"errno": np.zeros(4, np.uint8), "int": np.zeros(ROWS * COLS, np.uint8)}
+    buffers = {name: values.view(np.uint8) for name, values in inputs.items()} | {"gain": 0.5, "seed": 7}
+    emulator.run(kernels.job, CALL, buffers | outputs)
+    assert run(tmp_path, "./a.out") == b"".join(output.tobytes() for output in outputs.values())
