@@ -69,12 +69,12 @@ def elaborate(entry: Entry, dtype: Float, report: Report) -> Elaboration:
     x = Input(Grid(Frame()), (), "x", dtype, label="x")
     values: Node | Unknown = x
     frame = Frame()
-    for scope, report.uses in resolver.steps:
+    for scope, uses in resolver.steps:
+        report.uses = uses
         declared, frame = procedure(scope.entry), evaluator.nodes.frame
-        for problem in _misplaced(declared):
-            report.add(problem)
+        statements = _well_placed(declared, report)
         scope.values["x"] = values
-        values = Body(evaluator, interface, scope).run(declared.statements)
+        values = Body(evaluator, interface, scope).run(statements)
     report.uses = []
     recipe = None
     if isinstance(values, Node) and not report.problems:
@@ -97,10 +97,21 @@ def elaborate(entry: Entry, dtype: Float, report: Report) -> Elaboration:
     return Elaboration(recipe, resolver.used, evaluator.uses_dtype)
 
 
+def _well_placed(declared: syntax.Procedure, report: Report) -> tuple[syntax.Statement, ...]:
+    """The others are reported and left out, but for a `split`, whose names later statements need."""
+    wrong = set()
+    for problem in _misplaced(declared):
+        report.add(problem)
+        wrong.add(problem.at)
+    return tuple(
+        each for each in declared.statements if each.at not in wrong or isinstance(each, syntax.Split)
+    )
+
+
 def _misplaced(declared: syntax.Procedure) -> Iterator[Problem]:
     kind, name, statements = declared.kind, declared.at.text, declared.statements
     opener, closer = _OWN_WORDS[kind]
-    results = [statement.at for statement in statements if isinstance(statement, syntax.Result)]
+    results = [statement.at for statement in statements if statement.at.text == closer]
     for statement in statements:
         at = statement.at
         if not isinstance(statement, syntax.Split | syntax.Pad | syntax.Result):
@@ -113,7 +124,7 @@ def _misplaced(declared: syntax.Procedure) -> Iterator[Problem]:
             yield Problem(at, f"'{name}' already has a '{closer}'", f"the first is on line {results[0].line}")
         elif at.text == "yield" and statement is not statements[-1] and len(results) == 1:
             yield Problem(at, "'yield' must come last in a stage", "move it down")
-    if not results:
+    if not any(isinstance(statement, syntax.Result) for statement in statements):
         example = "decode = data * scale" if kind == "format" else "yield x * 2"
         yield Problem(
             declared.at, f"the {kind} '{name}' has no '{closer}'", f"end it with one, as in: {example}"

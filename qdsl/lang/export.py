@@ -1,6 +1,7 @@
 """A format as self-contained spec text: a line for each declaration that it needs, and itself last."""
 
 import re
+from collections.abc import Iterable
 from itertools import count
 
 from qdsl.lang import limits, syntax
@@ -54,4 +55,9 @@ def _distinct_names(order: list[Entry]) -> dict[Entry, str]:
 def _line(entry: Entry, references: dict[Span, Entry], names: dict[Entry, str]) -> str:
     meant = references | {entry.declaration.at: entry}
     words = (names[meant[token]] if token in meant else token.text for token in entry.tokens)
-    return _NEEDLESS_SPACE.sub("", " ".join(words)) + "\n"
+    return spell(words) + "\n"
+
+
+def spell(tokens: Iterable[str]) -> str:
+    """One line, whose spacing owes nothing to the original's."""
+    return _NEEDLESS_SPACE.sub("", " ".join(tokens))

@@ -33,11 +33,15 @@ class Evaluator:
         self._calls: dict[tuple[object, ...], Value] = {}
         self._depth = self._operations = 0
 
-    def spend(self, at: Span) -> None:
-        self._operations += 1
+    def spend(self, at: Span, operations: int = 1) -> None:
+        self._operations += operations
         if self._operations > limits.OPERATIONS:
             hint = f"the limit is {limits.OPERATIONS} operations, once calls are expanded"
             raise OverLimit(at, "the format is too large", hint)
+        self.report.operations += operations
+        if self.report.operations > limits.FILE_OPERATIONS:
+            hint = f"the limit is {limits.FILE_OPERATIONS} operations in all; spread them over several files"
+            raise OverLimit(at, "the file's formats are too large", hint)
 
     def evaluate(self, expression: syntax.Expression, scope: Scope, site: Site) -> Operand:
         value: Value = UNKNOWN
@@ -106,7 +110,10 @@ class Evaluator:
         at, target = callee.at, callee.value
         if isinstance(target, BuiltIn):
             _check_count(at, operands, target.usage, target.usage.count(",") + 1)
-            return target.build(site, at, *operands)
+            before = len(self.nodes)
+            node = target.build(site, at, *operands)
+            self.spend(at, max(0, len(self.nodes) - before - 1))  # `hadamard` makes many
+            return node
         if isinstance(target, Number):
             _check_count(at, operands, f"{at.text}(v) or {at.text}(v, MODE)", 1, 2)
             return builtins.cast(target, site, *operands)

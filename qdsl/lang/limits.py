@@ -1,9 +1,10 @@
 """Bounds on a spec, far above real use, that keep checking it quick. docs/language.md states them."""
 
-SPEC_CHARACTERS = 1 << 17
+SPEC_CHARACTERS = 1 << 16
 NAME_CHARACTERS = 100
 NESTING = 100  # of expressions, calls and aliases
 OPERATIONS = 20_000  # in a format, once its calls are expanded
+FILE_OPERATIONS = 60_000  # in all the formats of a file
 LINKS = 32  # in a chain
 PARTS = 64  # of a `split`
 BLOCK_SIDE = 1 << 20  # also bounds `hadamard`, `pos` and `split`

@@ -7,6 +7,7 @@ from pathlib import Path
 from qdsl.lang import limits, syntax
 from qdsl.lang.checker import check_entry, check_file
 from qdsl.lang.definition import Definition
+from qdsl.lang.listings import formats
 from qdsl.lang.parser import Parsed, parse_chain, parse_file
 from qdsl.lang.problems import Report, Source, Span, SpecError, suggest
 from qdsl.lang.scopes import Entry, File, Library, library
@@ -16,7 +17,7 @@ _EXPORT_CHARACTERS = 4 * limits.SPEC_CHARACTERS
 
 
 def load(spec: str | Path) -> Definition:
-    """A library name, `name(arguments)`, a chain, a file's last format, or `FILE:` before any of the first three."""
+    """`spec` is a name, `name(arguments)` or a chain, alone or after `FILE:`; a bare file means its last."""
     return Definition(_entries(spec)[-1])
 
 
@@ -51,7 +52,9 @@ def _entries(spec: str | Path) -> list[Entry]:
 
 def _is_path(text: str) -> bool:
     """A file that happens to be called `mxfp8` does not hide the library's format."""
-    return text.endswith(".qdsl") or (not text.isidentifier() and os.path.exists(text))  # noqa: PTH110
+    if text.endswith(".qdsl") or ("/" in text and not {"(", ":"} & set(text)):
+        return True
+    return not text.isidentifier() and os.path.exists(text)  # noqa: PTH110
 
 
 def _read(path: str) -> Source:
@@ -110,17 +113,3 @@ def _name_of(tokens: list[Span]) -> str:
     """`rms_norm | mx(element = e2m1)` is called rms_norm_mx_e2m1."""
     text = re.sub(r"\w+ = ", "", " ".join(token.text for token in tokens))
     return "_".join(re.findall(r"\w+", text))[: limits.NAME_CHARACTERS]
-
-
-def formats() -> list[str]:
-    """The names of the library's formats, less the deprecated ones."""
-    return sorted(entry.name for entry in current_entries() if entry.kind == "format")
-
-
-def current_entries() -> list[Entry]:
-    """The library's formats and stages, less the deprecated ones."""
-    return [
-        entry
-        for entry in library().entries()
-        if isinstance(entry.declaration, syntax.Procedure) and entry.declaration.deprecation is None
-    ]

@@ -6,9 +6,9 @@ from typing import TypeVar, cast
 
 from qdsl.lang.values import to_float32
 from qdsl.model import graph
-from qdsl.model.graph import Constant, Input, Node, Op
+from qdsl.model.graph import Constant, Encode, Input, Node, Op
 from qdsl.model.grids import TENSOR, Block, Frame, Grid
-from qdsl.model.numbers import Table
+from qdsl.model.numbers import Mode, Table
 from qdsl.model.storage import Array
 
 N = TypeVar("N", bound=Node)
@@ -26,8 +26,11 @@ class Nodes:
         self.frame = Frame()
         self.labels: dict[Node, str] = {}
         self._shared: dict[tuple[object, ...], Node] = {}
-        self._unstored: dict[Node, Input | None] = {}
+        self._unstored: dict[Node, str | None] = {}
         self._moved: dict[tuple[Node, Frame], Node] = {}
+
+    def __len__(self) -> int:
+        return len(self._shared)
 
     def grid(self, block: Block) -> Grid:
         return Grid(self.frame, block)
@@ -58,9 +61,11 @@ class Nodes:
             )
         return self._moved[node, self.frame]
 
-    def unstored_source(self, node: Node) -> Input | None:
-        """An input that the node depends on other than through a field, whose nodes are never shared."""
-        return node if isinstance(node, Input) else self._unstored.get(node)
+    def unstored_source(self, node: Node) -> str | None:
+        """An input or the seed that the node needs. Fields do not pass these on: they are not shared."""
+        if isinstance(node, Encode) and node.mode is Mode.STOCHASTIC:
+            return "seed"
+        return node.name if isinstance(node, Input) else self._unstored.get(node)
 
     def labelled(self, roots: Sequence[Node]) -> list[Node]:
         """The finished graph. Labels come last, so that naming a value does not stop it being shared."""

@@ -84,7 +84,7 @@ def _parse_or_fail(source: Source, rule: str) -> tuple[Any, list[Span]]:
             result = _parse(source, offset, rule)
         except Problem as problem:
             report.add(problem)
-            found = _RESUMPTION.search(source.text, max(problem.at.start, offset + 1))
+            found = _resumption(source.text, max(problem.at.start, offset + 1))
             if not found or rule == "request":
                 report.fail()
             rule = str(found.lastgroup)
@@ -94,16 +94,19 @@ def _parse_or_fail(source: Source, rule: str) -> tuple[Any, list[Span]]:
             return result
 
 
+def _resumption(text: str, start: int) -> re.Match[str] | None:
+    openings = _RESUMPTION.finditer(text, text.rfind("\n", 0, start) + 1)
+    return next((found for found in openings if found.start(str(found.lastgroup)) >= start), None)
+
+
 def _parse(source: Source, offset: int, rule: str) -> tuple[Any, list[Span]]:
-    parser = _lark().parse_interactive(source.text[offset:], rule)
+    parser: Any = _lark().parse_interactive(source.text[offset:], rule)
     tokens: list[Span] = []
     try:
         for token in parser.iter_parse():
-            token.value = at = Span(source, offset + (token.start_pos or 0), str(token))
-            if token.type == "NAME" and len(token) > limits.NAME_CHARACTERS:
-                raise OverLimit(
-                    at, "this name is too long", f"the limit is {limits.NAME_CHARACTERS} characters"
-                )
+            token.value = at = Span(source, offset + token.start_pos, str(token))
+            if token.type == "NAME":
+                _check_name(at, tokens)
             if token.type not in ("DEPRECATED", "STRING"):
                 tokens.append(at)
         return parser.feed_eof(), tokens
@@ -116,26 +119,16 @@ def _parse(source: Source, offset: int, rule: str) -> tuple[Any, list[Span]]:
             at = Span(source, tokens[-1].start + len(tokens[-1].text) if tokens else offset, "")
         else:
             at = Span(source, offset + error.token.start_pos, str(error.token))
-        raise _unexpected(at, _acceptable(parser)) from None
+        raise _unexpected(at, parser.accepts()) from None
 
 
-def _acceptable(parser: Any) -> set[str]:
-    """The terminals that could come next. An LALR state alone also lists those of other contexts."""
-    table = parser.parser_state.parse_conf.states
-
-    def accepts(terminal: str) -> bool:
-        stack = list(parser.parser_state.state_stack)
-        while terminal in table[stack[-1]]:
-            rule = table[stack[-1]][terminal][1]
-            if isinstance(rule, int):
-                return True
-            del stack[len(stack) - len(rule.expansion) :]
-            stack.append(table[stack[-1]][rule.origin.name][1])
-            if terminal == "$END" and stack[-1] == parser.parser_state.parse_conf.end_state:
-                return True
-        return False
-
-    return {terminal for terminal in parser.choices() if terminal.isupper() and accepts(terminal)}
+def _check_name(at: Span, before: list[Span]) -> None:
+    """Where no keyword can stand, the lexer takes one for a name. Only `specials = fn` means it so."""
+    is_setting = at.text == "fn" and before and before[-1].text == "="
+    if at.text in syntax.OPENING_WORDS and not is_setting:
+        raise Problem(at, f"unexpected '{at.text}'", "it is a reserved word; is something missing before it?")
+    if len(at.text) > limits.NAME_CHARACTERS:
+        raise OverLimit(at, "this name is too long", f"the limit is {limits.NAME_CHARACTERS} characters")
 
 
 def _unexpected(at: Span, expected: set[str]) -> Problem:

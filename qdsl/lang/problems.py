@@ -77,6 +77,7 @@ class Report:
 
     def __init__(self) -> None:
         self.problems: dict[tuple[Span, str], Problem] = {}
+        self.operations = 0  # worked out so far, for all formats together
         self.uses: list[Span] = []  # the calls and links being expanded, outermost first
         self.recent: set[Problem] = set()  # those met, anew or again, since it was cleared
 

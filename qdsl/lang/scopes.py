@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from qdsl.lang.values import Value
 
 _CALLABLE = ("fn", "type")
+_FOREIGN = {
+    "nearest": "the modes that round to nearest are even, away and toward",
+    "round": "rint(v) rounds to a whole number, and TYPE(v) to a type",
+    "log2": "pow2_floor(v) and pow2_ceil(v) give powers of two exactly",
+    "mean": "divide sum(v) by the number of values",
+}
 _ABSENT = {
     "x": "a fn takes it as an argument, a parameter cannot use it, and 'split' ends its scope",
     "dtype": "a fn takes it as an argument",
@@ -176,6 +182,8 @@ class Scope:
                     else "it cannot use itself"
                 )
                 return Problem(at, f"'{at.text}' is used before it is defined", hint)
+        if at.text in _FOREIGN:
+            return Problem(at, f"unknown name '{at.text}'", _FOREIGN[at.text])
         known = [*self.values, *self.entry.file.visible(), *BUILT_IN, "rows", "cols"]
         return Problem(at, f"unknown name '{at.text}'", suggest(at.text, known, "define it before this use"))
 

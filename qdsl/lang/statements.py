@@ -67,9 +67,10 @@ class Body:
             with self.report:
                 self.evaluator.spend(statement.at)
                 self._run(statement)
-        if not self.report.problems:
-            with self.report:
-                self.tensors.check_planes()
+        planes = [statement.at.text for statement in statements if isinstance(statement, syntax.Plane)]
+        if all(isinstance(self.scope.values.get(plane), Stored) for plane in planes):
+            for problem in self.tensors.missing_bits():
+                self.report.add(problem)
         self.interface.tensors += self.tensors.stored.values()
         return self.result
 
@@ -191,7 +192,7 @@ class Body:
         source = self.nodes.unstored_source(node)
         if source and self.scope.entry.kind == "format":
             at = self._culprit(statement.value, self.nodes.unstored_source) or statement.at
-            through = "" if at.text in (source.name, "x") else f" depends on '{source.name}', which"
+            through = "" if at.text in (source, "x") else f" depends on '{source}', which"
             hint = "'decode' has only the fields, and what follows from them"
             raise Problem(at, f"'{at.text}'{through} is not stored", hint)
         self.result = self.nodes.broadcast(node, ELEMENT)

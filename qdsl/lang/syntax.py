@@ -9,7 +9,8 @@ from qdsl.lang.problems import Span
 
 DEFINITION_WORDS = ("type", "layout", "fn", "format", "stage", "array", "deprecated")
 STATEMENT_WORDS = ("let", "decode", "record", "input", "split", "pad", "plane", "array", "yield")
-RESERVED = frozenset({*DEFINITION_WORDS, *STATEMENT_WORDS, "x", "rows", "cols", "dtype", "inf"})
+OPENING_WORDS = frozenset({*DEFINITION_WORDS, *STATEMENT_WORDS})
+RESERVED = frozenset({*OPENING_WORDS, "x", "rows", "cols", "dtype", "inf"})
 
 
 class Name(NamedTuple):

@@ -1,5 +1,6 @@
 """The stored tensors of a format: its fields, as planes and records rearrange them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
@@ -63,11 +64,11 @@ class Tensors:
             message = f"'{at.text}' is already in the record '{self._records[at.text]}'"
             raise Problem(at, message, "each bit is stored once")
 
-    def check_planes(self) -> None:
+    def missing_bits(self) -> Iterator[Problem]:
         for field, (at, taken) in self._sliced.items():
             if missing := set(range(self._fields[field].bits)) - taken:
                 message = f"no plane holds bit {min(missing)} of '{field}'"
-                raise Problem(at, message, "a field's planes hold each of its bits once")
+                yield Problem(at, message, "a field's planes hold each of its bits once")
 
 
 def check_words(at: Span, layout: Layout, bits: int) -> None:

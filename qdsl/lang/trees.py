@@ -6,10 +6,7 @@ from typing import Any
 from lark import Token
 
 from qdsl.lang import syntax
-from qdsl.lang.problems import Problem, Span
-
-# `fn` is left out because it is also a kind of specials.
-_KEYWORDS = {*syntax.DEFINITION_WORDS, *syntax.STATEMENT_WORDS} - {"fn"}
+from qdsl.lang.problems import Span
 
 
 def _plain(children: list[Any]) -> tuple[Any, ...]:
@@ -19,12 +16,6 @@ def _plain(children: list[Any]) -> tuple[Any, ...]:
 
 def _node(kind: Any, skip: int = 0) -> Any:
     return staticmethod(lambda children: kind(*_plain(children)[skip:]))
-
-
-def _name(at: Span) -> syntax.Name:
-    if at.text in _KEYWORDS:
-        raise Problem(at, f"unexpected '{at.text}'", "it is a reserved word; is something missing before it?")
-    return syntax.Name(at)
 
 
 def _literal(minus: Span | None, digits: Span) -> syntax.Literal:
@@ -85,7 +76,7 @@ class Actions:
     negation = _node(_negation)
     call = _node(lambda at, operands: syntax.Call(at, operands or (), syntax.Name(at, called=True)))
     index = _node(lambda array, operands: syntax.Index(array.at, operands, array))
-    name = _node(_name)
+    name = _node(syntax.Name)
     signed = _node(_literal)
     number = _node(lambda digits: _literal(None, digits))
     block = _node(syntax.BlockLiteral)
