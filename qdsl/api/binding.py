@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qdsl.api import memory, strides
 from qdsl.api.tasks import READABLE, Operands, Task, require_tensor, spoken
-from qdsl.api.views import Geometry
+from qdsl.api.views import Geometry, View
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
 from qdsl.model.grids import COLS, ROWS
@@ -26,6 +26,7 @@ class Binding:
     strides: dict[str, Strides] = field(default_factory=dict)
     # For each operand that no kernel reads as it is, what makes it readable.
     conversions: dict[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    scattered: dict[str, View] = field(default_factory=dict)  # the outputs whose strides no kernel writes
 
     def call(self, geometry: Geometry, tensors: Mapping[str, Any]) -> Call:
         addresses = {name: tensors[name].data_ptr() for name, size in self.sizes.items() if size}
@@ -53,11 +54,12 @@ def bind(task: Task, operands: Operands, outs: Mapping[str, Tensor]) -> Binding:
         else:
             _bind_values(binding, name, value, task)
     for name, out in outs.items():
-        if not memory.in_order(name, out, task.results[name]):
-            raise QdslError(
-                f"{spoken(name)} in out= must be {task.results[name]}, and has strides {out.stride()}"
-            )
-        binding.sizes[name] = task.results[name].nbytes
+        view = task.results[name]
+        binding.sizes[name] = view.nbytes
+        if not memory.in_order(name, out, view):
+            if any(size > 1 and not stride for size, stride in zip(out.shape, out.stride(), strict=True)):
+                raise QdslError(f"{spoken(name)} in out= is expanded, so its elements overlap")
+            binding.scattered[name] = view
     return binding
 
 

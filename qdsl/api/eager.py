@@ -8,10 +8,10 @@ from torch import Tensor
 from qdsl.api import memory, plans
 from qdsl.api.backends import float_bits
 from qdsl.api.binding import common_device
-from qdsl.api.plans import Hazard, Plan
+from qdsl.api.plans import Detour, Hazard, Plan
 from qdsl.api.requests import Request
 from qdsl.api.tasks import Operands, spoken
-from qdsl.api.views import Shape
+from qdsl.api.views import Shape, View
 from qdsl.errors import QdslError
 from qdsl.model.calls import SEED, VECTOR_BYTES
 
@@ -44,12 +44,8 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
     signature = tuple(key)
     plan = _plans.get(signature) or _new_plan(signature, request, shape, operands, outs)
     launch = plan.launch
-    if launch is None:
-        return _run_converted(plan, request, shape, operands, outs)
-    if plan.padded and not all(
-        memory.has_room((operands | outs)[n], view) for n, view in plan.padded.items()
-    ):
-        return _run_padded(plan, request, shape, operands, outs)
+    if launch is None or (plan.padded and not _have_room(plan.padded, operands | outs)):
+        return _take_detour(plan.detour, request, shape, operands, outs)
     for hazard in launch.hazards:
         out, other, out_bytes, other_bytes, may_coincide = hazard
         distance = words[other] - words[out]
@@ -64,7 +60,7 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
         scratch = launch.scratch()
         words.append(scratch.data_ptr())
     launch.run(*words)
-    return {name: results[name] for name in plan.results} if outs and launch.fresh else results
+    return {name: results[name] for name in plan.names} if outs and launch.fresh else results
 
 
 def _is_tensor(value: object) -> bool:
@@ -93,6 +89,10 @@ def _new_plan(
     return plan
 
 
+def _have_room(views: dict[str, View], tensors: Tensors) -> bool:
+    return all(memory.has_room(tensors[name], view) for name, view in views.items())
+
+
 def _separated(hazard: Hazard, operands: Operands, outs: Tensors) -> Operands:
     names = [*operands, *outs]
     out, other = names[hazard.out], names[hazard.other]
@@ -101,31 +101,13 @@ def _separated(hazard: Hazard, operands: Operands, outs: Tensors) -> Operands:
     return operands | {other: operands[other].clone()}
 
 
-def _run_converted(
-    plan: Plan, request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors
+def _take_detour(
+    detour: Detour, request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors
 ) -> Tensors:
-    if plan.conversions:
-        converted = {name: convert(operands[name]) for name, convert in plan.conversions.items()}
-        return run(request, shape, operands | converted, outs)
-    device = common_device(operands)
-    on_cpu = {n: memory.moved(v, "cpu") if isinstance(v, Tensor) else v for n, v in operands.items()}
-    results = run(request, shape, on_cpu, {})
-    fresh = {
-        name: memory.allocator(view, device)() for name, view in plan.results.items() if name not in outs
-    }
-    return _deliver(plan, results, fresh | outs)
-
-
-def _run_padded(
-    plan: Plan, request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors
-) -> Tensors:
-    """Kernels touch the padding after a tensor's last element, so one that lacks it is stood in for."""
-    adopted = {n: memory.adopt(n, operands[n], view) for n, view in plan.padded.items() if n in operands}
-    results = run(request, shape, operands | adopted, {n: t for n, t in outs.items() if n not in plan.padded})
-    return _deliver(plan, results, {name: out for name, out in outs.items() if name in plan.padded})
-
-
-def _deliver(plan: Plan, results: Tensors, outs: Tensors) -> Tensors:
-    for name, out in outs.items():
-        memory.overwrite(out, results[name], plan.results[name])
-    return results | outs
+    converted = {name: convert(operands[name]) for name, convert in detour.conversions.items()}
+    direct = {name: out for name, out in outs.items() if name not in detour.staged}
+    results = run(request, shape, operands | converted, direct)
+    for name, view in detour.staged.items():
+        out = outs[name] if name in outs else memory.allocator(view, common_device(operands))()
+        results[name] = memory.overwrite(name, out, results[name], view)
+    return results

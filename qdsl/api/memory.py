@@ -71,9 +71,16 @@ def raw(tensor: Tensor, nbytes: int) -> Tensor:
     return data.set_(tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, (nbytes,), (1,))
 
 
-def overwrite(out: Tensor, result: Tensor, view: View) -> None:
-    nbytes = view.nbytes if has_room(out, view) else span(out)
-    raw(out, nbytes).copy_(raw(result, nbytes))
+def overwrite(buffer: str, out: Tensor, result: Tensor, view: View) -> Tensor:
+    """Copies a freshly allocated result into `out`, with as much of the padding as that has."""
+    if in_order(buffer, out, view):
+        nbytes = view.nbytes if has_room(out, view) else span(out)
+        raw(out, nbytes).copy_(raw(result, nbytes))
+    else:
+        target = _copyable(out)
+        data = result if _is_shaped_as(out, view) else raw(result, view.nbytes)
+        target.copy_(data.view(target.dtype).reshape(target.shape))
+    return out
 
 
 def moved(tensor: Tensor, device: torch.device | str) -> Tensor:

@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn
 
 from qdsl.api.frames import reframed
 from qdsl.api.sums import EXACT_BITS, Sum, as_sum, block_size, is_field, unbroadcast
+from qdsl.codegen.rewrites import fold_constants
 from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
 from qdsl.model.graph import (
@@ -89,7 +90,7 @@ class _Pairing:
             self._match_sums(ours, theirs)
         elif is_field(have) and is_field(want):
             if have.type != want.type:
-                self.refuse(f"{_describe(have)} is {have.type}, and {_describe(want)} is {want.type}")
+                self.refuse(f"{_describe(have)} is {have.type} in the first, and {want.type} in the second")
             self._store(want, Sum.of(have))
         elif _signature(have) != _signature(want):
             self.refuse(f"where the first decodes with {_describe(have)}, the second has {_describe(want)}")
@@ -130,7 +131,7 @@ class _Pairing:
             return
         for sign, have in value.terms:
             if have.grid.block.coarsest(grid.block) != have.grid.block:
-                self.refuse(f"{_describe(have)} is per {have.grid.block}, and '{name}' only per {grid.block}")
+                self.refuse(f"{_describe(have)} is per {have.grid.block}, and in the second per {grid.block}")
             if (sign, value.constant, have.type) == (1, 0, type) and have.grid == grid:
                 self.codes[name] = have.args[0]
                 return
@@ -158,7 +159,7 @@ def _unsplit(frame: Frame) -> Frame:
 
 def _reading(recipe: Recipe, suffix: str) -> Node:
     stored: dict[Node, Node] = {f.codes: jobs.stored_codes(recipe, f, suffix) for f in recipe.fields}
-    return graph.substitute([recipe.decode], stored)[0]
+    return graph.rebuild([recipe.decode], lambda old, new: stored.get(old) or fold_constants(new))[0]
 
 
 def _arguments(node: Node) -> tuple[Node, ...]:

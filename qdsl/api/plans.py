@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qdsl.api import memory
-from qdsl.api.backends import Sizes, find_backend, float_bits
-from qdsl.api.binding import bind
+from qdsl.api.backends import Backend, Sizes, find_backend, float_bits
+from qdsl.api.binding import Binding, bind
 from qdsl.api.requests import Request
-from qdsl.api.tasks import Operands, task_for
+from qdsl.api.tasks import Operands, Task, task_for
 from qdsl.api.views import BYTE, Shape, View, contiguous
 from qdsl.model.calls import SEED, Call, Stacking
 from qdsl.model.grids import ELEMENT
@@ -40,22 +41,40 @@ class Launch:
     scratch: Callable[[], Tensor] | None
 
 
+class Detour(NamedTuple):
+    """The same call on copies: of operands that are converted, and of results that are then copied out."""
+
+    conversions: Mapping[str, Callable[[Tensor], Tensor]]
+    staged: Mapping[str, View]
+
+
 @dataclass(frozen=True)
 class Plan:
-    results: dict[str, View]
-    # Without a launch the call is made again: with converted operands, or else on the CPU.
+    names: tuple[str, ...]  # of the results
+    detour: Detour
     launch: Launch | None = None
-    conversions: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    # The caller's tensors that hide padding. Whether their storage holds it is checked on each call.
-    padded: Mapping[str, View] = field(default_factory=dict)
+    # The caller's tensors that hide padding. The launch is for calls on which their storage holds it.
+    padded: dict[str, View] = field(default_factory=dict)
 
 
 def plan(request: Request, shape: Shape, operands: Operands, outs: dict[str, Tensor]) -> Plan:
     task = task_for(request, shape, operands)
-    binding = bind(task, operands, outs)
+    binding, names = bind(task, operands, outs), tuple(task.results)
     backend = find_backend(request.backend, binding.device)
-    if binding.conversions or not (backend.on_gpu or binding.device.type == "cpu"):
-        return Plan(task.results, conversions=binding.conversions)
+    if binding.conversions or binding.scattered:
+        return Plan(names, Detour(binding.conversions, binding.scattered))
+    if not backend.on_gpu and binding.device.type != "cpu":
+        tensors = (name for name, value in operands.items() if isinstance(value, Tensor))
+        return Plan(names, Detour(dict.fromkeys(tensors, partial(memory.moved, device="cpu")), task.results))
+    read = {name: view for name, view in task.sources.items() if view.hides_padding}
+    written = {name: view for name, view in task.results.items() if view.hides_padding and name in outs}
+    detour = Detour({name: partial(memory.adopt, name, view=view) for name, view in read.items()}, written)
+    return Plan(names, detour, _launch(task, binding, backend, operands, outs), read | written)
+
+
+def _launch(
+    task: Task, binding: Binding, backend: Backend, operands: Operands, outs: dict[str, Tensor]
+) -> Launch:
     constants = {name: float_bits(value) for name, value in task.defaults.items()}
     if task.job.needs_seed and SEED not in operands:
         constants[SEED] = 0
@@ -63,16 +82,12 @@ def plan(request: Request, shape: Shape, operands: Operands, outs: dict[str, Ten
     sizes = binding.sizes | dict.fromkeys(constants) | {name: view.nbytes for name, view in fresh.items()}
     call = binding.call(task.geometry, operands | outs)
     runner = backend.prepare(task.job, call, sizes, binding.device)
-    launch = Launch(
+    return Launch(
         runner.launch,
         tuple(_hazards(binding.sizes, outs, _twins(task.job, call) if runner.in_place else set())),
         tuple(constants.values()),
         tuple((name, memory.allocator(view, binding.device)) for name, view in fresh.items()),
         _scratch(runner.scratch_bytes, binding.device),
-    )
-    views = task.sources | {name: task.results[name] for name in outs}
-    return Plan(
-        task.results, launch, padded={name: view for name, view in views.items() if view.hides_padding}
     )
 
 

@@ -1,0 +1,44 @@
+"""Inputs, comparisons and stand-ins for a GPU."""
+
+import torch
+
+from qdsl.api import backends, eager, selfcheck
+from qdsl.codegen.targets import find_target
+
+
+def normal(*shape, dtype=torch.bfloat16, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def stored(q):
+    return {name: q.tobytes(name) for name in q}
+
+
+def bits(tensor):
+    """Compares NaN and -0 as what they are."""
+    return tensor.dtype, tensor.shape, tensor.detach().cpu().reshape(-1).view(torch.uint8).tolist()
+
+
+def as_bytes(data, skew=0):
+    """A uint8 tensor of the bytes, which starts `skew` bytes into its storage."""
+    return torch.frombuffer(bytearray(bytes(skew) + data), dtype=torch.uint8).clone()[skew:]
+
+
+class RecordingDevice:
+    """Runs nothing, and notes each call that was prepared and the arguments of each launch."""
+
+    def __init__(self, target="sm_90"):
+        self.target = find_target(target)
+        self.prepared, self.launched = [], []
+
+    def prepare(self, program, call, names):
+        self.prepared.append((program, call))
+        return lambda *words: self.launched.append(dict(zip(names, words, strict=True)))
+
+
+def use_as_gpu(monkeypatch, device):
+    """Gives CPU tensors with backend="gpu" to `device`."""
+    monkeypatch.setattr(backends, "gpu_of", lambda _: device)
+    monkeypatch.setattr(eager, "_plans", {})
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    return device

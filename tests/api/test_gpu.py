@@ -1,0 +1,147 @@
+"""What only a GPU shows: streams, graphs, launch limits and the allocator."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import qdsl
+from qdsl.api import backends, eager, selfcheck
+from tests.api.tensors import bits, normal, stored
+
+pytestmark = pytest.mark.gpu
+
+MXFP8, TMA = qdsl.load("mxfp8"), qdsl.load("fp8_per_group_tma")
+NOISY = qdsl.load("mx(mode = stochastic)")
+
+
+def allocations():
+    return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+
+@pytest.mark.parametrize("backend", [None, "gpu+portable", "gpu+general", "emulator"])
+@pytest.mark.parametrize("spec", ["mxfp4_swizzled", "fp8_per_group_ue8m0", "nvfp4", "gguf_q4_0"])
+def test_results_stay_on_the_gpu_and_equal_the_emulators(spec, backend):
+    x, fmt = normal(130, 640), qdsl.load(spec)
+    q, expected = fmt.quantize(x.cuda(), backend=backend), fmt.quantize(x)
+    assert q.device.type == "cuda" and stored(q) == stored(q.to("cpu")) == stored(expected)
+    assert bits(expected.to("cuda").dequantize(backend=backend)) == bits(expected.dequantize())
+
+
+def test_groups_are_read_on_the_device_without_waiting():
+    x, fmt = normal(4, 40, 64), qdsl.load("nvfp4_swizzled")
+    for name, rows in {"counts": [1, 0, 40, 17], "offsets": [3, 3, 140, 160]}.items():
+        rows = torch.tensor(rows, dtype=torch.int32)
+        on_gpu = x.cuda(), rows.cuda()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            found = fmt.quantize_dual(on_gpu[0], **{name: on_gpu[1]})
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        for half, expected in zip(found, fmt.quantize_dual(x, **{name: rows}), strict=True):
+            assert stored(half) == stored(expected) and bits(half.dequantize()) == bits(expected.dequantize())
+
+
+@pytest.mark.parametrize("target", ["marlin_int4", "marlin_int4_zero_point"])
+def test_gptq_repacks_to_marlin(target):
+    q, other = qdsl.load("gptq_int4").quantize(normal(128, 512)), qdsl.load(target)
+    assert stored(q.to("cuda").repack(other)) == stored(q.repack(other))
+
+
+def test_the_residual_is_written_in_place_and_nothing_is_allocated():
+    fmt, given = (
+        qdsl.load("add_rms_norm | fp8_per_token"),
+        {"residual": normal(9, 4096), "weight": normal(4096)},
+    )
+    x = normal(9, 4096, seed=1)
+    expected = fmt.quantize(x, **given)
+    x, given = x.cuda(), {name: value.cuda() for name, value in given.items()}
+    out = dict(fmt.quantize(x, **given)) | {"new_residual": given["residual"]}
+    before = allocations()
+    q = fmt.quantize(x, out=out, **given)
+    assert allocations() == before and stored(q) == stored(expected)
+
+
+@pytest.mark.parametrize("fmt", [MXFP8, TMA], ids=repr)
+def test_a_call_allocates_only_its_outputs(fmt):
+    x = normal(130, 1024).cuda()
+    fmt.quantize(x, scale=1.0), fmt.quantize(x)
+    before = allocations()
+    fmt.quantize(x, scale=1.0), fmt.quantize(x)
+    assert allocations() - before == 4
+
+
+def test_a_side_stream_sees_what_was_written_on_it():
+    x, new = torch.zeros(64, 256, device="cuda"), normal(64, 256, dtype=torch.float32).cuda()
+    MXFP8.quantize(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        q = MXFP8.quantize(x.copy_(new))
+    torch.cuda.synchronize()
+    assert stored(q) == stored(MXFP8.quantize(new.cpu()))
+
+
+@pytest.mark.parametrize("fmt", [NOISY, qdsl.load("nvfp4")], ids=repr)
+def test_a_replay_sees_new_input_and_a_new_seed(fmt):
+    x, seed = torch.zeros(64, 256, dtype=torch.bfloat16, device="cuda"), torch.tensor(0, device="cuda")
+    fmt.quantize(x, seed=seed)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        q = fmt.quantize(x, seed=seed)
+    for step in (1, 2):
+        x.copy_(normal(64, 256, seed=step))
+        seed.fill_(step)
+        graph.replay()
+        assert stored(q) == stored(fmt.quantize(x.cpu(), seed=step))
+
+
+FIRST_CALL = """
+import torch, qdsl
+fmt, x, graph = qdsl.load("nvfp4"), torch.zeros(64, 256, device="cuda"), torch.cuda.CUDAGraph()
+try:
+    with torch.cuda.graph(graph):
+        q = fmt.quantize(x)
+except qdsl.QdslError as error:
+    assert "warm up" in str(error) and not qdsl.runtime.gpu(0).target.run_on_hardware
+else:
+    x.normal_()
+    graph.replay()
+    assert all(q.tobytes(name) == fmt.quantize(x.cpu()).tobytes(name) for name in q)
+"""
+
+
+def test_a_process_may_make_its_first_call_inside_a_capture(tmp_path, monkeypatch):
+    monkeypatch.setenv("QDSL_CACHE_DIR", str(tmp_path))
+    subprocess.run([sys.executable, "-c", FIRST_CALL], check=True)
+
+
+@pytest.mark.parametrize("shape", [(131_073, 32_768), (65_536 * 128 + 1, 32)], ids=["offsets", "row tiles"])
+def test_the_last_rows_are_right_past_32_bit_limits(shape):
+    if torch.cuda.mem_get_info()[0] < 6 * shape[0] * shape[1]:
+        pytest.skip("needs more GPU memory")
+    x, tail = torch.zeros(shape, dtype=torch.bfloat16, device="cuda"), normal(2, shape[1])
+    x[-2:] = tail.cuda()
+    q, expected = MXFP8.quantize(x), MXFP8.quantize(tail)
+    assert all(bits(q[name][-2:]) == bits(expected[name]) for name in q)
+    assert bits(q.dequantize(out=x)[-2:]) == bits(expected.dequantize())
+
+
+def test_the_first_use_check_passes_on_this_gpu(monkeypatch):
+    gpu = backends.gpu_of(torch.device("cuda", 0))
+    monkeypatch.setattr(gpu, "target", replace(gpu.target, run_on_hardware=False))
+    monkeypatch.setattr(eager, "_plans", {})
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    x, fmt = normal(130, 256), qdsl.load("nvfp4_swizzled")
+    assert bits(fmt.quantize(x.cuda()).dequantize()) == bits(fmt.quantize(x).dequantize())
+    assert list(selfcheck._verdicts.values()) == [None, None]
+
+
+def test_the_tensors_gpu_is_used_and_the_current_one_is_kept():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = normal(4, 128)
+    assert stored(MXFP8.quantize(x.to("cuda:1"))) == stored(MXFP8.quantize(x))
+    assert torch.cuda.current_device() == 0

@@ -1,0 +1,108 @@
+"""Shards over gloo must hold the codes of the whole tensor. Run as a script, this file is one rank."""
+
+import os
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import qdsl
+from tests.api.tensors import bits, normal
+
+REDUCING = "format f {{ s: f32 per {} = {}(x)  data: f32 = x  decode = where(data == data, s, s) }}"
+
+
+def reducing(kind, block):
+    return qdsl.parse(REDUCING.format(block, kind))
+
+
+def sharded(x, mesh, dims):
+    placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+    return distribute_tensor(x, mesh, placements, src_data_rank=None)
+
+
+def assert_agrees(fmt, x, mesh, *dims, **options):
+    q, whole = fmt.quantize(sharded(x, mesh, dims), **options), fmt.quantize(x, **options)
+    expected = sharded(whole.dequantize(torch.float32), mesh, dims).to_local()
+    assert bits(q.dequantize(torch.float32)) == bits(expected), (fmt, dims)
+
+
+def assert_refused(reason, spec, x, mesh, *dims, **options):
+    fmt = qdsl.load(spec) if isinstance(spec, str) else spec
+    with pytest.raises(qdsl.QdslError, match=reason):
+        fmt.quantize(sharded(x, mesh, dims), **options)
+
+
+def check_two_ranks(mesh):
+    x = normal(8, 64, dtype=torch.float32)
+    edges = x.abs().neg()
+    edges[1, 40], edges[6, 3] = torch.nan, torch.nan
+    edges[2, 5], edges[3, 50], edges[3, 9], edges[5, 9] = -0.0, 0.0, -0.0, 0.0
+    ties = x.clamp(-1, 1)
+    for dim in (0, 1):
+        for spec in ("nvfp4", "fp8_per_token", "int8_per_token_azp", "rms_norm | mxfp8"):
+            assert_agrees(qdsl.load(spec), x, mesh, dim, **{"weight": 2.0} if "norm" in spec else {})
+        for kind in ("amax", "highest", "lowest", "peak", "sum"):
+            for block in ("row", "column", "tensor"):
+                for values in (x, edges, ties):
+                    assert_agrees(reducing(kind, block), values, mesh, dim)
+    assert_agrees(qdsl.load("nvfp4"), x, mesh, None)
+    assert_agrees(reducing("highest", "tensor"), -x[:1].abs(), mesh, 0)  # the second shard is empty
+    assert_agrees(reducing("sum", "row"), x[:, :63], mesh, 1)
+    assert_agrees(qdsl.load("nvfp4"), x.view(2, 4, 64), mesh, 1)
+    assert_agrees(qdsl.load("nvfp4"), x.view(2, 4, 64), mesh, 0, batched=True)
+    assert_agrees(qdsl.load("signed_hadamard | mxfp4"), x, mesh, 1)
+
+    fmt = qdsl.load("fp8_per_token")
+    _, colwise = fmt.quantize_dual(sharded(x, mesh, [0]))
+    assert bits(colwise["scale"]) == bits(fmt.quantize(x.T)["scale"])
+    leaf = sharded(x, mesh, [1]).requires_grad_()
+    y = fmt.fake_quantize(leaf)
+    y.sum().backward()
+    assert bits(y.full_tensor()) == bits(fmt.fake_quantize(x)) and leaf.grad.full_tensor().eq(1).all()
+
+    assert_refused("shards of 24 columns: that cuts through the 1x32 blocks", "mxfp8", x[:, :48], mesh, 1)
+    assert_refused("only shards of a power of two", "rms_norm | fp8_per_token", x[:, :48], mesh, 1, weight=1)
+    assert_refused("stochastic rounding", "mx(mode = stochastic)", x, mesh, 0)
+    assert_refused("pos\\(16\\)", "signed_hadamard | fp8_per_token", x[:, :48], mesh, 1)
+    assert_refused("split", "silu_mul | fp8_per_token", x, mesh, 1)
+    assert_refused("interleave", reducing("sum", "tensor"), x.view(2, 4, 64), mesh, 1)
+    assert_refused("between its matrices", "mxfp8", x, mesh, 0, offsets=torch.tensor([3, 8]))
+    with pytest.raises(qdsl.QdslError, match="'x' is placed as Partial"):
+        fmt.quantize(DTensor.from_local(x, mesh, [Partial()]))
+
+
+def check_four_ranks(mesh):
+    x = normal(8, 64, dtype=torch.float32).clamp(-1, 1)
+    for dims in ((0, 1), (1, 0), (0, 0), (1, 1), (None, 1)):
+        for kind in ("highest", "peak", "sum"):
+            assert_agrees(reducing(kind, "tensor"), x, mesh, *dims)
+        assert_agrees(reducing("highest", "tensor"), -x[:3].abs(), mesh, *dims)
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.full)])
+def test_shards_have_the_codes_of_the_whole(ranks, tmp_path, pytestconfig):
+    command = [sys.executable, "-m", "tests.api.test_shards", str(tmp_path / "store"), str(ranks)]
+    start = {
+        "cwd": pytestconfig.rootpath,
+        "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+    }
+    workers = [subprocess.Popen([*command, str(rank)], **start) for rank in range(ranks)]
+    assert [worker.wait() for worker in workers] == [0] * ranks
+
+
+if __name__ == "__main__":
+    ranks, rank = map(int, sys.argv[2:])
+    store = dist.FileStore(sys.argv[1], ranks)
+    dist.init_process_group("gloo", store=store, world_size=ranks, rank=rank, timeout=timedelta(minutes=2))
+    if ranks == 2:
+        check_two_ranks(init_device_mesh("cpu", (2,)))
+    else:
+        check_four_ranks(init_device_mesh("cpu", (2, 2)))
+    dist.barrier()
+    dist.destroy_process_group()
