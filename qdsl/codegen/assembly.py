@@ -79,13 +79,14 @@ def _parameters(scope: Scope, table: Index) -> tuple[Parameter, ...]:
     ]
     found += [Parameter(f"u64 {name}", key, index(0)) for key, name in scope.numbers.items()]
     found += [_number(stride) for buffer in scope.buffers for stride in buffer.strides]
+    found += [_number(str(size)) for size in scope.sizes]
     match scope.unit.variant.stacking:
         case Stacking.SINGLE:
             return (*found, _number("rows"), _number("cols"))
         case Stacking.BATCH:
             found.append(_number("rows"))
         case Stacking.COUNTS:
-            found += [Parameter("const i32* counts", COUNTS, index(0)), _number("all_rows")]
+            found += [Parameter("const u8* counts", COUNTS, index(0)), _number("all_rows")]
         case Stacking.OFFSETS:
             found.append(Parameter("const u64* groups", SCRATCH, table))
     return (*found, _number("cols"), _number("matrices"))
@@ -104,7 +105,7 @@ def _locator(name: str, unit: Unit, bodies: Sequence[Body], table: Index) -> Ker
     growth = [symbol("rows"), *sizes, *(body.workgroups for body in bodies)]
     text = render("groups.j2", growth=growth, tails=tails, threads=threads, all_threads=threads * workgroups)
     parameters = (
-        Parameter("const i32* offsets", OFFSETS, index(0)),
+        Parameter("const u8* offsets", OFFSETS, index(0)),
         Parameter("u64* groups", SCRATCH, table),
         *(Parameter(f"u8* {buffer.pointer}", buffer.key, index(0)) for _, buffer, _ in tails),
         *(_number(str(size)) for *_, size in tails),

@@ -141,7 +141,7 @@ def _random(node: graph.Encode, place: Place, scope: Scope) -> Text:
     return call("random_bits", seed, f"{node.salt:#x}", *place.cell(node.grid))
 
 
-def _read_code(pointer: str, bits: int, alignment: int, offset: Index) -> Text:
+def read_code(pointer: str, bits: int, alignment: int, offset: Index) -> Text:
     """`alignment` and `offset` are in bits."""
     if bits % 8 or alignment % 8:
         return call(f"read_bits<{bits}>", pointer, offset)
@@ -149,7 +149,7 @@ def _read_code(pointer: str, bits: int, alignment: int, offset: Index) -> Text:
 
 
 def _read(at: Addressing, place: Place, scope: Scope) -> Text:
-    return _read_code(scope.pointer(at.buffer), at.bits, at.code_alignment, at.offset(place.cell(at.grid)))
+    return read_code(scope.pointer(at.buffer), at.bits, at.code_alignment, at.offset(place.cell(at.grid)))
 
 
 def _lookup(node: graph.Lookup, args: Sequence[Text], scope: Scope) -> Text:
@@ -161,7 +161,7 @@ def _lookup(node: graph.Lookup, args: Sequence[Text], scope: Scope) -> Text:
     if array.values is not None:
         return Text(f"{scope.unit.constant(array)}[{number}]")
     buffer, bits = scope.unit.memory.shared_by_all(array.name), array.type.bits
-    code = _read_code(scope.pointer(buffer), bits, 8 * buffer.alignment, number * bits)
+    code = read_code(scope.pointer(buffer), bits, 8 * buffer.alignment, number * bits)
     return call(scope.unit.codecs.decoder(array.type), code)
 
 

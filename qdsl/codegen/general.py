@@ -4,11 +4,13 @@ from qdsl.codegen.expressions import Text, bit_slice, spell
 from qdsl.codegen.index import greater, index, symbol
 from qdsl.codegen.nodes import Write, c_type, name_of, operands
 from qdsl.codegen.places import Place
+from qdsl.codegen.products import ROW, Multiplication
 from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.scope import Body, Scope, Unit
 from qdsl.codegen.templates import render
-from qdsl.model.graph import Broadcast, Constant, Node, Reduce, Transpose, walk
-from qdsl.model.grids import TENSOR, ceil_div
+from qdsl.model.graph import Broadcast, Constant, Decode, Node, Reduce, Transpose, walk
+from qdsl.model.grids import ROWS, TENSOR, ceil_div
+from qdsl.model.jobs import Job
 
 THREADS = 256
 CELL = symbol("cell_row"), symbol("cell_col")
@@ -71,6 +73,25 @@ def fold(write: Write, unit: Unit) -> Body:
     )
     summary = f"{write.name}: {node.kind} per {node.grid.block}, by teams of {team}"
     return Body(write.name, summary, scope, threads, ceil_div(down * across * team, threads), text)
+
+
+def dot(job: Job, unit: Unit) -> Body:
+    """A product in which 32 threads share each row of the weights."""
+    scope, (codes,), chunk = Scope(unit), job.roots, 8
+    product, place = Multiplication(job, scope), Place.of_cell(codes.grid, (ROW, symbol("col")))
+    values, weight = _values(Decode(codes.grid, (codes,), product.type, label="weight"), place, scope)
+    x = product.activation(symbol("token"))
+    text = render(
+        "dot.j2",
+        product=product,
+        threads=THREADS,
+        chunk=chunk,
+        values=values,
+        weight=weight,
+        activation=spell(x, [spell(x.args[0], [], place, scope)], place, scope),
+    )
+    workgroups = ceil_div(product.shape[ROWS] * 32, THREADS)
+    return Body("out", "out: 32 threads for each row of the weights", scope, THREADS, workgroups, text)
 
 
 def _values(root: Node, place: Place, scope: Scope) -> tuple[list[tuple[str, str, Text]], Text]:

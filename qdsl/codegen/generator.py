@@ -6,16 +6,17 @@ from qdsl.codegen import general
 from qdsl.codegen.assembly import assemble
 from qdsl.codegen.nodes import Gather
 from qdsl.codegen.program import Program
-from qdsl.codegen.schedule import NO_REACH, Reach, schedule
-from qdsl.codegen.scope import Unit
+from qdsl.codegen.schedule import NO_REACH, Pass, Reach, schedule, storing
+from qdsl.codegen.scope import Body, Unit
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.bits import UntiledError
 from qdsl.codegen.tiled.kernel import tiled
 from qdsl.codegen.tiled.reach import reaches
+from qdsl.codegen.tiled.skinny import skinny
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import Variant, classify
 from qdsl.model.calls import Call
-from qdsl.model.graph import Part, walk
+from qdsl.model.graph import Part
 from qdsl.model.jobs import Job
 
 _DEFAULT = Tuning()
@@ -37,16 +38,21 @@ def _generate(job: Job, variant: Variant, target: Target, tuning: Tuning) -> Pro
 
 
 def _tiled(job: Job, unit: Unit, reach: Reach, tuning: Tuning) -> Program:
-    passes = schedule(job, unit.memory, reach)
-    bodies = [general.fold(p.writes[0], unit) if p.is_fold else tiled(p.writes, unit, tuning) for p in passes]
-    last = walk(write.codes for write in passes[-1].writes)
-    reads_elsewhere = any(isinstance(node, Gather | Part) for node in (*job.nodes, *last))
-    return assemble(job.name, unit, bodies, None, in_place=not reads_elsewhere)
+    def body(step: Pass) -> Body:
+        return general.fold(step.writes[0], unit) if step.is_fold else tiled(step.writes, unit, tuning)
+
+    passes, last = schedule(job, unit.memory, reach)
+    bodies = [
+        *map(body, passes),
+        skinny(last, unit, tuning) if job.product else body(storing(last, unit.memory)),
+    ]
+    reads_elsewhere = any(isinstance(node, Gather | Part) for node in (*job.nodes, *last.nodes))
+    return assemble(job.name, unit, bodies, None, in_place=not (reads_elsewhere or job.product))
 
 
 def _general(job: Job, unit: Unit, reason: str) -> Program:
-    passes = schedule(job, unit.memory, NO_REACH)
-    bodies = [
-        (general.fold if p.is_fold else general.scatter)(write, unit) for p in passes for write in p.writes
-    ]
+    passes, last = schedule(job, unit.memory, NO_REACH)
+    passes += [] if job.product else [storing(last, unit.memory)]
+    bodies = [(general.fold if p.is_fold else general.scatter)(w, unit) for p in passes for w in p.writes]
+    bodies += [general.dot(last, unit)] if job.product else []
     return assemble(job.name, unit, bodies, reason, in_place=False)

@@ -1,5 +1,6 @@
 """A position in the matrix, and the cells of each grid that lie there."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qdsl.codegen.addressing import Shape
@@ -29,7 +30,7 @@ class Place:
         )
         return row, col
 
-    def inside(self, grid: Grid, extent: Shape, axes: tuple[int, ...] = AXES) -> list[str]:
+    def inside(self, grid: Grid, extent: Shape, axes: Sequence[int] = AXES) -> list[str]:
         """What must hold, and is not known to, for the grid's cell here to be within `extent`."""
         return [
             f"{self.cell(grid)[axis]} < {extent[axis]}"

@@ -53,15 +53,21 @@ class Pass:
     is_fold: bool = False
 
 
-def schedule(job: Job, memory: Memory, reach: Reach) -> list[Pass]:
+def schedule(job: Job, memory: Memory, reach: Reach) -> tuple[list[Pass], Job]:
+    """The passes that must come first, and the job as the last pass computes it."""
     cutter = _Cutter(memory, reach)
-    roots = iter(rebuild(simplify(job.roots), cutter.lower))
-    outputs = tuple(
-        Write(memory.plane(output.tensor, number), next(roots), plane.field, plane.type.bits, plane.low)
-        for output in job.outputs
-        for number, plane in enumerate(output.tensor.planes)
+    lowered = job.with_roots(rebuild(simplify(job.roots), cutter.lower))
+    return cutter.passes(), lowered
+
+
+def storing(job: Job, memory: Memory) -> Pass:
+    return Pass(
+        tuple(
+            Write(memory.plane(output.tensor, number), codes, plane.field, plane.type.bits, plane.low)
+            for output in job.outputs
+            for number, (plane, codes) in enumerate(zip(output.tensor.planes, output.codes, strict=True))
+        )
     )
-    return [*cutter.passes(), Pass(outputs)]
 
 
 class _Cutter:

@@ -38,6 +38,7 @@ class Scope:
         self.live = unit.variant.live
         self.names = Names(unit.names)
         self.buffers: dict[Buffer, bool] = {}  # and whether each is written
+        self.sizes: list[Index] = []  # parameters besides the strides and the shape
         self.numbers: dict[str, str] = {}  # passed by value: the parameter for each name of the call's
 
     def pointer(self, buffer: Buffer, written: bool = False) -> str:

@@ -17,6 +17,29 @@ class Family(StrEnum):
 
 
 @dataclass(frozen=True)
+class MatrixUnit:
+    """What each bit of a lane's number, and of a value's place in the lane, stands for in multiply_add_T.
+
+    "w2" is bit 2 of a row of the weights, "t0" bit 0 of a token, and "k" any bit of a column. Tokens lie as
+    the weights do, bit for bit, but never across registers.
+    """
+
+    lanes: tuple[str, ...]
+    registers: tuple[str, ...]
+    sum_lanes: tuple[str, ...]
+    sum_registers: tuple[str, ...]
+
+
+def _matrix_unit(*roles: str) -> MatrixUnit:
+    return MatrixUnit(*(tuple(role.split()) for role in roles))
+
+
+_MMA = _matrix_unit("k k w0 w1 w2", "k w3 k", "t1 t2 w0 w1 w2", "t0 w3")
+_MFMA = _matrix_unit("w0 w1 w2 w3 k k", "k k", "t0 t1 t2 t3 w2 w3", "w0 w1")
+_WMMA = _matrix_unit("w0 w1 w2 w3 k", "k k k", "t0 t1 t2 t3 w3", "w0 w1 w2")
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     family: Family
@@ -24,6 +47,10 @@ class Target:
     native: tuple[Number, ...]  # the types for which the family's header has pack_T and unpack_T
     fp8: Number  # the 8-bit type that its matrix instructions take
     run_on_hardware: bool = False
+
+    @property
+    def matrix_unit(self) -> MatrixUnit:
+        return _MMA if self.family is Family.CUDA else _MFMA if self.wave == 64 else _WMMA
 
     @property
     def portable(self) -> "Target":

@@ -33,6 +33,7 @@ class Variant:
     width: int  # the least power of two that holds the columns
     small: bool
     empty: bool
+    few_tokens: bool
     stacking: Stacking
     seed_by_value: bool
     spacings: tuple[tuple[str, Spacing], ...]
@@ -69,6 +70,7 @@ def is_pow2(size: int) -> bool:
 
 def classify(job: Job, call: Call) -> Variant:
     tensors = {name: node for name, node in job.inputs.items() if node.type}
+    tensors |= {"x": activations(job)} if job.product else {}
     spacings = {name: _spacing(node, call.strides[name], call) for name, node in tensors.items()}
     crosswise = _stores_down_columns(job) or any(
         spacings[name].dense_axis == ROWS ^ node.grid.frame.flipped and is_fine(node.grid)
@@ -80,13 +82,20 @@ def classify(job: Job, call: Call) -> Variant:
         row_multiple=next(m for m in ROW_MULTIPLES if call.rows % m == 0) if by_rows else 1,
         col_multiple=gcd(call.cols, width),
         width=width,
-        small=not crosswise and call.rows * call.cols * _copies(call) <= FEW_ELEMENTS,
+        small=not (crosswise or job.product) and call.rows * call.cols * _copies(call) <= FEW_ELEMENTS,
         empty=not (call.rows and call.cols),
+        few_tokens=0 < call.tokens <= 8 * _copies(call),
         stacking=call.stacking,
         seed_by_value=call.seed_by_value,
         spacings=tuple(spacings.items()),
         alignment=tuple(sorted(call.alignment.items())),
     )
+
+
+def activations(job: Job) -> Input:
+    """The `x` of a product."""
+    (plane,) = job.outputs[0].tensor.planes
+    return Input(plane.grid, (), "x", plane.type)
 
 
 def is_fine(grid: Grid) -> bool:

@@ -85,3 +85,9 @@ template <int COLUMNS> DEVICE u32 find_group(const u64* table, u32 count, u64 nu
   }
   return low;
 }
+
+// Entry `number` of a vector of int32, clamped to between 0 and `most`.
+DEVICE u64 read_offset(const u8* vector, u64 number, u64 most) {
+  const i32 entry = read_bytes<4, 4>(vector + 4 * number);
+  return entry < 0 ? 0 : lesser(entry, most);
+}

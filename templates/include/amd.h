@@ -8,7 +8,7 @@
 #include <amdgcn.h>
 
 // DPP moves data within a row of 16 lanes, as part of the instruction that uses it.
-constexpr int dpp_quad_xor(int mask) { return mask | (1 ^ mask) << 2 | (2 ^ mask) << 4 | (3 ^ mask) << 6; }
+template <int MASK> constexpr int DPP_QUAD_XOR = MASK | (1 ^ MASK) << 2 | (2 ^ MASK) << 4 | (3 ^ MASK) << 6;
 constexpr int DPP_ROW_ROR = 0x120, DPP_ROW_HALF_MIRROR = 0x141, DPP_ROW_XMASK = 0x160;
 
 #if WAVE_LANES == 32
@@ -17,8 +17,8 @@ template <int MASK> DEVICE u32 xor_across_rows(u32 v) { return permlanex16(v, 0x
 #else
 template <int MASK> DEVICE u32 xor_within_row(u32 v) {
   if constexpr (MASK == 8) return mov_dpp<DPP_ROW_ROR + 8>(v);
-  else if constexpr (MASK == 4) return mov_dpp<dpp_quad_xor(3)>(mov_dpp<DPP_ROW_HALF_MIRROR>(v));  // 3 ^ 7
-  else return mov_dpp<dpp_quad_xor(MASK)>(v);
+  else if constexpr (MASK == 4) return mov_dpp<DPP_QUAD_XOR<3>>(mov_dpp<DPP_ROW_HALF_MIRROR>(v));  // 3 ^ 7
+  else return mov_dpp<DPP_QUAD_XOR<MASK>>(v);
 }
 
 template <int MASK> DEVICE u32 xor_across_rows(u32 v) {
@@ -44,7 +44,7 @@ template <int MASK> DEVICE u32 shuffle_xor(u32 v) {
 // One comparison clears two values, and the branch is hardly ever taken.
 template <int BITS, u32 CODE> DEVICE u32 mend_nans(u32 word, const float* v) {
   bool any = false;
-  UNROLL for (int i = 0; i < 32 / BITS; i += 2) any |= __builtin_isunordered(v[i], v[i + 1]);
+  UNROLL for (int i = 0; i < 32 / BITS; i += 2) any = any || __builtin_isunordered(v[i], v[i + 1]);
   if (__builtin_expect(any, false)) {
     UNROLL for (int i = 0; i < 32 / BITS; i++)
       if (v[i] != v[i]) word = (word & ~(((1u << BITS) - 1) << BITS * i)) | CODE << BITS * i;

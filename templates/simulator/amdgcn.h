@@ -3,27 +3,27 @@
 
 #include <portable.h>
 
-DEVICE u32 simulated_lane() { return thread_index() % WAVE_LANES; }
+#define LANE (thread_index() % WAVE_LANES)
 
 template <int CONTROL> DEVICE u32 mov_dpp(u32 v) {
   static_assert(CONTROL < 0x150 || WAVE_LANES == 32, "only RDNA has this control");
-  return simulator::exchange(v, simulator::dpp_source(CONTROL, simulated_lane()));
+  return Simulator::exchange(v, Simulator::dpp_source(CONTROL, LANE));
 }
 
 // Three masks of five bits (and, or, xor) act within each 32 lanes.
 template <int PATTERN> DEVICE u32 ds_swizzle(u32 v) {
   static_assert(PATTERN < 0x8000, "only the mode with masks is modelled");
-  const u32 source = ((simulated_lane() & PATTERN) | PATTERN >> 5) ^ PATTERN >> 10;
-  return simulator::exchange(v, (simulated_lane() & 32) | (source & 31));
+  const u32 source = ((LANE & PATTERN) | PATTERN >> 5) ^ PATTERN >> 10;
+  return Simulator::exchange(v, (LANE & 32) | (source & 31));
 }
 
-DEVICE u32 ds_bpermute(u32 address, u32 v) { return simulator::exchange(v, address / 4 % WAVE_LANES); }
+DEVICE u32 ds_bpermute(u32 address, u32 v) { return Simulator::exchange(v, address / 4 % WAVE_LANES); }
 
 #if WAVE_LANES == 32
 // Each lane of a row has a nibble, which names a lane of the other row.
 DEVICE u32 permlanex16(u32 v, u32 low, u32 high) {
-  const u32 nibble = (u64(high) << 32 | low) >> simulated_lane() % 16 * 4 & 15;
-  return simulator::exchange(v, (~simulated_lane() & 16) | nibble);
+  const u32 nibble = (u64(high) << 32 | low) >> LANE % 16 * 4 & 15;
+  return Simulator::exchange(v, (~LANE & 16) | nibble);
 }
 #endif
 
@@ -38,16 +38,19 @@ DEVICE float med3(float a, float b, float c) {
 
 struct Floats { float low, high; };
 
-DEVICE u32 cvt_pk_f16_f32(float low, float high) { return narrow(simulator::AMD, simulator::F16, 16, low, high); }
+DEVICE u32 cvt_pk_f16_f32(float low, float high) { return narrow(Simulator::AMD, Simulator::F16, 16, low, high); }
+
+DEVICE void multiply_add_f16(float* d, const u32* a, const u32* b) { mfma_16x16x16(Simulator::F16, WAVE_LANES, d, a, b); }
+DEVICE void multiply_add_bf16(float* d, const u32* a, const u32* b) { mfma_16x16x16(Simulator::BF16, WAVE_LANES, d, a, b); }
 
 #define CONVERSIONS(narrowing, widening, type, bits)                                       \
   template <int PART> DEVICE u32 narrowing(u32 word, float low, float high) {              \
     const u32 kept = word & ~(((1u << 2 * bits) - 1) << 2 * bits * PART);                  \
-    return kept | narrow(simulator::AMD, simulator::type, bits, low, high) << 2 * bits * PART; \
+    return kept | narrow(Simulator::AMD, Simulator::type, bits, low, high) << 2 * bits * PART; \
   }                                                                                        \
   template <int PART> DEVICE Floats widening(u32 word) {                                   \
     const u32 codes = word >> 2 * bits * PART;                                             \
-    return {widen(simulator::type, codes), widen(simulator::type, codes >> bits)};         \
+    return {widen(Simulator::type, codes), widen(Simulator::type, codes >> bits)};         \
   }
 
 #if defined(__gfx942__)
@@ -59,14 +62,15 @@ CONVERSIONS(cvt_pk_bf8_f32, cvt_pk_f32_bf8, E5M2, 8)
 #endif
 
 #ifdef __gfx950__
-DEVICE u32 cvt_pk_bf16_f32(float low, float high) { return narrow(simulator::AMD, simulator::BF16, 16, low, high); }
+DEVICE u32 cvt_pk_bf16_f32(float low, float high) { return narrow(Simulator::AMD, Simulator::BF16, 16, low, high); }
 CONVERSIONS(cvt_scalef32_pk_fp4_f32, cvt_scalef32_pk_f32_fp4, E2M1, 4)
 
-DEVICE void swap_runs(u32 run, u32& a, u32& b) {
-  u32& moved = simulated_lane() & run ? a : b;
-  moved = simulator::exchange(moved, simulated_lane() ^ run);
-}
+#define SWAP_RUNS(run)                                   \
+  DEVICE void permlane##run##_swap(u32& a, u32& b) {     \
+    u32& moved = LANE & run ? a : b;                     \
+    moved = Simulator::exchange(moved, LANE ^ run);      \
+  }
 
-DEVICE void permlane16_swap(u32& a, u32& b) { swap_runs(16, a, b); }
-DEVICE void permlane32_swap(u32& a, u32& b) { swap_runs(32, a, b); }
+SWAP_RUNS(16)
+SWAP_RUNS(32)
 #endif

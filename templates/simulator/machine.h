@@ -3,7 +3,8 @@
 
 #include <integers.h>
 
-namespace simulator {
+// The capital keeps it apart from the names of a spec, which never start with one.
+namespace Simulator {
 
 // scheduler.cpp
 extern u32 thread, workgroup[3];
@@ -25,7 +26,11 @@ i32 nearest_int(float v);
 u32 prmt(u32 low, u32 high, u32 selector);
 u32 dpp_source(int control, u32 lane);
 
+// matrices.cpp
+void mma_16x8x16(Type type, float* sums, const u32* a, const u32* b);
+void mfma_16x16x16(Type type, u32 lanes, float* sums, const u32* a, const u32* b);
+
 // Where a kernel's library lies in memory. Its only variables are the SHARED arrays.
 struct Image { char *start, *shared, *end; };
 
-}  // namespace simulator
+}  // namespace Simulator

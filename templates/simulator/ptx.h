@@ -5,18 +5,21 @@
 
 #define ARCH (__CUDA_ARCH__ / 10)
 
-DEVICE u32 shfl_bfly(u32 v, int mask) { return simulator::exchange(v, (thread_index() ^ mask) % 32); }
+DEVICE u32 shfl_bfly(u32 v, int mask) { return Simulator::exchange(v, (thread_index() ^ mask) % 32); }
 
 DEVICE float maximum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : max_number(a, b); }
 DEVICE float minimum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : min_number(a, b); }
 
 #define NARROW(name, type, stride) \
-  DEVICE u32 name(float low, float high) { return simulator::narrow(simulator::NVIDIA, simulator::type, stride, low, high); }
+  DEVICE u32 name(float low, float high) { return Simulator::narrow(Simulator::NVIDIA, Simulator::type, stride, low, high); }
 #define WIDEN(name, type, stride) \
-  DEVICE u32 name(u16 codes) { return cvt_f16x2(widen(simulator::type, codes), widen(simulator::type, codes >> stride)); }
+  DEVICE u32 name(u16 codes) { return cvt_f16x2(widen(Simulator::type, codes), widen(Simulator::type, codes >> stride)); }
 
 NARROW(cvt_f16x2, F16, 16)
 NARROW(cvt_bf16x2, BF16, 16)
+
+DEVICE void multiply_add_f16(float* d, const u32* a, const u32* b) { mma_16x8x16(Simulator::F16, d, a, b); }
+DEVICE void multiply_add_bf16(float* d, const u32* a, const u32* b) { mma_16x8x16(Simulator::BF16, d, a, b); }
 
 #if ARCH >= 89
 NARROW(cvt_e4m3x2, E4M3, 8)

@@ -1,14 +1,16 @@
 """An addressing, seen as bits: which are neighbours in memory, and how far a vector can reach."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from math import gcd
 
 from qdsl.codegen.addressing import Addressing, Digit
 from qdsl.codegen.index import Index, index
+from qdsl.codegen.nodes import Read
 from qdsl.codegen.tiled.bits import Bit, Order, UntiledError, leading, log2
 from qdsl.codegen.variant import is_pow2
 from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.graph import Node
 from qdsl.model.grids import WHOLE, ceil_div
 
 SECTOR_BYTES = 32
@@ -78,6 +80,10 @@ def analyse(at: Addressing, written: bool) -> Access:
     if written and not _fills_bytes(access):
         raise UntiledError(f"the bytes of '{at.buffer.key}' do not hold the same cells in every tile")
     return access
+
+
+def reads_of(nodes: Iterable[Node]) -> dict[Node, Access]:
+    return {node: analyse(node.at, written=False) for node in nodes if isinstance(node, Read)}
 
 
 def _bits(at: Addressing, digit: Digit) -> list[Bit]:

@@ -28,6 +28,11 @@ class Bit(NamedTuple):
         """Whether elements that differ in this bit lie in different cells."""
         return 1 << self.level >= grid.block[self.axis ^ grid.frame.flipped]
 
+    def never_crosses(self, grid: Grid, shape: tuple[Index, Index]) -> bool:
+        """Whether elements that differ in just this bit lie on one side of the edge of `shape` cells."""
+        axis = self.axis ^ grid.frame.flipped
+        return shape[axis].multiple * grid.block[axis] % (2 << self.level) == 0
+
 
 @dataclass(frozen=True)
 class Order:

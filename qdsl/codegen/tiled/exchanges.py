@@ -59,8 +59,7 @@ class Reducer:
         grid, shape = self._source, self._source.shape(*self._builder.scope.live)
 
         def is_safe(bit: Bit) -> bool:
-            axis = bit.axis ^ grid.frame.flipped
-            return shape[axis].multiple * grid.block[axis] % (2 << bit.level) == 0
+            return bit.never_crosses(grid, shape)
 
         axes = tuple({bit.axis ^ grid.frame.flipped for bit in self._left if not is_safe(bit)})
         cursor = self._builder.cursor

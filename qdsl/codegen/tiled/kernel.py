@@ -1,16 +1,20 @@
 """One pass as a tiled kernel."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
+from math import inf
 
+from qdsl.codegen.expressions import bit_slice
 from qdsl.codegen.index import Index, greater, index, symbol
-from qdsl.codegen.nodes import Read, Write, operands
+from qdsl.codegen.nodes import Write, operands
 from qdsl.codegen.scope import Body, Scope, Unit
 from qdsl.codegen.templates import macro
-from qdsl.codegen.tiled.access import Access, analyse
+from qdsl.codegen.tiled import transfers
+from qdsl.codegen.tiled.access import Access, analyse, reads_of
 from qdsl.codegen.tiled.builder import Builder
 from qdsl.codegen.tiled.lowering import Lowering
 from qdsl.codegen.tiled.planner import plan
+from qdsl.codegen.tiled.words import Words
 from qdsl.codegen.tuning import Tuning
 from qdsl.model.graph import Node, Reduce, walk
 from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Frame, ceil_div
@@ -18,9 +22,9 @@ from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Frame, ceil_div
 
 def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> Body:
     nodes = walk((write.codes for write in writes), operands)
-    accesses: dict[object, Access] = {n: analyse(n.at, written=False) for n in nodes if isinstance(n, Read)}
-    accesses |= {write: analyse(write.at, written=True) for write in writes}
-    tile = plan(nodes, list(accesses.values()), unit, tuning)
+    reads, stores = reads_of(nodes), [analyse(write.at, written=True) for write in writes]
+    accesses = [*reads.values(), *stores]
+    tile = plan(nodes, accesses, unit, tuning)
     down, across = (_count_tiles(writes, nodes, axis, tile.shape[axis], unit) for axis in AXES)
     bounds = down * tile.shape.rows, across * tile.shape.cols
     if _one_tile_across(writes, nodes, tile.shape.cols, unit):
@@ -30,7 +34,14 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> Body:
         index(0) if across == 1 else symbol("tile_col") * tile.shape.cols,
     )
     builder = Builder(Scope(unit), tile, corner, bounds)
-    Lowering(builder, nodes, accesses, tuning).run(writes)
+    lowering, allowance = Lowering(builder, nodes, reads), _tolerated_waste(accesses, tuning)
+    for node in lowering.run():
+        for write, access in zip(writes, stores, strict=True):
+            if write.codes is node:
+                staged = transfers.wasted_bits(builder, access) > allowance
+                transfers.store(
+                    builder, access, write.name, partial(_fill, lowering, write, access, unit), staged
+                )
     registers, threads = tile.fragment.registers.size, tile.fragment.threads.size
     names = ", ".join(write.name for write in writes)
     return Body(
@@ -41,6 +52,22 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> Body:
         down * across,
         "\n".join([macro("tiled.j2", "corner", across=across).rstrip(), *builder.lines]),
     )
+
+
+def _tolerated_waste(accesses: Sequence[Access], tuning: Tuning) -> float:
+    """Staging costs a barrier, so it has to save a twentieth of the traffic."""
+    if tuning.staged is None:
+        return sum(access.weight for access in accesses) / 20
+    return 0 if tuning.staged else inf
+
+
+def _fill(lowering: Lowering, write: Write, access: Access, unit: Unit, words: Words) -> None:
+    at = write.at
+    shape = at.grid.shape(*unit.variant.live)
+    padded = [axis for axis in AXES if shape[axis] != at.extent[axis] or access.is_clipped]
+    is_whole = (write.low, at.bits) == (0, write.width)
+    part = None if is_whole else partial(bit_slice, low=write.low, bits=at.bits, width=write.width)
+    lowering.pack(write.codes, words, padded, part)
 
 
 def _covered(writes: Sequence[Write], nodes: Sequence[Node], axis: int) -> Iterator[tuple[Frame, int]]:

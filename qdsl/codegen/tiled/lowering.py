@@ -1,18 +1,16 @@
-"""Writes the statements of a pass: its loads, then each node in turn, storing codes as they are ready."""
+"""Writes the statements that compute a pass's nodes in registers."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from qdsl.codegen.codecs import group_size
-from qdsl.codegen.expressions import Text, bit_slice, spell
-from qdsl.codegen.nodes import Gather, Ordinal, Read, Write, c_type, name_of, operands
+from qdsl.codegen.expressions import Text, spell
+from qdsl.codegen.nodes import Gather, Ordinal, Read, c_type, name_of, operands
 from qdsl.codegen.tiled import division, exchanges, transfers, words
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.bits import Order, log2
 from qdsl.codegen.tiled.builder import Builder, Value
 from qdsl.codegen.tiled.words import Words
-from qdsl.codegen.tuning import Tuning
 from qdsl.model import graph
 from qdsl.model.graph import Node, Op, Reduction
 from qdsl.model.numbers import Float, Mode
@@ -20,18 +18,12 @@ from qdsl.model.numbers import Float, Mode
 # An expression longer than this gets a name.
 _INLINE_CHARACTERS = 64
 
-# Staging costs a barrier, and has to save this share of the traffic.
-_WORTH_STAGING = 0.05
-
 
 class Lowering:
-    def __init__(
-        self, builder: Builder, nodes: Sequence[Node], accesses: Mapping[object, Access], tuning: Tuning
-    ) -> None:
+    def __init__(self, builder: Builder, nodes: Sequence[Node], reads: Mapping[Node, Access]) -> None:
         self._builder = builder
         self._nodes = nodes
-        self._accesses = accesses
-        self._tuning = tuning
+        self._reads = reads
         self._codecs = builder.scope.unit.codecs
         self._values: dict[Node, Value] = {}
         self._words: dict[Node, Words] = {}
@@ -41,17 +33,17 @@ class Lowering:
             for arg in operands(node):
                 self._users[arg].append(node)
 
-    def run(self, writes: Sequence[Write]) -> None:
+    def run(self) -> Iterator[Node]:
+        """Yields each node once it is computed. The loads come first, so that all are in flight together."""
         self._builder.lines.append("")
         for node in sorted(self._nodes, key=lambda node: not isinstance(node, Read)):
             self._values[node] = self._value(node)
-            for write in (write for write in writes if write.codes is node):
-                self._store(write)
+            yield node
 
     def _value(self, node: Node) -> Value:
         builder, args = self._builder, [self._values[arg] for arg in operands(node)]
         match node:
-            case Read() if loaded := transfers.load(builder, self._accesses[node], node.label):
+            case Read() if loaded := transfers.load(builder, self._reads[node], node.label):
                 self._words[node] = loaded
                 return loaded.codes
             case graph.Decode(type=type, args=(codes,)) if codes in self._words:
@@ -101,47 +93,33 @@ class Lowering:
             self._describe(node)
         return self._builder.define(name_of(node), value.order, value.at, c_type(node))
 
-    def _describe(self, node: graph.Encode) -> None:
-        mode = "" if node.mode is Mode.EVEN else f" round {node.mode}"
-        block = "" if node.grid.block == (1, 1) else f" per {node.grid.block}"
-        self._builder.comment(f"{node.label}: {node.type}{mode}{block}")
-
-    def _store(self, write: Write) -> None:
-        access, staged = self._accesses[write], self._tuning.staged
-        if isinstance(write.codes, graph.Encode) and not self._users[write.codes]:
-            self._describe(write.codes)
-        traffic = sum(access.weight for access in self._accesses.values())
-        threshold = _WORTH_STAGING * traffic if staged is None else 0 if staged else float("inf")
-        worth_it = transfers.wasted_bits(self._builder, access) > threshold
-        transfers.store(self._builder, access, write.name, partial(self._fill, write), worth_it)
-
-    def _fill(self, write: Write, packed: Words) -> None:
-        """Padding is filled with code 0."""
-        builder, node, grid = self._builder, write.codes, write.at.grid
+    def pack(
+        self, node: Node, packed: Words, padded: Sequence[int], part: Callable[[Text], Text] | None = None
+    ) -> None:
+        """Packs a node's codes, or a part of each, with code 0 past the grid's edge on the `padded` axes."""
+        builder, grid = self._builder, node.grid
         shape = grid.shape(*builder.scope.live)
-        padded = tuple(
-            k for k in (0, 1) if shape[k] != write.at.extent[k] or self._accesses[write].is_clipped
-        )
 
         def live(loop: Order) -> list[str]:
             return builder.cursor.place(loop).inside(grid, shape, padded)
 
-        if (
-            isinstance(node, graph.Encode)
-            and not self._users[node]
-            and (packed.bits, write.low) == (write.width, 0)
-        ):
+        if isinstance(node, graph.Encode) and not self._users[node]:
+            self._describe(node)
             packer, group = self._codecs.packer(node.type, node.mode), log2(group_size(node.type))
-            spans = ((bit.axis ^ grid.frame.flipped, 2 << bit.level) for bit in packed.order.bits[:group])
-            alike = all(k not in padded or shape[k].multiple * grid.block[k] % span == 0 for k, span in spans)
-            if packer and packed.vector_bits >= group and alike and write.at.bits == write.width:
+            together = (bit for bit in packed.order.bits[:group] if bit.axis ^ grid.frame.flipped in padded)
+            fits = not part and packed.bits == node.type.bits and packed.vector_bits >= group
+            if packer and fits and all(bit.never_crosses(grid, shape) for bit in together):
                 words.convert_and_pack(builder, packed, node.type, packer, self._values[node.args[0]], live)
                 return
         codes = self._values[node]
-        sliced = Value(
-            codes.order, lambda loop: bit_slice(codes.at(loop), write.low, write.at.bits, write.width)
+        words.pack(
+            builder, packed, Value(codes.order, lambda loop: part(codes.at(loop))) if part else codes, live
         )
-        words.pack(builder, packed, sliced, live)
+
+    def _describe(self, node: graph.Encode) -> None:
+        mode = "" if node.mode is Mode.EVEN else f" round {node.mode}"
+        block = "" if node.grid.block == (1, 1) else f" per {node.grid.block}"
+        self._builder.comment(f"{node.label}: {node.type}{mode}{block}")
 
 
 def _depends_on_place(node: Node) -> bool:

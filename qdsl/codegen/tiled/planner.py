@@ -23,13 +23,13 @@ class Tile:
 
 
 def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: Tuning) -> Tile:
-    floor = _floor(nodes)
-    heavy = _heaviest(accesses)
+    floor = lowest_bits(nodes)
+    heavy = heaviest(accesses)
     elements = log2(tuning.elements or _default_elements(heavy, unit))
-    picked = [bit for n in nodes if isinstance(n, Pick) for bit in _inside(n.args[0].grid, n.block, unit)]
+    picked = [bit for n in nodes if isinstance(n, Pick) for bit in bits_within(n.args[0].grid, n.block, unit)]
     registers = _vectors(picked, heavy, elements, tuning)
     reduced = {
-        bit for n in nodes if isinstance(n, Reduce) for bit in _inside(n.args[0].grid, n.grid.block, unit)
+        bit for n in nodes if isinstance(n, Reduce) for bit in bits_within(n.args[0].grid, n.grid.block, unit)
     }
     paired = [Bit(COLS ^ n.grid.frame.flipped, log2(n.stride)) for n in nodes if isinstance(n, Butterfly)]
     whole_bytes = [bit for access in accesses if access.written for bit in access.byte_bits]
@@ -57,7 +57,7 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     )
 
 
-def _floor(nodes: Sequence[Node]) -> list[int]:
+def lowest_bits(nodes: Sequence[Node]) -> list[int]:
     """On each axis, the lowest bit that anything depends on."""
     for node in nodes:
         if not all(map(is_pow2, node.grid.block)):
@@ -68,7 +68,7 @@ def _floor(nodes: Sequence[Node]) -> list[int]:
     return [log2(side) for side in sides]
 
 
-def _inside(grid: Grid, block: Block, unit: Unit) -> list[Bit]:
+def bits_within(grid: Grid, block: Block, unit: Unit) -> list[Bit]:
     """The bits that tell a grid's cells apart within a block."""
     bits = []
     for axis in AXES:
@@ -79,7 +79,7 @@ def _inside(grid: Grid, block: Block, unit: Unit) -> list[Bit]:
     return bits
 
 
-def _heaviest(accesses: Sequence[Access]) -> list[Access]:
+def heaviest(accesses: Sequence[Access]) -> list[Access]:
     """The accesses that carry most of the traffic, the heaviest first."""
     ranked = sorted(accesses, key=lambda access: -access.weight)
     cells = ranked[0].weight / ranked[0].at.bits
