@@ -1,12 +1,13 @@
-import gfloat
-import ml_dtypes
 import numpy as np
 import pytest
-from gfloat import RoundMode, formats
 
 from qdsl.emulator import decode, encode
 from qdsl.model.numbers import TYPES, Float, Integer, Mode, Specials, Table
 from tests.emulator.harness import assert_same_bits
+
+ml_dtypes = pytest.importorskip("ml_dtypes")
+gfloat = pytest.importorskip("gfloat")
+formats = pytest.importorskip("gfloat.formats")
 
 ML_DTYPES = {
     "f16": np.float16,
@@ -21,11 +22,11 @@ ML_DTYPES = {
     "e8m0": ml_dtypes.float8_e8m0fnu,
 }
 GFLOAT_MODES = {
-    Mode.EVEN: RoundMode.TiesToEven,
-    Mode.AWAY: RoundMode.TiesToAway,
-    Mode.ZERO: RoundMode.TowardZero,
-    Mode.DOWN: RoundMode.TowardNegative,
-    Mode.UP: RoundMode.TowardPositive,
+    Mode.EVEN: gfloat.RoundMode.TiesToEven,
+    Mode.AWAY: gfloat.RoundMode.TiesToAway,
+    Mode.ZERO: gfloat.RoundMode.TowardZero,
+    Mode.DOWN: gfloat.RoundMode.TowardNegative,
+    Mode.UP: gfloat.RoundMode.TowardPositive,
 }
 FLOATS = [
     *(type for type in TYPES.values() if isinstance(type, Float) and type.bits <= 16),
