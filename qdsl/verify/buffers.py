@@ -1,0 +1,127 @@
+"""A case as the call and the bytes that the emulator and the kernels take."""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from qdsl import emulator
+from qdsl.emulator.arrays import Values, resize
+from qdsl.emulator.storage import pack, to_stream
+from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
+from qdsl.model.graph import Input
+from qdsl.model.grids import round_up
+from qdsl.model.numbers import Integer, Number
+from qdsl.model.storage import Stored
+from qdsl.verify.cases import Case, Matrix, Memory, row_axis
+
+Buffers = dict[str, Any]
+
+# Outputs start out as this byte, so that what a kernel leaves unwritten shows.
+POISON = 0xA5
+# What no kernel may use is huge as a number, so that it wins a maximum if it is read.
+_UNUSED = 0x7B
+
+
+def lay_out(case: Case) -> tuple[Call, Buffers]:
+    job, setup = case.job, case.setup
+    strides: dict[str, Strides] = {}
+    alignment: dict[str, int] = {}
+    call = Call(
+        setup.rows, setup.cols, strides, alignment, setup.stacking, len(case.matrices), setup.seed_by_value
+    )
+    buffers: Buffers = {}
+
+    def place(name: str, data: Values, word: int, misaligned: bool) -> None:
+        if misaligned and data.size:
+            alignment[name] = word
+        buffers[name] = at_address(data, alignment.get(name, 0))
+
+    reads, writes = setup.misaligned
+    for name, node in job.inputs.items():
+        if node.type:
+            data, strides[name] = _strided(case, node, codes_of(node.type, _stacked(case, node)))
+            place(name, data, node.type.bits // 8, reads)
+        else:
+            buffers[name] = float(case.shared[name])
+    for name, tensor in job.sources.items():
+        parts = [_packed(case, tensor, matrix) for matrix in case.matrices]
+        place(name, resize(np.concatenate(parts), (call.nbytes(tensor),), _UNUSED), 1, reads)
+    for name, array in job.arrays.items():
+        place(name, to_stream(case.shared[name].reshape(1, -1), array.type.bits)[0], 1, reads)
+    for tensor in (output.tensor for output in job.outputs):
+        place(tensor.name, np.full(call.nbytes(tensor), POISON, np.uint8), 1, writes)
+    if job.needs_seed:
+        buffers[SEED] = case.seed if setup.seed_by_value else np.array([case.seed], np.uint64).view(np.uint8)
+    return call, buffers | _group_sizes(case)
+
+
+def at_address(data: Values, remainder: int) -> Values:
+    """A copy of bytes whose address leaves this remainder by VECTOR_BYTES."""
+    room = np.empty(data.size + VECTOR_BYTES, np.uint8)
+    placed = room[(remainder - room.ctypes.data) % VECTOR_BYTES :][: data.size]
+    placed[:] = data
+    return placed
+
+
+def codes_of(type: Number, values: Values) -> Values:
+    """Unlike a stored field, an input keeps the sign of a NaN."""
+    codes = emulator.encode(type, values)
+    if isinstance(type, Integer):
+        return codes
+    return codes | (np.signbit(values).astype(codes.dtype) << type.bits - 1)
+
+
+def _stacked(case: Case, node: Input) -> Values:
+    """An input's grids, one behind another, with huge values in the rows that no matrix has."""
+    setup, axis = case.setup, row_axis(node.grid.frame)
+    grids = [matrix.grids[node.name] for matrix in case.matrices]
+    shape = list(node.grid.shape(setup.rows, setup.cols))
+    if _joins_rows(case, node):
+        # Padding rows of the last matrix may reach past the end of `x`.
+        shape[axis] += node.grid.shape(1, setup.cols)[axis] - 1
+        ends = zip(grids, case.matrices, strict=True)
+        grids = [np.concatenate([grid.take(range(matrix.rows), axis) for grid, matrix in ends], axis)]
+    return np.stack([resize(grid, tuple(shape), 6e4) for grid in grids])
+
+
+def _joins_rows(case: Case, node: Input) -> bool:
+    return case.setup.stacking is Stacking.OFFSETS and node.grid.block[row_axis(node.grid.frame)] == 1
+
+
+def _strided(case: Case, node: Input, codes: Values) -> tuple[Values, Strides]:
+    _, rows, cols = codes.shape
+    repeated = case.setup.memory is Memory.REPEATED and node.name != "x"
+    row, col = {
+        Memory.TRANSPOSED: (1, rows),
+        Memory.SLICED: (round_up(cols + 1, VECTOR_BYTES), 1),
+        Memory.RAGGED: (cols + 1, 1),
+        Memory.STEPPED: (2 * cols, 2),
+    }.get(case.setup.memory, (0 if repeated else cols, 1))
+    apart = case.setup.stacking is not Stacking.SINGLE and not _joins_rows(case, node)
+    strides = Strides(max(rows * row, cols * col) if apart else 0, row, col)
+    last = sum((size - 1) * stride for size, stride in zip(codes.shape, strides, strict=True))
+    data = np.full((last + 1) * codes.itemsize if codes.size else 0, _UNUSED, np.uint8)
+    if codes.size:
+        np.ndarray(codes.shape, codes.dtype, data, 0, [s * codes.itemsize for s in strides])[:] = codes
+    return data, strides
+
+
+def _packed(case: Case, tensor: Stored, matrix: Matrix) -> Values:
+    """Padding holds rubbish, as it does in tensors from elsewhere."""
+    codes = [matrix.grids[plane.field].astype(np.uint32) for plane in tensor.planes]
+    ones = [np.full_like(grid, 0xFFFFFFFF) for grid in codes]
+    data, live = (pack(tensor, grids, case.room(matrix), case.setup.cols) for grids in (codes, ones))
+    rubbish: Values = data | _UNUSED & ~live
+    return rubbish
+
+
+def _group_sizes(case: Case) -> Buffers:
+    """With an odd seed, sizes at either end of their range go beyond it, to be clamped."""
+    stacking, rows = case.setup.stacking, [matrix.rows for matrix in case.matrices]
+    if stacking not in (Stacking.COUNTS, Stacking.OFFSETS):
+        return {}
+    sizes = np.array(rows if stacking is Stacking.COUNTS else list(accumulate(rows)), np.int32)
+    beyond = np.sign((sizes == case.setup.rows) * 1 - (np.array(rows) == 0)) * (case.seed % 2) * 7
+    name = COUNTS if stacking is Stacking.COUNTS else OFFSETS
+    return {name: (sizes + beyond).astype(np.int32).view(np.uint8)}

@@ -1,0 +1,150 @@
+"""One test of a kernel, as plain data: which job is called, how, and on which values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+from functools import lru_cache
+from itertools import cycle
+from math import lcm, prod
+from typing import Any, NamedTuple
+
+from qdsl.emulator.arrays import Values
+from qdsl.errors import QdslError
+from qdsl.lang import Definition
+from qdsl.model import jobs
+from qdsl.model.calls import Stacking
+from qdsl.model.grids import COLS, ROWS, WHOLE, Frame, Grid, Pad, Split, round_up
+from qdsl.model.jobs import Job
+from qdsl.model.numbers import DTYPES, TYPES, Float
+from qdsl.model.recipe import Recipe
+
+ABSENT, NUMBER = "absent", "number"
+
+
+class Verb(StrEnum):
+    QUANTIZE = auto()
+    DUAL = auto()
+    DEQUANTIZE = auto()
+
+
+class Memory(StrEnum):
+    """How the inputs lie."""
+
+    CONTIGUOUS = auto()
+    TRANSPOSED = auto()
+    SLICED = auto()  # out of wider rows, which stay aligned
+    RAGGED = auto()  # out of rows that are one element wider
+    STEPPED = auto()  # every other column
+    REPEATED = auto()  # `x` is contiguous, and the other inputs have one row for all
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that can select another kernel, and so cost a build. It suits any format, once `fitted`."""
+
+    rows: int
+    cols: int
+    verb: Verb = Verb.QUANTIZE
+    dtype: str = "bf16"  # of `x`, and of what is dequantized
+    stacking: Stacking = Stacking.SINGLE
+    memory: Memory = Memory.CONTIGUOUS
+    misaligned: tuple[bool, bool] = (False, False)  # what is read, and what is written
+    given: tuple[str, ...] = (ABSENT,)  # for each input and field in turn: ABSENT, NUMBER or a type
+    seed_by_value: bool = True
+    as_if_large: bool = False  # takes the kernels of a call with many more rows
+
+    @property
+    def type(self) -> Float:
+        return next(type for type in DTYPES if type.name == self.dtype)
+
+
+class Matrix(NamedTuple):
+    rows: int
+    grids: dict[str, Values]  # the values of each input that is a tensor, or the codes of each field
+
+
+@dataclass(frozen=True)
+class Case:
+    definition: Definition
+    setup: Setup
+    matrices: tuple[Matrix, ...]
+    shared: dict[str, Values]  # numbers passed by value, and the codes of given arrays
+    seed: int = 0
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.definition.recipe(self.setup.type)
+
+    @property
+    def job(self) -> Job:
+        return job_of(self.definition, self.setup)
+
+    @property
+    def grids(self) -> Mapping[str, Grid]:
+        """Of what each matrix holds."""
+        if self.setup.verb is Verb.DEQUANTIZE:
+            return {field.name: field.codes.grid for field in self.recipe.fields}
+        return {name: node.grid for name, node in self.job.inputs.items() if node.type}
+
+    def room(self, matrix: Matrix) -> int:
+        """The rows for which a matrix is stored."""
+        return matrix.rows if self.setup.stacking is Stacking.OFFSETS else self.setup.rows
+
+    def with_setup(self, **changes: Any) -> "Case":
+        return replace(self, setup=replace(self.setup, **changes))
+
+
+def job_of(definition: Definition, setup: Setup) -> Job:
+    return _job(definition.recipe(setup.type), setup.verb, setup.given)
+
+
+@lru_cache(maxsize=256)
+def _job(recipe: Recipe, verb: Verb, kinds: tuple[str, ...]) -> Job:
+    assert recipe.x.type
+    if verb is Verb.DEQUANTIZE:
+        return jobs.dequantize(recipe, recipe.x.type)
+    needed = {node.name: node.name not in recipe.defaults for node in recipe.inputs}
+    needed |= {field.name: field.must_be_given for field in recipe.fields}
+    given = {
+        name: recipe.x.type if kind == ABSENT else TYPES.get(kind)
+        for name, kind in zip(needed, cycle(kinds))
+        if needed[name] or kind != ABSENT
+    }
+    job = jobs.quantize(recipe, given)
+    return jobs.dual(job, job) if verb is Verb.DUAL else job
+
+
+def row_axis(frame: Frame) -> int:
+    """The frame's axis that runs along the rows of `x`."""
+    return COLS if frame.flipped else ROWS
+
+
+def periods(job: Job) -> tuple[int, int]:
+    """The job takes every shape that is a multiple of these."""
+    found = [1, 1]
+    for frame, axis, multiple, _ in job.multiples:
+        parts = prod(step.parts for step in frame.steps if isinstance(step, Split) and axis == COLS)
+        pads = (step.block[axis] for step in frame.steps if isinstance(step, Pad))
+        period = parts * lcm(multiple, *(side for side in pads if side != WHOLE))
+        found[axis ^ frame.flipped] = lcm(found[axis ^ frame.flipped], period)
+    return found[ROWS], found[COLS]
+
+
+def is_legal(job: Job, rows: int, cols: int) -> bool:
+    try:
+        job.check_shape(rows, cols)
+    except QdslError:
+        return False
+    return True
+
+
+def fitted(definition: Definition, setup: Setup) -> Setup:
+    """The nearest setup that the format accepts."""
+    job = job_of(definition, setup)
+    down, across = periods(job)
+    rows, cols = setup.rows, setup.cols
+    if not is_legal(job, rows, cols):
+        rows, cols = round_up(rows, down), round_up(cols, across)
+    ragged = setup.stacking in (Stacking.COUNTS, Stacking.OFFSETS)
+    stacking = Stacking.BATCH if ragged and down > 1 else setup.stacking
+    return replace(setup, rows=rows, cols=cols, stacking=stacking)

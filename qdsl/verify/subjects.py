@@ -1,0 +1,102 @@
+"""What is held to the emulator: here, the generated kernels on a GPU or in a simulator."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from qdsl import codegen, runtime
+from qdsl.api.backends import find_backend, float_bits, tuning_for
+from qdsl.codegen.program import Program
+from qdsl.codegen.targets import Target
+from qdsl.codegen.tuning import Tuning
+from qdsl.codegen.variant import FEW_ELEMENTS
+from qdsl.errors import QdslError
+from qdsl.model.calls import SCRATCH, SEED, Call
+from qdsl.runtime.builds import MissingCompiler
+from qdsl.runtime.simulation import SCRATCH_POISON
+from qdsl.verify.buffers import POISON, Buffers
+from qdsl.verify.cases import Case
+
+_GUARD_BYTES = 256
+
+
+class Fault(Exception):
+    """The subject gave no result: it crashed, wrote out of bounds or could not be built."""
+
+
+class Subject(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def ignores_padding(self) -> bool: ...
+
+    def run(self, case: Case, call: Call, buffers: Buffers) -> None:
+        """Writes the outputs into `buffers`."""
+
+
+def default_backend() -> str:
+    return "gpu" if torch.cuda.is_available() else "sim:sm_90"
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: str  # a backend
+    ignores_padding = False
+
+    def __post_init__(self) -> None:
+        backend = find_backend(self.name, torch.device("cpu"))
+        if not backend.on_gpu and not backend.simulated:
+            raise QdslError("the emulator is what kernels are compared with; choose 'gpu' or 'sim:TARGET'")
+        if backend.on_gpu and not torch.cuda.is_available():
+            raise QdslError("torch finds no GPU here; a backend such as 'sim:sm_90' runs on the CPU")
+
+    def run(self, case: Case, call: Call, buffers: Buffers) -> None:
+        backend = find_backend(self.name, torch.device("cpu"))
+        run: Callable[[Program, Call, Buffers], None]
+        if backend.simulated:
+            target, run = backend.simulated, runtime.simulator(backend.simulated).run
+        else:
+            target, run = _gpu().target, _run_on_gpu
+        try:
+            run(
+                _program(case, call, target.portable if backend.portable else target, backend.general),
+                call,
+                buffers,
+            )
+        except (Fault, MissingCompiler):
+            raise
+        except Exception as error:  # any failure of the compiler is a finding
+            raise Fault(f"{type(error).__name__}: {error}") from error
+
+
+def _program(case: Case, call: Call, target: Target, general: bool) -> Program:
+    if case.setup.as_if_large and call.rows:
+        call = replace(call, rows=call.rows + FEW_ELEMENTS)
+    tuning = Tuning(general=True) if general else tuning_for(case.job, call, target)
+    return codegen.generate(case.job, call, target, tuning)
+
+
+def _gpu() -> runtime.Device:
+    return runtime.gpu(torch.cuda.current_device())
+
+
+def _run_on_gpu(program: Program, call: Call, buffers: Buffers) -> None:
+    """Each buffer lies between guard bytes, as in the simulator."""
+    arrays = {name: value for name, value in buffers.items() if isinstance(value, np.ndarray)}
+    arrays[SCRATCH] = np.full(program.scratch_bytes(call), SCRATCH_POISON, np.uint8)
+    words = {name: v if name == SEED else float_bits(v) for name, v in buffers.items() if name not in arrays}
+    starts = {name: _GUARD_BYTES + call.alignment.get(name, 0) for name in arrays}
+    guarded = {
+        name: torch.from_numpy(np.pad(data, (starts[name], _GUARD_BYTES), constant_values=POISON)).cuda()
+        for name, data in arrays.items()
+    }
+    words |= {name: tensor.data_ptr() + starts[name] for name, tensor in guarded.items()}
+    _gpu().prepare(program, call, list(words))(*words.values())
+    for name, tensor in guarded.items():
+        before, arrays[name][:], after = np.split(tensor.cpu().numpy(), [starts[name], -_GUARD_BYTES])
+        if (before != POISON).any() or (after != POISON).any():
+            raise Fault(f"a kernel wrote outside '{name}'")
