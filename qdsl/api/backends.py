@@ -17,6 +17,7 @@ from qdsl.codegen.tuning import Tuning
 from qdsl.errors import QdslError
 from qdsl.model.calls import SCRATCH, SEED, Call
 from qdsl.model.jobs import Job
+from qdsl.runtime.tunings import tuning_for
 
 # The bytes that each buffer spans, in the order of a launch's arguments; None for a number passed by value.
 Sizes = Mapping[str, int | None]
@@ -77,11 +78,6 @@ def gpu_of(device: torch.device) -> runtime.Device:
     if device.type != "cuda":
         raise QdslError(f"kernels run on CUDA and ROCm GPUs, and the tensors are on '{device}'")
     return runtime.gpu(device.index)
-
-
-def tuning_for(job: Job, call: Call, target: Target) -> Tuning:
-    """The planner's choices for a call on a GPU. They never change a byte."""
-    return Tuning()
 
 
 def float_bits(value: float) -> int:

@@ -1,5 +1,6 @@
 """Running a request on real tensors. A warm call is one lookup, the allocations and the launch."""
 
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from qdsl.api import memory, plans
 from qdsl.api.backends import float_bits
 from qdsl.api.binding import common_device
-from qdsl.api.plans import Detour, Hazard, Plan
+from qdsl.api.plans import Detour, Plan
 from qdsl.api.requests import Request
 from qdsl.api.tasks import Operands, spoken
 from qdsl.api.views import Shape, View
@@ -31,7 +32,8 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
     key: list[Any] = [request, shape, len(outs)]
     words = []
     for name, value in (operands | outs if outs else operands).items():
-        if type(value) is Tensor or _is_tensor(value):
+        kind: type = type(value)
+        if kind is Tensor or _is_tensor(kind):
             try:
                 address = value.data_ptr()
             except RuntimeError:
@@ -39,18 +41,17 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
             key += name, value.shape, value.stride(), value.dtype, value.device, address % VECTOR_BYTES
             words.append(address)
         else:
-            key += name, type(value)
+            key += name, kind
             words.append(_bits(name, value))
     signature = tuple(key)
     plan = _plans.get(signature) or _new_plan(signature, request, shape, operands, outs)
     launch = plan.launch
     if launch is None or (plan.padded and not _have_room(plan.padded, operands | outs)):
         return _take_detour(plan.detour, request, shape, operands, outs)
-    for hazard in launch.hazards:
-        out, other, out_bytes, other_bytes, may_coincide = hazard
+    for out, other, out_bytes, other_bytes, may_coincide in launch.hazards:
         distance = words[other] - words[out]
         if -other_bytes < distance < out_bytes and (distance or not may_coincide):
-            return run(request, shape, _separated(hazard, operands, outs), outs)
+            return run(request, shape, _separated(out, other, operands, outs), outs)
     words += launch.constants
     results = outs.copy()
     for name, allocate in launch.fresh:
@@ -63,10 +64,11 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
     return {name: results[name] for name in plan.names} if outs and launch.fresh else results
 
 
-def _is_tensor(value: object) -> bool:
-    if not isinstance(value, Tensor):
+@lru_cache(maxsize=64)
+def _is_tensor(kind: type) -> bool:
+    if not issubclass(kind, Tensor):
         return False
-    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise NoMemory
     return True
 
@@ -74,8 +76,12 @@ def _is_tensor(value: object) -> bool:
 def _bits(name: str, value: Any) -> int:
     """A number as a launch takes it. Anything else is for the plan to refuse."""
     if name == SEED:
-        return int(value) % 2**64 if isinstance(value, int | Integral) else 0
-    return float_bits(float(value)) if isinstance(value, float | Real) else 0
+        return int(value) % 2**64 if type(value) is int or isinstance(value, Integral) else 0
+    return float_bits(float(value)) if type(value) is float or isinstance(value, Real) else 0
+
+
+def forget_plans() -> None:
+    _plans.clear()
 
 
 def _new_plan(
@@ -93,9 +99,10 @@ def _have_room(views: dict[str, View], tensors: Tensors) -> bool:
     return all(memory.has_room(tensors[name], view) for name, view in views.items())
 
 
-def _separated(hazard: Hazard, operands: Operands, outs: Tensors) -> Operands:
+def _separated(first: int, second: int, operands: Operands, outs: Tensors) -> Operands:
+    """The operands, with a copy of the one that an output overlaps."""
     names = [*operands, *outs]
-    out, other = names[hazard.out], names[hazard.other]
+    out, other = names[first], names[second]
     if other in outs:
         raise QdslError(f"{spoken(other)} and {spoken(out)} in out= overlap")
     return operands | {other: operands[other].clone()}

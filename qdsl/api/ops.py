@@ -54,7 +54,7 @@ def run(
     results = {
         name: require_tensor(name, outs[name]) if name in outs else fresh[i] for i, name in enumerate(names)
     }
-    torch.ops.qdsl.run_into(*arguments, list(results.values()))
+    torch.ops.qdsl.run_into(*arguments, " ".join(names), list(results.values()))
     return results
 
 
@@ -83,13 +83,8 @@ def _run(*arguments: Any) -> list[Tensor]:
 
 
 def _run_into(*arguments: Any) -> None:
-    request, shape, operands = _unflatten(arguments[:-1])
-    outs = dict(zip(_result_names(request, shape, operands), arguments[-1], strict=True))
-    eager.run(request, shape, operands, outs)
-
-
-def _result_names(request: Request, shape: Shape, operands: Operands) -> Sequence[str]:
-    return list(task_for(request, shape, operands).results)
+    request, shape, operands = _unflatten(arguments[:-2])
+    eager.run(request, shape, operands, dict(zip(arguments[-2].split(), arguments[-1], strict=True)))
 
 
 def _empty(*arguments: Any) -> list[Tensor]:
@@ -118,7 +113,7 @@ def _fake_run(*arguments: Any, outs: Sequence[Tensor] = ()) -> list[Tensor]:
 
 
 def _fake_run_into(*arguments: Any) -> None:
-    _fake_run(*arguments[:-1], outs=arguments[-1])
+    _fake_run(*arguments[:-2], outs=arguments[-1])
 
 
 _library = torch.library.Library("qdsl", "DEF")
@@ -132,4 +127,4 @@ def _register(schema: str, real: Any, fake: Any) -> None:
 
 _register(f"run({_ARGUMENTS}) -> Tensor[]", _run, _fake_run)
 _register(f"empty({_ARGUMENTS}) -> Tensor[]", _empty, _fake_run)
-_register(f"run_into({_ARGUMENTS}, Tensor(a!)[] outs) -> ()", _run_into, _fake_run_into)
+_register(f"run_into({_ARGUMENTS}, str out_names, Tensor(a!)[] outs) -> ()", _run_into, _fake_run_into)

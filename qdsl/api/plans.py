@@ -19,15 +19,9 @@ from qdsl.model.grids import ELEMENT
 from qdsl.model.jobs import Job
 from qdsl.model.layouts import LINEAR
 
-
-class Hazard(NamedTuple):
-    """An output of the caller's and another of its tensors, which may overlap. Both index the arguments."""
-
-    out: int
-    other: int
-    out_bytes: int
-    other_bytes: int
-    may_coincide: bool
+# One of the caller's outputs and another of its tensors: their places among the arguments, their sizes, and
+# whether they may be the very same memory. It is a bare tuple because every warm call unpacks it.
+Hazard = tuple[int, int, int, int, bool]
 
 
 @dataclass(frozen=True)
@@ -99,9 +93,7 @@ def _hazards(sizes: Sizes, outs: Mapping[str, Tensor], twins: set[tuple[str, str
     tensors = [(i, name, size) for i, (name, size) in enumerate(sizes.items()) if size]
     for i, name, size in tensors:
         if name in outs:
-            yield from (
-                Hazard(i, j, size, span, (name, other) in twins) for j, other, span in tensors if j < i
-            )
+            yield from ((i, j, size, span, (name, other) in twins) for j, other, span in tensors if j < i)
 
 
 def _twins(job: Job, call: Call) -> set[tuple[str, str]]:

@@ -60,18 +60,22 @@ def dual(
     backend: str | None,
 ) -> tuple[Quantized, Quantized]:
     rowwise, colwise = formats
-    row_given, col_given = _halves(formats, given)
-    row_out, col_out = (None, None) if out is None else _pair("out", out)
     grouping = groups(counts, offsets)
-    operands = {"x": x} | _buffers(rowwise, row_given) | grouping
-    operands |= _transposed(_buffers(colwise, col_given))
+    operands: Operands = {"x": x, **grouping}
+    if given:
+        row_given, col_given = _halves(formats, given)
+        operands |= _buffers(rowwise, row_given) | _transposed(_buffers(colwise, col_given))
     if seed is not None:
         operands[SEED] = seed
-    outs = _outs(rowwise, row_out) | _transposed(_outs(colwise, col_out))
+    outs = {}
+    if out is not None:
+        row_out, col_out = _pair("out", out)
+        outs = _outs(rowwise, row_out) | _transposed(_outs(colwise, col_out))
     batched = batched or counts is not None
     request: tuple[Any, ...] = QUANTIZE, rowwise._text, colwise._text, "", batched, False, backend, ""
-    request, operands = _localized(request, operands)
-    x = operands["x"]
+    if type(x) is not Tensor:
+        request, operands = _localized(request, operands)
+        x = operands["x"]
     names = (*rowwise._tensors, *[name + ".T" for name in colwise._tensors])
     found = operands | ops.run(request, (), operands, outs, names)
     rows = {name: found[name] for name in rowwise._tensors + rowwise._arrays}

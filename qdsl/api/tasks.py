@@ -71,6 +71,7 @@ def require_tensor(buffer: str, value: object) -> Tensor:
 
 
 def geometry_of(shape: Shape, batched: bool, operands: Mapping[str, Any]) -> Geometry:
+    batched = batched or COUNTS in operands
     least = 2 if batched else 1
     if len(shape) < least:
         raise QdslError(
