@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-namespace simulator {
+namespace Simulator {
 
 // Pages are only committed when touched. The lowest of each stack faults.
 constexpr u64 STACK_BYTES = 1 << 20, GUARD_BYTES = 1 << 16;
@@ -72,4 +72,4 @@ u64 call_site(u32 fiber) { return stack_top(fiber) - (char*)__builtin_frame_addr
 
 #endif
 
-}  // namespace simulator
+}  // namespace Simulator

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <simulator.h>
 
-namespace simulator {
+namespace Simulator {
 
 constexpr u32 NONE = ~0u;
 
@@ -83,4 +83,4 @@ u32 dpp_source(int control, u32 lane) {
   return lane;
 }
 
-}  // namespace simulator
+}  // namespace Simulator

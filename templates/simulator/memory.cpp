@@ -1,7 +1,7 @@
 // The memory that a kernel may touch.
 #include <simulator.h>
 
-namespace simulator {
+namespace Simulator {
 
 static Image image;
 static const Buffer *first, *last;
@@ -41,4 +41,4 @@ void check_access(const void* pointer, u64 bytes, u64 alignment) {
   if (!inside(address, bytes, image.start, image.end - image.start)) refuse("out-of-bounds", address, bytes);
 }
 
-}  // namespace simulator
+}  // namespace Simulator

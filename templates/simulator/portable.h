@@ -8,18 +8,18 @@
 #define SHARED static
 #define CONSTANT static const
 #define UNROLL
-#define CHECK_ACCESS(address, bytes, alignment) simulator::check_access(address, bytes, alignment)
+#define CHECK_ACCESS(address, bytes, alignment) Simulator::check_access(address, bytes, alignment)
 
 // The linker defines these three.
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_start[], _end[];
-extern "C" const simulator::Image simulator_image = {__ehdr_start, __bss_start, _end};
+extern "C" const Simulator::Image SIMULATOR_IMAGE = {__ehdr_start, __bss_start, _end};
 
-using simulator::barrier, simulator::nearest_int, simulator::prmt;
+using Simulator::barrier, Simulator::nearest_int, Simulator::prmt;
 
-DEVICE u32 thread_index() { return simulator::thread; }
-DEVICE u32 workgroup_x() { return simulator::workgroup[0]; }
-DEVICE u32 workgroup_y() { return simulator::workgroup[1]; }
-DEVICE u32 workgroup_z() { return simulator::workgroup[2]; }
+DEVICE u32 thread_index() { return Simulator::thread; }
+DEVICE u32 workgroup_x() { return Simulator::workgroup[0]; }
+DEVICE u32 workgroup_y() { return Simulator::workgroup[1]; }
+DEVICE u32 workgroup_z() { return Simulator::workgroup[2]; }
 
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float v) { return __builtin_bit_cast(u32, v); }
@@ -36,6 +36,6 @@ DEVICE float round_up(float v) { return __builtin_ceilf(v); }
 DEVICE float round_zero(float v) { return __builtin_truncf(v); }
 
 DEVICE float saturate(float v) { return v > 1 ? 1 : v > 0 ? v : 0; }
-DEVICE float max_number(float a, float b) { return simulator::extreme(true, a, b); }
-DEVICE float min_number(float a, float b) { return simulator::extreme(false, a, b); }
-DEVICE float cvt_f32_f16(u16 code) { return simulator::widen(simulator::F16, code); }
+DEVICE float max_number(float a, float b) { return Simulator::extreme(true, a, b); }
+DEVICE float min_number(float a, float b) { return Simulator::extreme(false, a, b); }
+DEVICE float cvt_f32_f16(u16 code) { return Simulator::widen(Simulator::F16, code); }

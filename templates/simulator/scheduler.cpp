@@ -10,7 +10,7 @@
 
 #include <utility>
 
-namespace simulator {
+namespace Simulator {
 
 u32 thread, workgroup[3];
 
@@ -143,4 +143,4 @@ const char* run(const Launch& next, u32 order) {
   return nullptr;
 }
 
-}  // namespace simulator
+}  // namespace Simulator

@@ -4,12 +4,14 @@
 //   NAME PLACE BYTES                                  for each buffer
 //   KERNEL X Y Z THREADS ARGS [IS_PLACE VALUE]...     for each launch
 #include <dlfcn.h>
-#include <sanitizer/asan_interface.h>
 #include <simulator.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-using namespace simulator;
+using namespace Simulator;
+
+// Null without ASan.
+extern "C" __attribute__((weak)) void __asan_unpoison_memory_region(const volatile void*, size_t);
 
 namespace {
 
@@ -57,9 +59,9 @@ const char* simulate(const char* path, const char* plan, char* arena) {
   Buffer* buffers = new Buffer[count];
   for (u64 i = 0; i < count; i++) {
     reader.read(buffers[i]);
-    ASAN_UNPOISON_MEMORY_REGION(buffers[i].start, buffers[i].bytes);
+    if (__asan_unpoison_memory_region) __asan_unpoison_memory_region(buffers[i].start, buffers[i].bytes);
   }
-  set_memory(*(Image*)dlsym(library, "simulator_image"), buffers, count);
+  set_memory(*(Image*)dlsym(library, "SIMULATOR_IMAGE"), buffers, count);
   const char* failure = nullptr;
   while (!failure && reader.read(launch)) {
     launch.kernel = dlsym(library, launch.name);

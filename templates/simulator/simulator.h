@@ -3,7 +3,7 @@
 
 #include <machine.h>
 
-namespace simulator {
+namespace Simulator {
 
 constexpr int MAX_THREADS = 1024, MAX_ARGS = 64;
 
@@ -36,6 +36,6 @@ void switch_fiber(u32 from, u32 to);
 // A number that differs between two chains of calls.
 u64 call_site(u32 fiber);
 
-}  // namespace simulator
+}  // namespace Simulator
 
 extern "C" const char* simulate(const char* library, const char* plan, char* arena);
