@@ -1,18 +1,18 @@
 """GPUs as devices: a program is compiled and loaded once, and then launched on torch's current stream."""
 
 import ctypes
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import c_void_p
 from functools import cache, partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from qdsl.codegen.program import Program, Source
+from qdsl.codegen.program import Launch, Program, Source
 from qdsl.codegen.targets import Target
 from qdsl.model.calls import Call
 from qdsl.runtime.compilers import compile_source
 from qdsl.runtime.driver import Cuda, Driver, Hip
-from qdsl.runtime.hardware import CUDA_LIBRARY, target_for
+from qdsl.runtime.hardware import CUDA_LIBRARY, check_limits, target_for
 from qdsl.runtime.launcher import launcher
 
 
@@ -27,30 +27,44 @@ class Device(Protocol):
         """
 
 
+class _Module(NamedTuple):
+    handle: c_void_p
+    binary: bytes  # a driver may read it as late as a kernel's first use
+    functions: dict[str, c_void_p]
+
+
 class Gpu:
     def __init__(self, target: Target, driver: Driver, index: int, current_stream: Callable[[], int]) -> None:
         self.target = target
         self._driver, self._current_stream = driver, current_stream
         self._context = driver.context(index)
         # Modules are never unloaded, since a captured graph may launch their kernels at any time.
-        self._modules: dict[object, tuple[c_void_p, dict[str, c_void_p]]] = {}
-        self._lock = threading.Lock()
+        self._modules: dict[object, _Module] = {}
 
     def prepare(self, program: Program, call: Call, names: Sequence[str]) -> Callable[..., None]:
         launches = program.launches(call)
-        functions = {launch.kernel: self._function(program.source, launch.kernel) for launch in launches}
+        for launch in launches:
+            check_limits(launch, self.target)
+        functions = self._module(program.source, launches).functions if launches else {}
         return launcher(self._driver, self._context, self._current_stream, launches, functions, names)
 
-    def _function(self, source: Source, kernel: str) -> c_void_p:
-        key = (source.target.name, source.text, *source.headers.items())
-        binary = None if key in self._modules else compile_source(source)
-        with self._lock, self._driver.using(self._context):
-            if binary and key not in self._modules:
-                self._modules[key] = self._driver.load_module(binary, self._current_stream()), {}
-            module, functions = self._modules[key]
-            if kernel not in functions:
-                functions[kernel] = self._driver.function(module, kernel, self._current_stream())
-            return functions[kernel]
+    def _module(self, source: Source, launches: list[Launch]) -> _Module:
+        """With the launches' kernels loaded. Threads that race here load twice, and agree on one."""
+        key = (source.text, *source.headers.items())
+        if key not in self._modules:
+            binary = compile_source(source)
+            with self._loading():
+                self._modules.setdefault(key, _Module(self._driver.load_module(binary), binary, {}))
+        module = self._modules[key]
+        for kernel in {launch.kernel for launch in launches} - module.functions.keys():
+            with self._loading():
+                module.functions[kernel] = self._driver.function(module.handle, kernel)
+        return module
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        with self._driver.using(self._context), self._driver.loading(self._current_stream()):
+            yield
 
 
 @cache

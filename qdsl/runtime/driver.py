@@ -1,8 +1,9 @@
 """The CUDA driver and the HIP runtime, which differ in little but their names."""
 
 import ctypes
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ CAPTURE_MODE_RELAXED = 2
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
 
 
-class Driver:
+class Driver(ABC):
     """Functions have no `argtypes`, which are slow: pass every pointer as a ctypes object."""
 
     prefix: ClassVar[str]
@@ -25,15 +26,15 @@ class Driver:
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
 
-    def context(self, index: int) -> Context:
-        raise NotImplementedError
+    @abstractmethod
+    def context(self, index: int) -> Context: ...
 
-    def describe(self, status: int) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def describe(self, status: int) -> str: ...
 
-    def loading(self, stream: int) -> Any:
-        """A context manager within which a module may be loaded, though `stream` is being captured."""
-        raise NotImplementedError
+    @abstractmethod
+    def loading(self, stream: int) -> AbstractContextManager[None]:
+        """Within this, modules and their kernels may be loaded without harm to a capture of `stream`."""
 
     def check(self, status: int, action: str) -> None:
         if status:
@@ -52,16 +53,14 @@ class Driver:
         finally:
             self.set_context(before)
 
-    def load_module(self, binary: bytes, stream: int) -> c_void_p:
+    def load_module(self, binary: bytes) -> c_void_p:
         module = c_void_p()
-        with self.loading(stream):
-            self.call("ModuleLoadData", byref(module), binary)
+        self.call("ModuleLoadData", byref(module), binary)
         return module
 
-    def function(self, module: c_void_p, name: str, stream: int) -> c_void_p:
+    def function(self, module: c_void_p, name: str) -> c_void_p:
         function = c_void_p()
-        with self.loading(stream):  # drivers load a kernel's code when it is first asked for
-            self.call("ModuleGetFunction", byref(function), module, name.encode())
+        self.call("ModuleGetFunction", byref(function), module, name.encode())
         return function
 
 

@@ -1,4 +1,4 @@
-"""Which target a GPU is."""
+"""Which target a GPU is, and what it can launch."""
 
 import ctypes
 import re
@@ -6,12 +6,16 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from qdsl.codegen.targets import TARGETS, Target
+from qdsl.codegen.program import Launch
+from qdsl.codegen.targets import TARGETS, Family, Target
 from qdsl.errors import QdslError
 from qdsl.runtime.driver import Cuda
 
 CUDA_LIBRARY = "libcuda.so.1"
 AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
+
+MAX_THREADS, MAX_ARGS = 1024, 64
+MAX_WORKGROUPS = (2**31 - 1, 65535, 65535)
 
 
 def target_for(gpu: str) -> Target:
@@ -40,3 +44,18 @@ def machine_target() -> Target | None:
                 major, minor, stepping = map(int, found.groups())
                 return target_for(f"gfx{major}{minor:x}{stepping:x}")
     return None
+
+
+def check_limits(launch: Launch, target: Target) -> None:
+    """Refuses what a driver would refuse, or silently cut short."""
+    fits = (
+        all(0 < count <= most for count, most in zip(launch.workgroups, MAX_WORKGROUPS, strict=True))
+        and launch.threads in range(target.wave, MAX_THREADS + 1, target.wave)
+        and (target.family is Family.CUDA or launch.workgroups[0] * launch.threads < 2**32)
+        and len(launch.args) <= MAX_ARGS
+    )
+    if not fits:
+        raise QdslError(
+            f"{target.name} cannot launch {launch.kernel} as {launch.workgroups} workgroups "
+            f"of {launch.threads} threads with {len(launch.args)} arguments"
+        )

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from qdsl.codegen.program import Address, Launch, Program
-from qdsl.codegen.targets import Family, Target, find_target
+from qdsl.codegen.targets import Target, find_target
 from qdsl.errors import QdslError
 from qdsl.model.calls import SCRATCH, SEED, Call
 from qdsl.runtime import host
 from qdsl.runtime.arena import Arena, Bytes
 from qdsl.runtime.cache import switched_on
+from qdsl.runtime.hardware import check_limits
 
-MAX_THREADS, MAX_ARGS = 1024, 64
-MAX_WORKGROUPS = (2**31 - 1, 65535, 65535)
 SCRATCH_POISON = 0x7F  # as a float nearly the largest, so that no maximum hides it
 # A larger buffer is usually a sparse view, with strides that test 64-bit offsets.
 LARGEST_COPY = 1 << 28
@@ -32,7 +31,7 @@ class Simulator:
         if not launches:
             return
         for launch in launches:
-            _check_limits(launch, program.source.target)
+            check_limits(launch, program.source.target)
         arrays = {name: value for name, value in buffers.items() if isinstance(value, np.ndarray)}
         numbers = {name: _bits(name, v) for name, v in buffers.items() if not isinstance(v, np.ndarray)}
         arrays[SCRATCH] = np.full(program.scratch_bytes(call), SCRATCH_POISON, np.uint8)
@@ -46,21 +45,6 @@ class Simulator:
 
 def simulator(target: Target | str) -> Simulator:
     return Simulator(find_target(target) if isinstance(target, str) else target)
-
-
-def _check_limits(launch: Launch, target: Target) -> None:
-    """Refuses what the driver would."""
-    fits = (
-        all(0 < count <= most for count, most in zip(launch.workgroups, MAX_WORKGROUPS, strict=True))
-        and launch.threads in range(target.wave, MAX_THREADS + 1, target.wave)
-        and (target.family is Family.CUDA or launch.workgroups[0] * launch.threads < 2**32)
-        and len(launch.args) <= MAX_ARGS
-    )
-    if not fits:
-        raise QdslError(
-            f"{target.name} cannot launch {launch.kernel} as {launch.workgroups} workgroups "
-            f"of {launch.threads} threads with {len(launch.args)} arguments"
-        )
 
 
 def _bits(name: str, number: int | float) -> int:

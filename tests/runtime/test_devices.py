@@ -49,13 +49,13 @@ def machine(request, library, capfd):
 
 def test_the_driver_gets_each_launch_in_order_with_64_bit_arguments(machine):
     first = launch(
-        "add", "out", Address("x", 2**33), 2**64 - 1, workgroups=(2**31 - 1, 65535, 3), threads=1024
+        "add", "out", Address("x", 2**33), 2**64 - 1, workgroups=(2**22 - 1, 65535, 3), threads=1024
     )
     run = machine.prepare(0, first, launch("other", 7, "x", Address("out", 16)), names=("x", "unused", "out"))
     run(ADDRESS, 0, ADDRESS + 64)
     assert machine.log() == [
         ("load", 0),
-        ("add", 0, STREAMS, 2**31 - 1, 65535, 3, 1024, ADDRESS + 64, ADDRESS + 2**33, 2**64 - 1),
+        ("add", 0, STREAMS, 2**22 - 1, 65535, 3, 1024, ADDRESS + 64, ADDRESS + 2**33, 2**64 - 1),
         ("other", 0, STREAMS, 1, 1, 1, 64, 7, ADDRESS, ADDRESS + 80),
     ]
 
@@ -91,8 +91,11 @@ def test_new_threads_share_a_launcher_without_mixing_their_arguments(machine):
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_refusal_is_an_error_and_restores_the_device(machine, index):
     before = machine.current()
-    with pytest.raises(QdslError, match=r"launching add failed: the stand-in refuses \(error 1\)"):
-        machine.prepare(index, launch("add", 1, 2, 3, threads=2048))(1, 2)
+    machine.streams.reverse()  # each device now has the other's
+    with pytest.raises(QdslError, match=r"launching add failed: the stand-in refuses \(error 400\)"):
+        machine.prepare(index)(1, 2)
+    with pytest.raises(QdslError, match="cannot launch add"):
+        machine.prepare(index, launch("add", workgroups=(2**32 + 1, 1, 1)))
     with pytest.raises(QdslError, match="ModuleGetFunction failed"):
         machine.prepare(index, launch("absent"))
     assert machine.current() == before
