@@ -7,15 +7,14 @@ from typing import Annotated
 import typer
 
 from qdsl import lang
+from qdsl.cli.options import Specs, find_dtype
 from qdsl.codegen.targets import TARGETS, find_target
-from qdsl.errors import QdslError
-from qdsl.model.numbers import DTYPES, Float
 
 DEFAULT_TARGET, DEFAULT_DTYPE, DEFAULT_COLS = "sm_90", "bf16", 4096
 
 
 def command(
-    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="Formats, or files of them.")],
+    specs: Specs,
     target: Annotated[
         list[str] | None,
         typer.Option(help=f"One of {', '.join(TARGETS)}. Default: this machine's GPU, or {DEFAULT_TARGET}."),
@@ -43,7 +42,7 @@ def command(
     targets = (
         [find_target(name) for name in target] if target else [machine_target() or TARGETS[DEFAULT_TARGET]]
     )
-    dtypes = [_find_dtype(name) for name in dtype or [DEFAULT_DTYPE]]
+    dtypes = [find_dtype(name) for name in dtype or [DEFAULT_DTYPE]]
     definitions = [definition for spec in specs for definition in lang.load_all(spec)]
     cases = list(product(definitions, dtypes, cols or [DEFAULT_COLS], targets))
     console = Console(stderr=True)
@@ -52,10 +51,3 @@ def command(
     project = Project(chain.from_iterable(sets))
     project.build(out)
     print(f"{len(project.steps)} sets of kernels are in {out}, and in the cache at {cache_dir()}")
-
-
-def _find_dtype(name: str) -> Float:
-    for dtype in DTYPES:
-        if dtype.name == name:
-            return dtype
-    raise QdslError(f"unknown dtype '{name}'; the dtypes are {', '.join(map(str, DTYPES))}")

@@ -29,17 +29,17 @@ class KernelSet:
 
 def kernel_sets(recipe: Recipe, dtype: Float, cols: int, target: Target) -> Iterator[KernelSet]:
     """One for each different source that some number of rows leads to."""
-    for job in _jobs(recipe, dtype):
+    for job in plain_jobs(recipe, dtype):
         texts = set()
         for suffix, rows in _row_counts(job, cols).items():
-            program = codegen.generate(job, _dense_call(job, rows, cols), target)
+            program = codegen.generate(job, dense_call(job, rows, cols), target)
             if program.source.text not in texts:
                 texts.add(program.source.text)
                 name = f"{identifier(job.name)[:NAME_LENGTH]}_{dtype}_{cols}{suffix}"
                 yield KernelSet(name, recipe, job, program)
 
 
-def _jobs(recipe: Recipe, dtype: Float) -> Iterator[Job]:
+def plain_jobs(recipe: Recipe, dtype: Float) -> Iterator[Job]:
     """An input with a value for each column is taken to be a weight or an activation, and the rest scales."""
     needed = (node for node in recipe.inputs if node.name not in recipe.defaults)
     given = {node.name: dtype if node.grid.block[COLS] == 1 else F32 for node in needed}
@@ -61,7 +61,7 @@ def _row_counts(job: Job, cols: int) -> dict[str, int]:
     return counts | {"_one": step}
 
 
-def _dense_call(job: Job, rows: int, cols: int) -> Call:
+def dense_call(job: Job, rows: int, cols: int) -> Call:
     """As in a call from torch, an axis of one value has stride 0."""
     shapes = {name: node.grid.shape(rows, cols) for name, node in job.inputs.items() if node.type}
     strides = {

@@ -109,7 +109,8 @@ def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning
     wishes.append(main.order.bits[: min(run, main.adjacent)] if tuning.run else ())
     for number, wish in enumerate(wishes):
         more = chosen.union(wish)
-        is_short = number < len(heavy) or leading(main.order.bits, more.__contains__) <= run
+        before, after = (leading(main.order.bits, bits.__contains__) for bits in (chosen, more))
+        is_short = number < len(heavy) or after <= max(run, before)
         if is_short and len(more) <= budget:
             chosen = more
     return chosen

@@ -1,0 +1,85 @@
+"""qdsl explain: what a format stores, and how its kernels work."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Annotated
+
+import typer
+
+from qdsl import codegen, lang
+from qdsl.api.views import Geometry, array_view, tensor_view
+from qdsl.cli.options import find_dtype, parse_shape
+from qdsl.codegen.targets import Target, find_target
+from qdsl.model.layouts import Axis, Layout
+from qdsl.model.numbers import Float, Integer, Number, Table
+from qdsl.model.recipe import Recipe
+from qdsl.model.storage import Plane
+
+
+def command(
+    spec: Annotated[str, typer.Argument(metavar="SPEC", help="A format, or a file of them.")],
+    shape: Annotated[str, typer.Option(metavar="R,C", help="The shape of x.")] = "4096,4096",
+    dtype: Annotated[str, typer.Option(help="bf16, f16 or f32.")] = "bf16",
+    target: Annotated[str, typer.Option(help="The GPU to plan for.")] = "sm_90",
+) -> None:
+    """Show a format's bits, range, tensors, layouts and kernel plan."""
+    size, type, gpu = parse_shape(shape), find_dtype(dtype), find_target(target)
+    recipes = [definition.recipe(type) for definition in lang.load_all(spec)]
+    print("\n\n".join("\n".join(_explain(recipe, size, type, gpu)) for recipe in recipes))
+
+
+def _explain(recipe: Recipe, shape: tuple[int, int], dtype: Float, target: Target) -> Iterator[str]:
+    from qdsl.runtime.kernel_sets import dense_call, plain_jobs
+
+    views = {tensor.name: tensor_view(tensor, Geometry(shape)) for tensor in recipe.tensors}
+    views |= {array.name: array_view(array) for array in recipe.arrays}
+    nbytes, elements = sum(view.nbytes for view in views.values()), prod(recipe.frame.shape(*shape))
+    bits = f", {8 * nbytes / elements:.4g} bits an element" if elements else ""
+    yield f"{recipe.name} on {dtype} {list(shape)}: {nbytes:,} bytes{bits}"
+    yield "\nFields"
+    for field in recipe.fields:
+        codes = field.codes
+        rounding = "" if isinstance(codes.type, Table) else f", round {codes.mode}"
+        given = ", given" if field.must_be_given else ""
+        yield f"  {field.name}: {codes.type} per {codes.grid.block}, {_range(codes.type)}{rounding}{given}"
+    for node in recipe.inputs:
+        default = f", {recipe.defaults[node.name]:g} if left out" if node.name in recipe.defaults else ""
+        yield f"  input {node.name} per {node.grid.block}{default}"
+    yield "\nTensors"
+    planes = {tensor.name: tensor.planes for tensor in recipe.tensors}
+    for name, view in views.items():
+        yield f"  {name}: {view}, {view.nbytes:,} bytes"
+        yield from (f"    {_plane(plane)}" for plane in planes.get(name, ()))
+    yield f"\nKernels for {target.name}"
+    for job in plain_jobs(recipe, dtype):
+        job.check_shape(*shape)
+        program = codegen.generate(job, dense_call(job, *shape), target)
+        path = f"general path, because {program.general_because}" if program.general_because else "tiled path"
+        yield f"  {job.name.partition('_')[0]}: {path}"
+        yield from (f"    {line}" for line in program.summary)
+
+
+def _range(type: Number) -> str:
+    match type:
+        case Table(values=values):
+            return f"{len(values)} values from {min(values):g} to {max(values):g}"
+        case Integer():
+            return f"{type.lowest} to {type.largest}"
+    return f"magnitudes {type.smallest:g} to {type.largest:g}"
+
+
+def _plane(plane: Plane) -> str:
+    part = "" if plane.bits == plane.type.bits else f"[{plane.low}:{plane.low + plane.bits}]"
+    return f"{plane.field}{part} in {plane.layout}{_pattern(plane.layout)}"
+
+
+def _pattern(layout: Layout) -> str:
+    def group(axes: tuple[Axis, ...], sized: bool) -> str:
+        words = [
+            f"{a.name}:{a.size}" if sized and a.size else "-" * (a.backwards > sized) + a.name for a in axes
+        ]
+        return words[0] if len(words) == 1 else f"({' '.join(words)})"
+
+    left = " ".join(group(split, sized=True) for split in layout.splits)
+    right = " ".join(group(dimension, sized=False) for dimension in layout.dimensions)
+    return "" if layout.rows_start_on_bytes else f" = {left} -> {right}"

@@ -1,0 +1,53 @@
+"""Measures formats over shapes."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from qdsl.api.formats import Format
+from qdsl.codegen import generate
+from qdsl.errors import QdslError
+from qdsl.runtime.tunings import tuning_for
+from qdsl.timing import clocks, tuner
+from qdsl.timing.workloads import Verb, activations, can_encode, needed_bytes, workload
+
+
+@dataclass(frozen=True)
+class Measurement:
+    format: str
+    call: str
+    rows: int
+    cols: int
+    device_us: float
+    of_copy: float  # the bytes that the call needs over its time, as a share of a copy's of the same `x`
+    host_us: float
+    kernels: tuple[str, ...]
+
+
+def card() -> str:
+    if not torch.cuda.is_available():
+        raise QdslError("timing needs a GPU, and torch sees none")
+    return torch.cuda.get_device_name()
+
+
+def sweep(
+    formats: Sequence[Format],
+    verbs: Sequence[Verb],
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    given: Collection[str] = (),
+    tune: bool = False,
+) -> Iterator[Measurement]:
+    xs = activations(shape, dtype)
+    copy = clocks.copy_bytes_per_us(xs)
+    for fmt in formats:
+        for verb in (verb for verb in verbs if verb is Verb.DEQUANTIZE or can_encode(fmt)):
+            work = workload(fmt, verb, xs, given)
+            site = work.plan()
+            program = generate(*site, tuner.tune(work) if tune else tuning_for(*site))
+            device = clocks.device_us(work.call, work.inputs)
+            host = clocks.host_us(work.call, work.inputs[0], calls=200 if device < 20 else 10)
+            yield Measurement(
+                fmt.name, verb, *shape, device, needed_bytes(site) / device / copy, host, program.summary
+            )

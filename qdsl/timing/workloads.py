@@ -1,0 +1,90 @@
+"""A format's calls on realistic tensors, and the bytes that they have to move."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qdsl.api import eager
+from qdsl.api.formats import Format
+from qdsl.api.quantized import Quantized
+from qdsl.codegen import Tuning
+from qdsl.model.graph import Reduce, walk
+from qdsl.model.grids import ROWS, WHOLE
+from qdsl.model.numbers import BF16
+from qdsl.runtime.tunings import Site, trying
+from qdsl.timing.clocks import rotations
+
+
+class Verb(StrEnum):
+    QUANTIZE = auto()
+    DEQUANTIZE = auto()
+    DUAL = auto()
+
+
+@dataclass(frozen=True)
+class Workload:
+    call: Callable[[Any], Any]
+    inputs: Sequence[Any]
+
+    def plan(self, tuning: Tuning | None = None) -> Site:
+        """Plans the call anew, with a tuning or with the one in the cache. It holds until the next plan."""
+        eager.forget_plans()
+        with trying(tuning) as seen:
+            self.call(self.inputs[0])
+        return seen[-1]
+
+    def results(self) -> list[Tensor]:
+        result = self.call(self.inputs[0])
+        parts = result if isinstance(result, tuple) else (result,)
+        return [
+            t
+            for part in parts
+            for t in (dict(part.items()).values() if isinstance(part, Quantized) else [part])
+        ]
+
+
+def activations(shape: tuple[int, int], dtype: torch.dtype) -> list[Tensor]:
+    count = rotations(shape[0] * shape[1] * dtype.itemsize)
+    return [torch.randn(shape, dtype=dtype, device="cuda") for _ in range(count)]
+
+
+def can_encode(fmt: Format) -> bool:
+    recipe = fmt.definition.recipe(BF16)
+    return recipe.x in walk(field.codes for field in recipe.fields)
+
+
+def operands(fmt: Format, x: Tensor, given: Collection[str] = ()) -> dict[str, Any]:
+    """All that `fmt.quantize(x)` needs besides, and the fields named in `given`."""
+    recipe, shape = fmt.definition.recipe(BF16), (x.shape[0], x.shape[1])
+    needed = (node for node in recipe.inputs if node.name not in recipe.defaults)
+    found = {
+        node.name: torch.randn(node.grid.shape(*shape), dtype=x.dtype, device=x.device) for node in needed
+    }
+    found |= {array.name: torch.randn(array.shape, device=x.device) for array in recipe.arrays}
+    for field in (field for field in recipe.fields if field.must_be_given):
+        top = min(field.codes.type.largest, 1 << 16) if field.codes.type.bits <= 16 else 60
+        found[field.name] = 1 + torch.rand(field.codes.grid.shape(*shape), device=x.device) * (top - 1)
+    return found | {name: fmt.quantize(x, **found).values(name) for name in given}
+
+
+def workload(fmt: Format, verb: Verb, xs: Sequence[Tensor], given: Collection[str] = ()) -> Workload:
+    calls: list[dict[str, Any]] = [{"x": x, **operands(fmt, x, given)} for x in xs]
+    if verb is Verb.DEQUANTIZE:
+        return Workload(Quantized.dequantize, [fmt.quantize(**arguments) for arguments in calls])
+    method = fmt.quantize_dual if verb is Verb.DUAL else fmt.quantize
+    return Workload(lambda arguments: method(**arguments), calls)
+
+
+def needed_bytes(site: Site) -> int:
+    """Each tensor counts once. The inputs count twice if a scale spans the rows, which no chip holds."""
+    job, call = site.job, site.call
+    stored = [*job.sources.values(), *(output.tensor for output in job.outputs)]
+    shapes = [(node.grid.shape(call.rows, call.cols), node.type) for node in job.inputs.values()]
+    inputs = sum(rows * cols * type.bits // 8 for (rows, cols), type in shapes if type)
+    reductions = (node for node in job.nodes if isinstance(node, Reduce))
+    twice = any(node.grid.block[ROWS ^ node.grid.frame.flipped] == WHOLE for node in reductions)
+    return sum(map(call.nbytes, stored)) + inputs * (1 + twice)
