@@ -48,6 +48,9 @@ def test_build_and_fuzz_work_on_a_users_file_anywhere(tmp_path, package):
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "nvidia").symlink_to(
+        Path(sysconfig.get_path("purelib"), "nvidia")
+    )  # NVRTC is sought only here
     python, qdsl = environment / "bin/python", environment / "bin/qdsl"
     run(python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", "--no-compile", package(copy))
     shutil.rmtree(copy)

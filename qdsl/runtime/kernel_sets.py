@@ -15,6 +15,7 @@ from qdsl.model.grids import COLS, ROWS
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import F32, Float
 from qdsl.model.recipe import Recipe
+from qdsl.runtime.tunings import tuning_for
 
 NAME_LENGTH = 150  # leaves room in a file's name
 
@@ -32,7 +33,8 @@ def kernel_sets(recipe: Recipe, dtype: Float, cols: int, target: Target) -> Iter
     for job in plain_jobs(recipe, dtype):
         texts = set()
         for suffix, rows in _row_counts(job, cols).items():
-            program = codegen.generate(job, dense_call(job, rows, cols), target)
+            call = dense_call(job, rows, cols)
+            program = codegen.generate(job, call, target, tuning_for(job, call, target))
             if program.source.text not in texts:
                 texts.add(program.source.text)
                 name = f"{identifier(job.name)[:NAME_LENGTH]}_{dtype}_{cols}{suffix}"

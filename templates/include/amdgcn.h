@@ -110,8 +110,15 @@ NARROW(cvt_scalef32_pk_fp4_f32, word, low, high, 1.0f, PART)
 WIDEN(cvt_scalef32_pk_f32_fp4, word, 1.0f, PART)
 
 // The odd runs of 16 or 32 lanes in `a` change places with the even runs in `b`.
-DEVICE void permlane16_swap(u32& a, u32& b) { auto r = __builtin_amdgcn_permlane16_swap(a, b, false, false); a = r[0], b = r[1]; }
-DEVICE void permlane32_swap(u32& a, u32& b) { auto r = __builtin_amdgcn_permlane32_swap(a, b, false, false); a = r[0], b = r[1]; }
+DEVICE void permlane16_swap(u32& a, u32& b) {
+  const auto r = __builtin_amdgcn_permlane16_swap(a, b, false, false);
+  a = r[0], b = r[1];
+}
+
+DEVICE void permlane32_swap(u32& a, u32& b) {
+  const auto r = __builtin_amdgcn_permlane32_swap(a, b, false, false);
+  a = r[0], b = r[1];
+}
 #endif
 
 // A wave adds the product of 16 x 16 weights and 16 x 16 activations to its sums.
