@@ -113,6 +113,8 @@ def _bind_values(binding: Binding, name: str, value: object, task: Task) -> None
     _, found = broadcast(value)
     if value.dtype not in READABLE:
         binding.conversions[name] = Tensor.float
+    elif value.is_neg():
+        binding.conversions[name] = Tensor.resolve_neg
     elif found is None:
         binding.conversions[name] = lambda tensor: broadcast(tensor)[0].contiguous()
     else:

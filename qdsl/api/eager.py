@@ -38,7 +38,8 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
                 address = value.data_ptr()
             except RuntimeError:
                 raise QdslError(f"{spoken(name)} must be a dense tensor, and is {value.layout}") from None
-            key += name, value.shape, value.stride(), value.dtype, value.device, address % VECTOR_BYTES
+            skew = address % VECTOR_BYTES
+            key += name, value.shape, value.stride(), value.dtype, value.device, value.is_neg(), skew
             words.append(address)
         else:
             key += name, kind

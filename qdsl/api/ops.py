@@ -16,7 +16,7 @@ from qdsl.api import eager, memory
 from qdsl.api.backends import find_backend
 from qdsl.api.binding import bind, common_device
 from qdsl.api.eager import Tensors
-from qdsl.api.requests import Request
+from qdsl.api.requests import QUANTIZE, Request
 from qdsl.api.tasks import Operands, require_tensor, task_for
 from qdsl.api.views import Shape
 from qdsl.model.calls import SEED
@@ -46,16 +46,34 @@ def run(
             return eager.run(request, shape, operands, outs)
         except eager.NoMemory:
             pass
-    arguments = (*request, list(shape), *_flatten(operands))
     if not outs:
-        return dict(zip(names, torch.ops.qdsl.run(*arguments), strict=True))
+        return dict(zip(names, torch.ops.qdsl.run(*request, list(shape), *_flatten(operands)), strict=True))
+    return _run_mutating(request, shape, operands, outs, names)
+
+
+def _run_mutating(
+    request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors, names: Sequence[str]
+) -> Tensors:
+    # Inductor fails on a mutating op that touches e8m0: stored tensors go as bytes, and values as float32.
+    convert = Tensor.float if request[0] == QUANTIZE else _as_bytes
+    operands = {name: convert(value) if _is_e8m0(value) else value for name, value in operands.items()}
+    arguments = (*request, list(shape), *_flatten(operands))
     # A mutating op cannot return a list as well, so what the caller did not bring is allocated first.
     fresh = torch.ops.qdsl.empty(*arguments) if len(outs) < len(names) else []
     results = {
         name: require_tensor(name, outs[name]) if name in outs else fresh[i] for i, name in enumerate(names)
     }
-    torch.ops.qdsl.run_into(*arguments, " ".join(names), list(results.values()))
+    written = [_as_bytes(tensor) if _is_e8m0(tensor) else tensor for tensor in results.values()]
+    torch.ops.qdsl.run_into(*arguments, " ".join(names), written)
     return results
+
+
+def _is_e8m0(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float8_e8m0fnu
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8)
 
 
 def _flatten(operands: Operands) -> tuple[str, list[Tensor], list[float], int]:

@@ -104,6 +104,25 @@ def test_compiled_calls_write_the_callers_tensors(device, backend):
     assert stored(old) == stored(TMA.quantize(x))
 
 
+@pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)]
+)
+def test_compiled_calls_write_e8m0_scales(device, backend):
+    x = normal(3, 256).to(device)
+    old = SWIZZLED.quantize(4 * x)
+    compiled(lambda x, old: SWIZZLED.quantize(x, out=old), backend)(x, old)
+    assert stored(old) == stored(SWIZZLED.quantize(x))
+
+
+def test_inductor_lowers_mutating_calls_that_read_or_allocate_e8m0_scales():
+    def step(x, data, y):
+        SWIZZLED.quantize(x, out={"data": data}).dequantize(out=y)
+
+    x, y = normal(3, 256), torch.empty(3, 256)
+    compiled(step, "inductor")(x, torch.empty(3, 128, dtype=torch.uint8), y)
+    assert bits(y) == bits(SWIZZLED.quantize(x).dequantize(torch.float32))
+
+
 def test_seeds_and_groups_stay_run_time_values():
     def step(x, seed, offsets):
         q = NOISY.quantize(x, seed=seed, offsets=offsets)

@@ -49,6 +49,7 @@ VIEWS = {
     "expanded": lambda: normal(1, 40).expand(6, 40),
     "folded": lambda: normal(2, 3, 50)[..., :40],
     "unfoldable": lambda: normal(3, 2, 40).transpose(0, 1),
+    "lazily negated": lambda: normal(6, 40, dtype=torch.float32).to(torch.cfloat).mul(1j).conj().imag,
     "vector": lambda: normal(40),
     "no rows": lambda: normal(0, 3, 40),
     "no columns": lambda: normal(3, 0),
