@@ -3,18 +3,18 @@
 
 #include <portable.h>
 
-#define LANE (thread_index() % WAVE_LANES)
+#define OWN_LANE (thread_index() % WAVE_LANES)
 
 template <int CONTROL> DEVICE u32 mov_dpp(u32 v) {
   static_assert(CONTROL < 0x150 || WAVE_LANES == 32, "only RDNA has this control");
-  return Simulator::exchange(v, Simulator::dpp_source(CONTROL, LANE));
+  return Simulator::exchange(v, Simulator::dpp_source(CONTROL, OWN_LANE));
 }
 
 // Three masks of five bits (and, or, xor) act within each 32 lanes.
 template <int PATTERN> DEVICE u32 ds_swizzle(u32 v) {
   static_assert(PATTERN < 0x8000, "only the mode with masks is modelled");
-  const u32 source = ((LANE & PATTERN) | PATTERN >> 5) ^ PATTERN >> 10;
-  return Simulator::exchange(v, (LANE & 32) | (source & 31));
+  const u32 source = ((OWN_LANE & PATTERN) | PATTERN >> 5) ^ PATTERN >> 10;
+  return Simulator::exchange(v, (OWN_LANE & 32) | (source & 31));
 }
 
 DEVICE u32 ds_bpermute(u32 address, u32 v) { return Simulator::exchange(v, address / 4 % WAVE_LANES); }
@@ -22,8 +22,8 @@ DEVICE u32 ds_bpermute(u32 address, u32 v) { return Simulator::exchange(v, addre
 #if WAVE_LANES == 32
 // Each lane of a row has a nibble, which names a lane of the other row.
 DEVICE u32 permlanex16(u32 v, u32 low, u32 high) {
-  const u32 nibble = (u64(high) << 32 | low) >> LANE % 16 * 4 & 15;
-  return Simulator::exchange(v, (~LANE & 16) | nibble);
+  const u32 nibble = (u64(high) << 32 | low) >> OWN_LANE % 16 * 4 & 15;
+  return Simulator::exchange(v, (~OWN_LANE & 16) | nibble);
 }
 #endif
 
@@ -67,8 +67,8 @@ CONVERSIONS(cvt_scalef32_pk_fp4_f32, cvt_scalef32_pk_f32_fp4, E2M1, 4)
 
 #define SWAP_RUNS(run)                                   \
   DEVICE void permlane##run##_swap(u32& a, u32& b) {     \
-    u32& moved = LANE & run ? a : b;                     \
-    moved = Simulator::exchange(moved, LANE ^ run);      \
+    u32& moved = OWN_LANE & run ? a : b;                 \
+    moved = Simulator::exchange(moved, OWN_LANE ^ run);  \
   }
 
 SWAP_RUNS(16)
