@@ -15,18 +15,7 @@ from qdsl.api.sums import EXACT_BITS, Sum, as_sum, block_size, is_field, unbroad
 from qdsl.codegen.rewrites import fold_constants
 from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
-from qdsl.model.graph import (
-    Apply,
-    Codes,
-    Constant,
-    Decode,
-    Encode,
-    Lookup,
-    Node,
-    Op,
-    Reduce,
-    Reduction,
-)
+from qdsl.model.graph import Apply, Codes, Constant, Decode, Encode, Lookup, Node, Op, Reduce, Reduction
 from qdsl.model.grids import TENSOR, Frame, Split
 from qdsl.model.jobs import Job, Output
 from qdsl.model.numbers import F32, Integer

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import qdsl
+from qdsl.api.views import Geometry, array_view, tensor_view
+from qdsl.model.numbers import F32
 from tests.api.tensors import bits, normal, stored
 
 W = normal(64, 256, dtype=torch.float16)
@@ -106,3 +108,26 @@ def test_a_repack_that_would_change_values_is_refused(source, given, target, rea
 def test_paddings_must_agree_at_this_shape():
     with pytest.raises(qdsl.QdslError, match=r"pads this shape to \[64, 96\], and the second to \[64, 128\]"):
         qdsl.load("mxfp4").quantize(W[:, :96]).repack(qdsl.load("primus_mxfp4"))
+
+
+@pytest.mark.full
+def test_every_repack_in_the_library_keeps_arbitrary_codes_or_is_refused():
+    library, random, kept = list(map(qdsl.load, qdsl.formats())), torch.Generator().manual_seed(0), 0
+    for source in library:
+        recipe = source.definition.recipe(F32)
+        views = {tensor.name: tensor_view(tensor, Geometry((3, 256))) for tensor in recipe.tensors}
+        views |= {array.name: array_view(array) for array in recipe.arrays}
+        noise = {
+            name: torch.randint(256, (view.nbytes,), generator=random).byte() for name, view in views.items()
+        }
+        q = source.wrap((3, 256), dtype=torch.float32, **noise)
+        expected = bits(q.dequantize())
+        for target in library:
+            try:
+                repacked = q.repack(target)
+            except qdsl.QdslError as error:
+                assert str(error).startswith("cannot repack") and source != target
+            else:
+                assert bits(repacked.dequantize()) == expected, (source, target)
+                kept += 1
+    assert kept > 2 * len(library)
