@@ -1,28 +1,104 @@
 """qdsl fuzz: kernels against the emulator."""
 
-from typing import Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
 
-import typer
+from typer import Argument, Exit, Option
+
+from qdsl import lang
+from qdsl.cli import MISMATCH
+from qdsl.errors import QdslError
+
+T = TypeVar("T")
 
 
 def command(
-    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="Formats, or files of them.")],
-    backend: str | None = None,
-    examples: int = 140,
-    seed: int = 0,
+    specs: Annotated[list[str] | None, Argument(metavar="SPEC...", help="Formats, or files of them.")] = None,
+    backend: Annotated[
+        str | None,
+        Option(help="gpu or sim:TARGET, and +portable or +general. Default: the GPU, or else sim:sm_90."),
+    ] = None,
+    examples: Annotated[
+        int | None, Option(min=1, help="Inputs for each format. Default: 140, and 15 for a random spec.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="Another seed draws other inputs and specs.")] = 0,
+    exhaustive: Annotated[
+        bool, Option("--exhaustive", help="Try every 16-bit value under every scale that matters.")
+    ] = False,
+    random: Annotated[int, Option(min=0, metavar="N", help="Also test N random specs.")] = 0,
+    replay: Annotated[Path | None, Option(metavar="FILE", help="Run a case that was saved.")] = None,
+    against: Annotated[
+        str | None, Option(metavar="FILE.py:FUNCTION", help="Test this function, and not qdsl's kernels.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(help="Where the function gets its tensors. Default: the GPU, or else cpu.")
+    ] = None,
+    ignore_padding: Annotated[
+        bool, Option("--ignore-padding", help="Let the function leave anything in padding.")
+    ] = False,
+    dtype: Annotated[list[str] | None, Option(help="Only bf16, f16 or f32. May be repeated.")] = None,
+    multiple: Annotated[
+        str | None, Option(metavar="R,C", help="Only shapes that are multiples of this, and not empty.")
+    ] = None,
+    finite: Annotated[bool, Option("--finite", help="No NaN or Inf.")] = False,
+    magnitudes: Annotated[str | None, Option(metavar="LOW,HIGH", help="Only values of these sizes.")] = None,
 ) -> None:
     """Compare kernels with the emulator, byte for byte, on awkward inputs."""
-    import time
+    if not (specs or random or replay):
+        raise QdslError("name a spec to fuzz, or give --random or --replay")
+    if against and (backend or random):
+        raise QdslError(
+            "--against tests a function on one format, so it takes neither --backend nor --random"
+        )
+    if not against and (device or ignore_padding):
+        raise QdslError("--device and --ignore-padding go with --against")
+    definitions = [definition for spec in specs or () for definition in lang.load_all(spec)]
 
-    from qdsl import lang
-    from qdsl.verify import fuzzing, limits, reports, subjects
+    from hypothesis.configuration import set_hypothesis_home_dir
 
-    subject, failed = subjects.Kernels(backend or subjects.default_backend()), False
-    for definition in [definition for spec in specs for definition in lang.load_all(spec)]:
-        start = time.monotonic()
-        cases = fuzzing.cases(definition, examples, seed, limits.Limits())
-        mismatch = fuzzing.first_mismatch(cases, subject, limits.Limits())
-        failed |= bool(mismatch)
-        clean = f"{definition.name}: no mismatch on {subject.name} ({time.monotonic() - start:.1f} s)"
-        print(reports.report(mismatch) if mismatch else clean, flush=True)
-    raise typer.Exit(int(failed))
+    from qdsl.runtime.cache import cache_dir
+
+    set_hypothesis_home_dir(cache_dir() / "hypothesis")  # and not in the user's working directory
+
+    from qdsl.verify import peers, subjects
+    from qdsl.verify.limits import DTYPE_NAMES, Limits
+    from qdsl.verify.sessions import Session
+
+    shape, sizes = _pair("--multiple", multiple, int), _pair("--magnitudes", magnitudes, float)
+    limits = Limits(tuple(dtype or DTYPE_NAMES), shape, finite, sizes)
+    subject: subjects.Subject
+    if against:
+        subject = peers.Peer(against, peers.load_function(against), peers.find_device(device), ignore_padding)
+        options = [
+            "--against",
+            against,
+            "--device",
+            str(subject.device),
+            *["--ignore-padding"] * ignore_padding,
+        ]
+    else:
+        subject = subjects.Kernels(backend or subjects.default_backend())
+        options = ["--backend", subject.name]
+    session = Session(subject, options, limits, seed)
+    if replay:
+        session.replay(replay)
+    for definition in definitions:
+        if exhaustive:
+            session.exhaust(definition)
+        else:
+            session.fuzz(definition, examples)
+    for number in range(random):
+        session.fuzz_random_spec(number, examples)
+    if session.mismatches:
+        raise Exit(MISMATCH)
+
+
+def _pair(option: str, text: str | None, number: Callable[[str], T]) -> tuple[T, T] | None:
+    if text is None:
+        return None
+    try:
+        first, second = map(number, text.split(","))
+    except ValueError:
+        raise QdslError(f"{option} takes two numbers and a comma between them, and not '{text}'") from None
+    return first, second

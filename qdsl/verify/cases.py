@@ -57,6 +57,11 @@ class Setup:
     def type(self) -> Float:
         return next(type for type in DTYPES if type.name == self.dtype)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether any quantizer can be asked for it: to quantize one contiguous matrix."""
+        return self == Setup(self.rows, self.cols, dtype=self.dtype)
+
 
 class Matrix(NamedTuple):
     rows: int

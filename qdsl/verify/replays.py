@@ -55,3 +55,20 @@ def _case(arrays: dict[str, Any]) -> Case:
     setup = Setup(**about["setup"] | {name: kind(about["setup"][name]) for name, kind in kinds.items()})
     matrices = tuple(Matrix(rows, under(f"{index}/")) for index, rows in enumerate(about["rows"]))
     return Case(lang.restore(about["spec"]), setup, matrices, under("shared/"), about["seed"])
+
+
+def keep(case: Case, path: Path) -> bool:
+    """A cache that cannot be written costs the replay, and not the report."""
+    try:
+        save(case, path)
+    except OSError:
+        return False
+    return True
+
+
+def kept(path: Path) -> list[Case]:
+    """Nothing if the file is missing or damaged."""
+    try:
+        return [load(path)]
+    except (OSError, QdslError):
+        return []

@@ -1,6 +1,5 @@
 """Hypothesis strategies. They draw a few small choices, from which NumPy makes the arrays."""
 
-from dataclasses import replace
 from typing import TypeVar
 
 import hypothesis
@@ -13,33 +12,35 @@ from qdsl.verify.values import Texture
 
 T = TypeVar("T")
 
-# Hypothesis follows an example with a few variations on it, which a small sample has no room for.
-_THINNING = 4
-
 
 def weighted(*choices: tuple[T, int]) -> st.SearchStrategy[T]:
     """Shrinks toward the first."""
     return st.sampled_from([value for value, weight in choices for _ in range(weight)])
 
 
-def sample(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:
-    drawn: list[T] = []
+def drawn(strategy: st.SearchStrategy[T], seed: int) -> T:
+    """One random example.
+
+    A run of Hypothesis begins with the simplest example and later varies its earlier ones, which a budget
+    of a few builds has no room for. So each draw is the second example of a run of its own.
+    """
+    examples: list[T] = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
         hypothesis.settings.get_profile("default"),
-        max_examples=(count + 1) * _THINNING,
+        max_examples=2,
         phases=[hypothesis.Phase.generate],
         database=None,
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(strategy)
-    def draw(value: T) -> None:
-        drawn.append(value)
+    def keep(example: T) -> None:
+        examples.append(example)
 
-    draw()
-    return drawn[::-_THINNING][:count]
+    keep()
+    return examples[-1]
 
 
 def _shapes(rows: list[int], cols: list[int]) -> st.SearchStrategy[tuple[int, int]]:
@@ -88,7 +89,3 @@ textures = st.builds(
     outlier=st.booleans(),
     aims=st.sampled_from([0, 1, 2, 4]),
 )
-
-
-def sized(setup: Setup, shape: tuple[int, int]) -> Setup:
-    return replace(setup, rows=shape[0], cols=shape[1])

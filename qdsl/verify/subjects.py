@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from qdsl import codegen, runtime
-from qdsl.api.backends import find_backend, float_bits, tuning_for
+from qdsl.api.backends import find_backend, float_bits
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tuning import Tuning
@@ -17,6 +17,7 @@ from qdsl.errors import QdslError
 from qdsl.model.calls import SCRATCH, SEED, Call
 from qdsl.runtime.builds import MissingCompiler
 from qdsl.runtime.simulation import SCRATCH_POISON
+from qdsl.runtime.tunings import tuning_for
 from qdsl.verify.buffers import POISON, Buffers
 from qdsl.verify.cases import Case
 
@@ -25,6 +26,10 @@ _GUARD_BYTES = 256
 
 class Fault(Exception):
     """The subject gave no result: it crashed, wrote out of bounds or could not be built."""
+
+
+class Crash(Fault):
+    """After this the process cannot use its GPU again."""
 
 
 class Subject(Protocol):
@@ -96,6 +101,10 @@ def _run_on_gpu(program: Program, call: Call, buffers: Buffers) -> None:
     }
     words |= {name: tensor.data_ptr() + starts[name] for name, tensor in guarded.items()}
     _gpu().prepare(program, call, list(words))(*words.values())
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise Crash(str(error).splitlines()[0]) from error
     for name, tensor in guarded.items():
         before, arrays[name][:], after = np.split(tensor.cpu().numpy(), [starts[name], -_GUARD_BYTES])
         if (before != POISON).any() or (after != POISON).any():

@@ -1,0 +1,85 @@
+"""Every 16-bit value, under every scale that matters.
+
+A scale follows from the largest value of a block. So each matrix has one such anchor in all its blocks, and
+beside it every value that is no larger.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from qdsl import emulator
+from qdsl.emulator.arrays import Values
+from qdsl.lang import Definition
+from qdsl.model.calls import Stacking
+from qdsl.model.graph import Reduce
+from qdsl.model.grids import COLUMN, WHOLE, ceil_div
+from qdsl.model.numbers import Float
+from qdsl.verify.cases import Case, Matrix, Setup, fitted
+from qdsl.verify.examples import example
+from qdsl.verify.limits import Limits
+from qdsl.verify.values import Texture
+
+_COLS = 1024
+_LONGEST_RUN = 16  # from one anchor to the next
+_MATRICES = 32  # in a call
+_BINADES_BELOW = 20  # that a block's scale may lie under the tensor's
+
+
+class Sweep:
+    """The cases for one dtype."""
+
+    def __init__(self, definition: Definition, dtype: str, limits: Limits, stacked: bool) -> None:
+        self.definition, self.limits, self.stacked = definition, limits, stacked
+        self.setup = Setup(0, _COLS, dtype=dtype, stacking=Stacking.BATCH if stacked else Stacking.SINGLE)
+        self.type = self.setup.type
+        job = Case(definition, self.setup, (), {}).job
+        blocks = {node.grid.block for node in job.nodes if isinstance(node, Reduce)}
+        self.run = max(2, min([_LONGEST_RUN, *(block.cols for block in blocks if block.cols > 1)]))
+        pairs = [(anchor, anchor) for anchor in anchors(self.type)]
+        if len(blocks) > 1 and any(block.rows == WHOLE for block in blocks - {COLUMN}):
+            pairs += _under_a_ceiling(self.type)
+        step = _MATRICES if stacked else 1
+        self.calls = [pairs[start : start + step] for start in range(0, len(pairs), step)]
+
+    def __len__(self) -> int:
+        return len(self.calls)
+
+    def __iter__(self) -> Iterator[Case]:
+        """The other inputs are those of an ordinary example. Both sizes of kernel take their turn."""
+        every = emulator.decode(self.type, np.arange(1 << 16))
+        rows = 2 + ceil_div(every.size * self.run, (self.run - 1) * _COLS)
+        setup = fitted(self.definition, self.limits.shaped(replace(self.setup, rows=rows)))
+        for number, pairs in enumerate(self.calls):
+            case = example(self.definition, setup, Texture(seed=number), self.limits)
+            others = case.matrices[0].grids
+            xs = (self.limits.confined(self._x(every, *pair, setup), self.type) for pair in pairs)
+            matrices = tuple(Matrix(setup.rows, others | {"x": x}) for x in xs)
+            yield replace(case.with_setup(as_if_large=self.stacked and number % 2 == 1), matrices=matrices)
+
+    def _x(self, every: Values, anchor: float, ceiling: float, setup: Setup) -> Values:
+        x = np.full((setup.rows, setup.cols), anchor, np.float32)
+        free = np.zeros(x.shape, bool)
+        free[1:-1, np.arange(setup.cols) % self.run > 0] = True
+        x[free] = np.resize(
+            every[~(np.abs(every) > anchor) & (~np.isnan(every) | np.isnan(anchor))], free.sum()
+        )
+        x[-1, -1] = ceiling
+        return x
+
+
+def anchors(type: Float) -> Values:
+    """Every significand in one binade; in each other, its ends and the values round 1.5 and 1.75."""
+    ones = 1 << type.man
+    steps = [0, 1, ones // 2, ones // 2 + 1, ones * 3 // 4, ones * 3 // 4 + 1, ones - 1]
+    marks = (np.arange(1 << type.exp)[:, None] * ones + steps).reshape(-1)
+    subnormals = 1 << np.arange(type.man)
+    codes = np.unique(np.concatenate([marks, subnormals, type.bias * ones + np.arange(ones)]))
+    return emulator.decode(type, codes[codes <= type.largest_code + 2])
+
+
+def _under_a_ceiling(type: Float) -> list[tuple[float, float]]:
+    """Where a tensor has a scale too, a block's scale follows from the ratio of the two."""
+    below = [(1 + step / 16) * 2.0**-binade for binade in range(_BINADES_BELOW) for step in range(16)]
+    return [(2048 * anchor, 4032) for anchor in below]

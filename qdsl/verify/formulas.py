@@ -1,0 +1,107 @@
+"""Random expressions, as text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from hypothesis import strategies as st
+
+from qdsl.model.graph import Reduction
+from qdsl.model.grids import ELEMENT, Block
+
+T = TypeVar("T")
+
+_NUMBERS = "1 2 0.5 3 6 448 -1 0 0.1 -0.75 7.5 127 16 1e-12 1e-38 1e-42 3e38 65504 -0.0 0.25"
+_UNARY = "-({}) abs({}) sqrt(abs({})) sqrt({}) rint({}) floor({}) ceil({}) trunc({}) pow2_floor({}) pow2_ceil({}) exp({})"
+_BINARY = (*(f"({{}} {op} {{}})" for op in "+-*/*/"), "min({}, {})", "max({}, {})")
+_COMPARISONS = "<", "<=", ">", ">=", "==", "!="
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Each shrinks toward its first option."""
+
+    draw: st.DrawFn
+
+    def of(self, *options: T) -> T:
+        return self.draw(st.sampled_from(options))
+
+    def one_in(self, count: int) -> bool:
+        return self.of(*range(count)) == count - 1
+
+    def shuffled(self, items: Sequence[T]) -> list[T]:
+        return list(self.draw(st.permutations(items)))
+
+
+@dataclass
+class Formulas:
+    """Every method gives an expression that does not vary inside its `block`."""
+
+    choices: Choices
+    cast: Callable[[str], str]
+    blocks: list[Block]
+    names: dict[str, Block]
+    arrays: dict[str, int] = field(default_factory=dict)  # with their dimensions
+    _reduces: bool = False
+
+    def numbers(self, count: int) -> list[str]:
+        return [self.choices.of(*_NUMBERS.split()) for _ in range(count)]
+
+    def any(self, block: Block, depth: int = 2) -> str:
+        """For a statement per `block`."""
+        self._reduces = block != ELEMENT
+        return self._expression(block, depth)
+
+    def around(self, core: str, block: Block) -> str:
+        """For a statement per `block`: often `core` itself, or else with more done to it."""
+        self._reduces = block != ELEMENT
+        for _ in range(self.choices.of(0, 0, 1, 1, 2)):
+            core = self._operation(f"({core})", block, 1)
+        return core
+
+    def _expression(self, block: Block, depth: int) -> str:
+        if depth <= 0 or self.choices.one_in(4):
+            return self._leaf(block, depth)
+        return self._operation(self._expression(block, depth - 1), block, depth - 1)
+
+    def _leaf(self, block: Block, depth: int) -> str:
+        names = [name for name, own in self.names.items() if own.coarsest(block) == own]
+        kind = self.choices.of("name", "name", "name", "reduce", "reduce", "number", "number", "rare")
+        if kind == "name" and names:
+            return self.choices.of(*reversed(names))
+        if kind in ("name", "reduce") and self._reduces and block != ELEMENT:
+            return f"{self.choices.of(*Reduction)}({self._expression(ELEMENT, depth)})"
+        if kind == "rare":
+            places = [f"pos({n})" for n in (2, 4, 5, 32)] if block == ELEMENT else []
+            return self.choices.of("cols", "rows", "inf", *places)
+        return self.choices.of(*names) if kind == "reduce" and names else self.numbers(1)[0]
+
+    def _operation(self, first: str, block: Block, depth: int) -> str:
+        def other() -> str:
+            return self._expression(block, depth)
+
+        match self.choices.of(*["binary"] * 5, "unary", "unary", "cast", "cast", "where", "move", "move"):
+            case "binary":
+                return self.choices.of(*_BINARY).format(*self.choices.shuffled([first, other()]))
+            case "unary":
+                return self.choices.of(*_UNARY.split()).format(first)
+            case "cast":
+                return self.cast(first)
+            case "where":
+                tests = [f"{a} {self.choices.of(*_COMPARISONS)} {other()}" for a in (first, other())]
+                test = self.choices.of(tests[0], " and ".join(tests), " or ".join(tests))
+                return f"where({test}, {first}, {other()})"
+        return self._moved(first, block, other())
+
+    def _moved(self, first: str, block: Block, other: str) -> str:
+        """The constructs that read a value from another place."""
+        options = [f"clamp({first}, {other}, {self.numbers(1)[0]})"]
+        around = self.choices.of(*(b for b in self.blocks if b.coarsest(block) == b), block)
+        source = self.choices.of(first, first, *self.names)
+        options.append(f"pick({source}, {self.choices.of(other, first, '1')}, {around})")
+        if block == ELEMENT:
+            options.append(f"pick({first}, {self.choices.of('3 - pos(4)', 'pos(8) + 1')}, {around})")
+            options.append(f"hadamard({first}, {self.choices.of(2, 4, 16, 32, 128)})")
+        for name, axes in self.arrays.items():
+            options += [f"{name}[{', '.join([first, other, '1'][:axes])}]"] * 4
+        return self.choices.of(*options)

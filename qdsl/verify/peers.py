@@ -1,0 +1,92 @@
+"""Someone else's quantizer as a subject."""
+
+import runpy
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from qdsl.api.formats import Format
+from qdsl.api.memory import torch_dtype
+from qdsl.api.views import array_view, dtype_of
+from qdsl.emulator.arrays import Values
+from qdsl.errors import QdslError
+from qdsl.model.calls import Call
+from qdsl.model.numbers import Number
+from qdsl.verify.buffers import Buffers, codes_of
+from qdsl.verify.cases import Case
+from qdsl.verify.subjects import Fault
+
+Quantizer = Callable[..., Mapping[str, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Peer:
+    """The function takes `x`, and by name what else the format needs. It returns the stored tensors."""
+
+    name: str
+    function: Quantizer
+    device: torch.device
+    ignores_padding: bool = False
+
+    def run(self, case: Case, call: Call, buffers: Buffers) -> None:
+        (matrix,), recipe = case.matrices, case.recipe
+        given = {
+            name.removesuffix(".given"): tensor_of(node.type, matrix.grids[name]).to(self.device)
+            for name, node in case.job.inputs.items()
+            if node.type and name != "x"
+        }
+        given |= {name: _array(case, name, buffers).to(self.device) for name in case.job.arrays}
+        numbers = {name: buffers[name] for name in buffers if not isinstance(buffers[name], np.ndarray)}
+        x = tensor_of(case.setup.type, matrix.grids["x"]).to(self.device)
+        try:
+            stored = self.function(x, **given, **numbers)
+        except Exception as error:  # on some input, that is a finding
+            raise Fault(f"it raised {type(error).__name__}: {error}") from error
+        if not isinstance(stored, Mapping):
+            raise QdslError(f"{self.name} must return a dict of tensors, and not a {type(stored).__name__}")
+        arrays = {name: given[name] for name in case.job.arrays}
+        shape = recipe.frame.shape(call.rows, call.cols)
+        wrapped = _format(case.definition).wrap(shape, dtype=x.dtype, **{**arrays, **stored})  # type: ignore[arg-type]
+        for tensor in recipe.tensors:
+            buffers[tensor.name][:] = np.frombuffer(wrapped.tobytes(tensor.name), np.uint8)
+
+
+_format = lru_cache(maxsize=16)(Format)
+
+
+def tensor_of(type: Number, values: Values) -> torch.Tensor:
+    """With every bit as it is, which torch's own conversions do not promise of a NaN."""
+    words = codes_of(type, values).astype(f"i{type.bits // 8}")
+    return torch.from_numpy(words).view(getattr(torch, dtype_of(type).name))
+
+
+def _array(case: Case, name: str, buffers: Buffers) -> torch.Tensor:
+    view = array_view(case.job.arrays[name])
+    return torch.from_numpy(buffers[name].copy()).view(torch_dtype(view)).reshape(view.shape)
+
+
+def load_function(reference: str) -> Quantizer:
+    """From FILE.py:FUNCTION. The file may import its neighbours, as a script can."""
+    file, _, name = reference.rpartition(":")
+    if not file or not name.isidentifier():
+        raise QdslError(f"--against takes FILE.py:FUNCTION, and '{reference}' is not that")
+    sys.path.insert(0, str(Path(file).absolute().parent))
+    try:
+        function: Quantizer | None = runpy.run_path(file).get(name)
+    except Exception as error:
+        raise QdslError(f"{file} cannot be run: {type(error).__name__}: {error}") from error
+    if not callable(function):
+        raise QdslError(f"{file} has no function '{name}'")
+    return function
+
+
+def find_device(name: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise QdslError(f"torch cannot use the device '{name}': {error}") from error
