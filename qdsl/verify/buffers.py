@@ -69,7 +69,8 @@ def codes_of(type: Number, values: Values) -> Values:
     codes = emulator.encode(type, values)
     if isinstance(type, Integer):
         return codes
-    return codes | (np.signbit(values).astype(codes.dtype) << type.bits - 1)
+    signed: Values = codes | np.signbit(values).astype(codes.dtype) << type.bits - 1
+    return signed
 
 
 def _stacked(case: Case, node: Input) -> Values:
@@ -99,7 +100,8 @@ def _strided(case: Case, node: Input, codes: Values) -> tuple[Values, Strides]:
         Memory.STEPPED: (2 * cols, 2),
     }.get(case.setup.memory, (0 if repeated else cols, 1))
     apart = case.setup.stacking is not Stacking.SINGLE and not _joins_rows(case, node)
-    strides = Strides(max(rows * row, cols * col) if apart else 0, row, col)
+    # As in a call from torch, an axis of one value has stride 0.
+    strides = Strides(max(rows * row, cols * col) * apart, row * (rows != 1), col * (cols != 1))
     last = sum((size - 1) * stride for size, stride in zip(codes.shape, strides, strict=True))
     data = np.full((last + 1) * codes.itemsize if codes.size else 0, _UNUSED, np.uint8)
     if codes.size:

@@ -108,8 +108,7 @@ def _job(recipe: Recipe, verb: Verb, kinds: tuple[str, ...]) -> Job:
     assert recipe.x.type
     if verb is Verb.DEQUANTIZE:
         return jobs.dequantize(recipe, recipe.x.type)
-    needed = {node.name: node.name not in recipe.defaults for node in recipe.inputs}
-    needed |= {field.name: field.must_be_given for field in recipe.fields}
+    needed = givable(recipe)
     given = {
         name: recipe.x.type if kind == ABSENT else TYPES.get(kind)
         for name, kind in zip(needed, cycle(kinds))
@@ -117,6 +116,12 @@ def _job(recipe: Recipe, verb: Verb, kinds: tuple[str, ...]) -> Job:
     }
     job = jobs.quantize(recipe, given)
     return jobs.dual(job, job) if verb is Verb.DUAL else job
+
+
+def givable(recipe: Recipe) -> dict[str, bool]:
+    """The inputs and fields in the order of `Setup.given`, and whether each must be given."""
+    inputs = {node.name: node.name not in recipe.defaults for node in recipe.inputs}
+    return inputs | {field.name: field.must_be_given for field in recipe.fields}
 
 
 def row_axis(frame: Frame) -> int:

@@ -52,7 +52,7 @@ class _Maker:
 
     def number(self, case: Case, node: Input) -> Values:
         default = case.recipe.defaults.get(node.name.removesuffix(".T"))
-        if default is not None and self.random.random() < 0.5:
+        if default is not None and (case.setup.is_plain or self.random.random() < 0.5):
             return np.array(default, np.float32)
         return self._operand(F32, (1, 1)).reshape(())
 

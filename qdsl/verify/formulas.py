@@ -12,7 +12,7 @@ from qdsl.model.grids import ELEMENT, Block
 T = TypeVar("T")
 
 _NUMBERS = "1 2 0.5 3 6 448 -1 0 0.1 -0.75 7.5 127 16 1e-12 1e-38 1e-42 3e38 65504 -0.0 0.25"
-_UNARY = "-({}) abs({}) sqrt(abs({})) sqrt({}) rint({}) floor({}) ceil({}) trunc({}) pow2_floor({}) pow2_ceil({}) exp({})"
+_UNARY = "-", "abs", "sqrt", "rint", "floor", "ceil", "trunc", "pow2_floor", "pow2_ceil", "exp"
 _BINARY = (*(f"({{}} {op} {{}})" for op in "+-*/*/"), "min({}, {})", "max({}, {})")
 _COMPARISONS = "<", "<=", ">", ">=", "==", "!="
 
@@ -27,7 +27,7 @@ class Choices:
         return self.draw(st.sampled_from(options))
 
     def one_in(self, count: int) -> bool:
-        return self.of(*range(count)) == count - 1
+        return self.of(*[False] * (count - 1), True)
 
     def shuffled(self, items: Sequence[T]) -> list[T]:
         return list(self.draw(st.permutations(items)))
@@ -84,7 +84,7 @@ class Formulas:
             case "binary":
                 return self.choices.of(*_BINARY).format(*self.choices.shuffled([first, other()]))
             case "unary":
-                return self.choices.of(*_UNARY.split()).format(first)
+                return f"{self.choices.of(*_UNARY)}({first})"
             case "cast":
                 return self.cast(first)
             case "where":

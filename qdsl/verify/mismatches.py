@@ -52,7 +52,7 @@ def compare(case: Case, subject: Subject) -> Mismatch | None:
     except Fault as fault:
         return Mismatch(case, subject.name, fault)
     difference = next(_differences(case, expected, found, subject.ignores_padding), None)
-    return difference and Mismatch(case, subject.name, difference)
+    return Mismatch(case, subject.name, difference) if difference else None
 
 
 def _copy(value: object) -> object:

@@ -15,7 +15,7 @@ from qdsl.api.memory import torch_dtype
 from qdsl.api.views import array_view, dtype_of
 from qdsl.emulator.arrays import Values
 from qdsl.errors import QdslError
-from qdsl.model.calls import Call
+from qdsl.model.calls import SEED, Call
 from qdsl.model.numbers import Number
 from qdsl.verify.buffers import Buffers, codes_of
 from qdsl.verify.cases import Case
@@ -41,10 +41,10 @@ class Peer:
             if node.type and name != "x"
         }
         given |= {name: _array(case, name, buffers).to(self.device) for name in case.job.arrays}
-        numbers = {name: buffers[name] for name in buffers if not isinstance(buffers[name], np.ndarray)}
+        seed = {SEED: case.seed} if case.job.needs_seed else {}
         x = tensor_of(case.setup.type, matrix.grids["x"]).to(self.device)
         try:
-            stored = self.function(x, **given, **numbers)
+            stored = self.function(x, **given, **seed)
         except Exception as error:  # on some input, that is a finding
             raise Fault(f"it raised {type(error).__name__}: {error}") from error
         if not isinstance(stored, Mapping):

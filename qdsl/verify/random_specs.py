@@ -8,7 +8,6 @@ from qdsl.model.grids import COLUMN, ELEMENT, ROW, TENSOR, WHOLE, Block
 from qdsl.verify.declarations import Declarations
 from qdsl.verify.formulas import Choices, Formulas
 
-
 # The sides of one format's blocks must nest.
 _ROW_SIDES = (1,), (1,), (1, 2, 4), (1, 4, 32), (1, 16, 128), (1, 3, 6)
 _COL_SIDES = (16, 32), (4, 32, 128), (2, 8, 64), (8, 16, 256), (32, 512), (3, 6, 24), (5, 40), (8, 48, 96)

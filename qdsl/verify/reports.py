@@ -20,7 +20,7 @@ _MOST_SHOWN = 12
 def report(mismatch: Mismatch) -> str:
     case, subject, difference = mismatch.case, mismatch.subject, mismatch.difference
     if isinstance(difference, WrongCode):
-        lines = list(_wrong_code(case, subject, difference))
+        lines = list(_wrong_code(case, difference))
     elif isinstance(difference, WrongPadding):
         unwritten = ", which is what it held before" if difference.found == POISON else ""
         lines = [
@@ -76,10 +76,10 @@ def _inputs(case: Case) -> Iterator[str]:
     for index, matrix in enumerate(case.matrices):
         where = f" of matrix {index}" if len(case.matrices) > 1 else ""
         yield from (f"{name}{where}: {listed(matrix.grids[name])}" for name in case.grids)
-    yield from (f"{name}: {_digits(value[()])}" for name, value in case.shared.items() if not value.ndim)
+    yield from (f"{name}: {_digits(value.flat[0])}" for name, value in case.shared.items() if not value.ndim)
 
 
-def _wrong_code(case: Case, subject: str, wrong: WrongCode) -> Iterator[str]:
+def _wrong_code(case: Case, wrong: WrongCode) -> Iterator[str]:
     plane, (row, col) = wrong.plane, wrong.cell
     where = f" of matrix {wrong.matrix}" if len(case.matrices) > 1 else ""
     bits = f" (bits {plane.low} to {plane.low + plane.bits - 1})" if plane.bits < plane.type.bits else ""
@@ -90,7 +90,7 @@ def _wrong_code(case: Case, subject: str, wrong: WrongCode) -> Iterator[str]:
     others = int(whole) & ~wrong.expected  # the bits in the field's other planes
     rows = [
         (who, f"code {code | others:#x} = {number(float(emulator.decode(plane.type, code | others)))}")
-        for who, code in (("emulator", wrong.expected), (subject, wrong.found))
+        for who, code in (("expected", wrong.expected), ("found", wrong.found))
     ]
     rows += [(name, number(value)) for name, value in zip(steps.values(), values, strict=True)]
     width = max(len(name) for name, _ in rows)

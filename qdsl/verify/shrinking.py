@@ -59,7 +59,7 @@ class _Shrinker:
             powers = [1 << n for n in reversed(range(max(size - 1, 0).bit_length()))]
             windows = [(0, n) for n in powers[:1]] + [(n, size - n) for n in powers[:3]]
             for start, length in dict.fromkeys(windows + [(0, size - n) for n in powers]):
-                setup = replace(case.setup, **{("rows", "cols")[axis]: length})
+                setup = case.with_setup(**{("rows", "cols")[axis]: length}).setup
                 setup = fitted(case.definition, self.limits.shaped(setup))
                 if (setup.rows, setup.cols)[axis] < size:
                     yield _cropped(case, (start, 0) if axis == ROWS else (0, start), setup.rows, setup.cols)

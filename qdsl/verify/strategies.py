@@ -6,7 +6,6 @@ import hypothesis
 from hypothesis import strategies as st
 
 from qdsl.model.calls import Stacking
-from qdsl.model.grids import Block
 from qdsl.verify.cases import ABSENT, NUMBER, Memory, Setup
 from qdsl.verify.values import Texture
 
@@ -79,7 +78,7 @@ setups = st.builds(
 textures = st.builds(
     Texture,
     seed=st.binary(min_size=4, max_size=4).map(int.from_bytes),
-    patch=st.sampled_from([Block(1, 32), Block(1, 16), Block(1, 128), Block(32, 32), Block(1, 1 << 16)]),
+    patch=st.sampled_from([(1, 32), (1, 16), (1, 128), (32, 32), (1, 1 << 16)]),
     binades=weighted((None, 6), ((0.3, 0.7), 2), ((0, 1), 2), ((0, 0.12), 2), ((0.9, 1), 1), ((0.1, 0.3), 1)),
     spread=st.sampled_from([0, 0, 4, 12, 40]),
     digits=st.sampled_from([24, 24, 24, 6, 4, 2]),

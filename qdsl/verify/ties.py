@@ -48,14 +48,15 @@ def _roundings(job: Job) -> list[tuple[Node, Number]]:
 
 
 def _aim(node: Node, to: Number, values: Mapping[str, Any], type: Float, random: Generator) -> Values:
-    x = values["x"]
+    x: Values = values["x"]
+    rows, cols = x.shape
     movable = _leaves_scales_alone(x, node.grid) if node.grid.block == ELEMENT else True
 
     def scaled(factors: Values) -> Values:
-        return np.where(movable, x * _on_elements(factors, node.grid, x.shape), x)
+        return np.where(movable, x * _on_elements(factors, node.grid, (rows, cols)), x)
 
     def result(factors: Values) -> Values:
-        (grid,) = emulator.evaluate([node], *x.shape, {**values, "x": scaled(factors).astype(np.float32)})
+        (grid,) = emulator.evaluate([node], rows, cols, {**values, "x": scaled(factors).astype(np.float32)})
         return grid.astype(np.float64)
 
     factors = np.ones(node.grid.shape(*x.shape))

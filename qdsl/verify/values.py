@@ -18,7 +18,7 @@ class Texture:
     """The defaults give plain normal values."""
 
     seed: int = 0
-    patch: Block = Block(1, 32)  # neighbours that share a magnitude
+    patch: tuple[int, int] = (1, 32)  # neighbours that share a magnitude
     binades: tuple[float, float] | None = None  # of the patches, from 0 (the least value) to 1 (the largest)
     spread: int = 0  # binades inside a patch
     digits: int = 24  # with few of them, quotients land on ties
@@ -32,11 +32,12 @@ class Texture:
 @np.errstate(all="ignore")
 def textured(texture: Texture, shape: tuple[int, int], type: Float, random: Generator) -> Values:
     """Finite values of the type, as float32."""
-    patches = ceil_div(shape[0], texture.patch.rows), ceil_div(shape[1], texture.patch.cols)
+    patch = Block(*texture.patch)
+    patches = ceil_div(shape[0], patch.rows), ceil_div(shape[1], patch.cols)
     least, most = log2(type.smallest), log2(type.largest)
     low, high = (least + (most - least) * t for t in texture.binades) if texture.binades else (-3, 3)
     sizes = np.exp2(np.rint(random.uniform(low, high, patches))) * (random.random(patches) >= texture.zeros)
-    values = np.abs(random.standard_normal(shape)) * spread(sizes, texture.patch, shape)
+    values = np.abs(random.standard_normal(shape)) * spread(sizes, patch, shape)
     values = np.ldexp(values, -random.integers(0, texture.spread, shape, endpoint=True))
     values *= random.random(shape) >= texture.zeros
     if texture.outlier and values.size:
@@ -66,4 +67,4 @@ def rounded(type: Float, values: Values) -> Values:
 
 
 def _on_an_edge(shape: tuple[int, int], random: Generator) -> tuple[int, ...]:
-    return tuple(random.choice([0, size - 1, size - 1, random.integers(size)]) for size in shape)
+    return tuple(random.choice([0, size - 1, size - 1, int(random.integers(size))]) for size in shape)

@@ -1,0 +1,53 @@
+"""qdsl check: what is wrong with a spec, or may surprise its author. It needs no GPU and no torch."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from qdsl import lang
+from qdsl.cli import BAD_INPUT
+from qdsl.errors import QdslError
+from qdsl.model.grids import round_up
+from qdsl.model.numbers import BF16, DTYPES
+
+TYPICAL_SIDE, TYPICAL_TARGET = 4096, "sm_90"
+
+
+def command(
+    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="Formats, or files of them.")],
+) -> None:
+    """Report errors, finite input that decodes to NaN or Inf, and kernels that will be slow."""
+    failed = False
+    for spec in specs:
+        try:
+            for definition in lang.load_all(spec):
+                for dtype in DTYPES:
+                    definition.recipe(dtype)
+                for remark in [*_warnings(definition), *_notes(definition)] or ["ok"]:
+                    print(f"{definition.name}: {remark}", flush=True)
+        except QdslError as error:
+            print(error, file=sys.stderr)
+            failed = True
+    if failed:
+        raise typer.Exit(BAD_INPUT)
+
+
+def _warnings(definition: lang.Definition) -> Iterator[str]:
+    from qdsl.verify.overflows import witnesses
+
+    return (f"warning: {witness}" for witness in witnesses(definition))
+
+
+def _notes(definition: lang.Definition) -> Iterator[str]:
+    from qdsl.codegen import generate
+    from qdsl.codegen.targets import TARGETS
+    from qdsl.runtime.kernel_sets import dense_call, plain_jobs
+    from qdsl.verify.cases import periods
+
+    for job in plain_jobs(definition.recipe(BF16), BF16):
+        rows, cols = (round_up(TYPICAL_SIDE, period) for period in periods(job))
+        if reason := generate(job, dense_call(job, rows, cols), TARGETS[TYPICAL_TARGET]).general_because:
+            verb = job.name.partition("_")[0]
+            yield f"note: {verb} takes the slow general path on [{rows}, {cols}], because {reason}"

@@ -1,0 +1,93 @@
+"""Strategies and an assertion for a user's pytest files."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from torch import Tensor
+
+from qdsl.api.formats import Format, require_format
+from qdsl.api.tasks import FLOATS, float_name
+from qdsl.emulator.arrays import Values
+from qdsl.emulator.storage import from_stream
+from qdsl.model.graph import Input
+from qdsl.model.numbers import BF16
+from qdsl.verify import strategies
+from qdsl.verify.cases import ABSENT, Case, Matrix, Setup, fitted, givable
+from qdsl.verify.examples import example
+from qdsl.verify.limits import Limits
+from qdsl.verify.mismatches import compare
+from qdsl.verify.peers import Peer, tensor_of
+from qdsl.verify.random_specs import specs
+from qdsl.verify.reports import report
+from qdsl.verify.values import Texture
+
+__all__ = ["assert_matches", "specs", "tensors"]
+
+
+def tensors(
+    format: Format,
+    *,
+    dtypes: Sequence[torch.dtype] = tuple(FLOATS),
+    multiple: tuple[int, int] | None = None,
+    finite: bool = False,
+    magnitudes: tuple[float, float] | None = None,
+) -> st.SearchStrategy[Tensor]:
+    """Matrices on the CPU that are aimed at the format's ties and edges. The options are `qdsl fuzz`'s."""
+    definition = require_format("format", format).definition
+    limits = Limits(tuple(float_name("a dtype", dtype) for dtype in dtypes), multiple, finite, magnitudes)
+
+    def make(shape: tuple[int, int], dtype: str, texture: Texture) -> Tensor:
+        setup = fitted(definition, limits.shaped(Setup(*shape, dtype=dtype)))
+        return tensor_of(setup.type, example(definition, setup, texture, limits).matrices[0].grids["x"])
+
+    return st.builds(make, strategies.shapes, st.sampled_from(limits.dtypes), strategies.textures)
+
+
+def assert_matches(
+    format: Format,
+    x: Tensor,
+    stored: Mapping[str, Tensor],
+    /,
+    *,
+    ignore_padding: bool = False,
+    seed: int = 0,
+    **given: Any,
+) -> None:
+    """Fails with a report unless `stored` has the bytes of `format.quantize(x, **given)`."""
+    __tracebackhide__ = True  # for pytest
+    # Whatever is wrong with the arguments, this says it.
+    reference = require_format("format", format).quantize(x, seed=seed, backend="emulator", **given)
+    recipe = format.definition.recipe(BF16)
+    kinds = tuple("f32" if name in given else ABSENT for name in givable(recipe))
+    setup = Setup(prod(x.shape[:-1]), x.shape[-1], dtype=FLOATS[x.dtype], given=kinds)
+    case = Case(format.definition, setup, (), {}, seed % 2**64)
+    values = {**recipe.defaults, **given, "x": x}
+    inputs = {name: _on_grid(node, values, setup) for name, node in case.job.inputs.items()}
+    shared = {name: inputs[name].flat[0] for name, node in case.job.inputs.items() if not node.type}
+    for name, array in case.job.arrays.items():
+        data = np.frombuffer(reference.tobytes(name), np.uint8)
+        shared[name] = from_stream(data[None], array.type.bits, prod(array.shape))
+    case = replace(
+        case,
+        matrices=(Matrix(setup.rows, {"x": _floats(x).reshape(setup.rows, setup.cols)} | inputs),),
+        shared=shared,
+    )
+    mismatch = compare(case, Peer("the result", lambda *_, **__: stored, torch.device("cpu"), ignore_padding))
+    if mismatch:
+        raise AssertionError(report(mismatch))
+
+
+def _floats(value: Tensor | float) -> Values:
+    return torch.as_tensor(value).detach().cpu().float().numpy()
+
+
+def _on_grid(node: Input, values: Mapping[str, Tensor | float], setup: Setup) -> Values:
+    array, shape = _floats(values[node.name.removesuffix(".given")]), node.grid.shape(setup.rows, setup.cols)
+    if not node.type:
+        return array
+    return array.reshape(shape) if array.size == prod(shape) else np.broadcast_to(array, shape)
