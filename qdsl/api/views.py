@@ -149,7 +149,7 @@ def _arranged(plane: Plane, dtype: Dtype, down: int, across: int) -> View:
         for split, extent, tile in zip(layout.splits, (down, across), layout.tile, strict=True)
         for axis in split
     }
-    codes = tuple(prod(sizes[axis.name] for axis in dimension) for dimension in layout.dimensions)
+    codes = tuple(prod(sizes[axis.name] for axis in dimension) for dimension in layout.shown)
     view = _packed(dtype, codes, plane.bits)
     if not layout.transposed or len(view.shape) < 2:
         return view

@@ -82,9 +82,23 @@ def constant_array(declared: syntax.ConstantArray) -> Array:
 
 
 def layout(declared: syntax.Layout, word: Number | None) -> Layout:
+    axes = _placed_axes(declared, declared.dimensions)
+    if declared.reshaped:
+        _placed_axes(declared, declared.reshaped)
+    _check_view(declared, word)
+    rows, cols = (tuple(axes[at.text] for at, _ in split) for split in declared.splits)
+    dimensions, reshaped = (
+        tuple(tuple(axes[at.text] for _, at in dimension) for dimension in side)
+        for side in (declared.dimensions, declared.reshaped)
+    )
+    transposed = bool(declared.transposed)
+    return Layout(declared.at.text, (rows, cols), dimensions, word, transposed, reshaped=reshaped)
+
+
+def _placed_axes(declared: syntax.Layout, dimensions: syntax.Dimensions) -> dict[str, Axis]:
     sizes = _axis_sizes(declared)
     axes: dict[str, Axis] = {}
-    for minus, at in (place for dimension in declared.dimensions for place in dimension):
+    for minus, at in (place for dimension in dimensions for place in dimension):
         if at.text not in sizes:
             raise Problem(at, f"'{at.text}' is not an axis", f"the axes are {listing(sizes)}")
         if at.text in axes:
@@ -93,10 +107,7 @@ def layout(declared: syntax.Layout, word: Number | None) -> Layout:
     for at, _ in (factor for split in declared.splits for factor in split):
         if at.text not in axes:
             raise Problem(at, f"the axis '{at.text}' is not placed", "each comes once after '->'")
-    _check_view(declared, word)
-    rows, cols = (tuple(axes[at.text] for at, _ in split) for split in declared.splits)
-    dimensions = tuple(tuple(axes[at.text] for _, at in dimension) for dimension in declared.dimensions)
-    return Layout(declared.at.text, (rows, cols), dimensions, word, bool(declared.transposed))
+    return axes
 
 
 def _axis_sizes(declared: syntax.Layout) -> dict[str, int | None]:
@@ -119,6 +130,8 @@ def _axis_sizes(declared: syntax.Layout) -> dict[str, int | None]:
 
 
 def _check_view(declared: syntax.Layout, word: Number | None) -> None:
+    if declared.transposed and declared.reshaped:
+        raise Problem(declared.transposed, "a reshaped tensor cannot be transposed", "drop the second '->'")
     if declared.transposed and len(declared.dimensions) != 2:
         message = f"'transposed' needs two dimensions, and there are {len(declared.dimensions)}"
         raise Problem(declared.transposed, message, "group the axes with parentheses, as in C (R r)")

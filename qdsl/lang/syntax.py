@@ -134,10 +134,14 @@ class TableType(NamedTuple):
     values: tuple[Literal, ...]
 
 
+Dimensions = tuple[tuple[tuple[Span | None, Span], ...], ...]  # (minus sign, axis)
+
+
 class Layout(NamedTuple):
     at: Span
     splits: tuple[tuple[tuple[Span, Literal | None], ...], ...]  # (axis, size) of the rows and of the columns
-    dimensions: tuple[tuple[tuple[Span | None, Span], ...], ...]  # (minus sign, axis)
+    dimensions: Dimensions
+    reshaped: Dimensions
     transposed: Span | None
     word: Name | None
 

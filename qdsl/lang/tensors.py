@@ -73,7 +73,7 @@ class Tensors:
 
 def check_words(at: Span, layout: Layout, bits: int) -> None:
     """Where the last dimension has a fixed size, it must be whole words."""
-    sizes = [axis.size or 0 for axis in layout.dimensions[-1]]
+    sizes = [axis.size or 0 for axis in layout.shown[-1]]
     if layout.word and prod(sizes) * bits % layout.word.bits:
         message = f"the last dimension of '{layout}' holds {prod(sizes) * bits} bits of this field"
         raise Problem(at, message, f"'as {layout.word}' needs a multiple of {layout.word.bits}")

@@ -34,8 +34,8 @@ def _negation(minus: Span, operand: syntax.Expression) -> syntax.Expression:
     return syntax.Negation(minus, (operand,))
 
 
-def _layout(at: Span, rows: Any, cols: Any, dimensions: Any, view: Any) -> syntax.Layout:
-    return syntax.Layout(at, (rows, cols), dimensions, *(view or (None, None)))
+def _layout(at: Span, rows: Any, cols: Any, dimensions: Any, reshaped: Any, view: Any) -> syntax.Layout:
+    return syntax.Layout(at, (rows, cols), dimensions, reshaped or (), *(view or (None, None)))
 
 
 def _procedure(part: str) -> Any:

@@ -24,6 +24,7 @@ class Layout:
     word: Number | None = None
     transposed: bool = False
     rows_start_on_bytes: bool = False
+    reshaped: tuple[tuple[Axis, ...], ...] = ()  # the axes grouped anew, for the tensor's shape alone
 
     def __str__(self) -> str:
         return self.name
@@ -31,6 +32,11 @@ class Layout:
     @property
     def order(self) -> tuple[Axis, ...]:
         return tuple(axis for dimension in self.dimensions for axis in dimension)
+
+    @property
+    def shown(self) -> tuple[tuple[Axis, ...], ...]:
+        """The axes whose sizes make each dimension of the tensor."""
+        return self.reshaped or self.dimensions
 
     @property
     def tile(self) -> tuple[int, int]:

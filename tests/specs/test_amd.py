@@ -105,8 +105,8 @@ def test_recorded_bytes_with_their_column_halves(name, backend):
 
 def test_shapes_and_dtypes():
     rowwise, colwise = quantize("primus_mxfp4_shuffled", normal(48, 96), dual=True)
-    sizes = [q[name].numel() for q in (rowwise, colwise) for name in ("data", "scale")]
-    assert sizes == [48 * 64, 256 * 8, 96 * 64, 256 * 8]
+    shapes = [q[name].shape for q in (rowwise, colwise) for name in ("data", "scale")]
+    assert shapes == [(48, 64), (256, 8), (96, 64), (256, 8)]
     kinds = [(t.dtype, t.shape) for f in "48" for _, t in quantize(f"primus_mxfp{f}", normal(3, 160)).items()]
     scale = torch.float8_e8m0fnu, (3, 8)
     assert kinds == [scale, (torch.float4_e2m1fn_x2, (3, 128)), scale, (torch.float8_e4m3fn, (3, 256))]

@@ -44,6 +44,7 @@ def test_machete(name, bits, in_thread):
     q = quantize(name, x)
     assert_bytes(q, data=placed(plain.values("data"), offsets, bits))
     assert_same(q["scale"], plain["scale"].T)
+    assert q["data"].shape == (256 * bits // 32, 256)
 
 
 def test_allspark():
@@ -55,4 +56,4 @@ def test_allspark():
     scales = placed(plain["scale"].view(torch.int16), (line * 4 + n // 8 % 4)[:, :1], 16, 64)
     q = quantize("allspark_int8", x)
     assert_bytes(q, data=placed(plain.values("data"), offsets, 8, 64 * 32), scale=scales)
-    assert q["scale"].shape == (1, 64)
+    assert (q["data"].shape, q["scale"].shape) == ((64, 32), (1, 64))

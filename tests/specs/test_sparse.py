@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.sparse._semi_structured_conversions import sparse_semi_structured_from_dense_cutlass
 
-from tests.specs.support import assert_bytes, decoded, normal, placed, quantize
+from tests.specs.support import assert_bytes, assert_tensors, decoded, normal, placed, quantize
 
 
 def sparse_codes(rows, cols):
@@ -17,8 +17,7 @@ def test_torchs_conversion(name, dtype):
     x = sparse_codes(48, 128)
     data, meta = sparse_semi_structured_from_dense_cutlass(x.to(dtype).view(torch.int8))
     q = quantize(name, x, scale=1.0)
-    assert_bytes(q, data=data, meta=meta)
-    assert (q["data"].dtype, q["data"].shape, q["meta"].dtype) == (dtype, data.shape, meta.dtype)
+    assert_tensors(q, data=data.view(dtype), meta=meta)
     assert torch.equal(q.dequantize(), x)
 
 
