@@ -6,9 +6,9 @@ from math import ldexp
 import numpy as np
 
 from qdsl.codegen.names import Names
-from qdsl.codegen.targets import Target
+from qdsl.codegen.targets import Family, Target
 from qdsl.codegen.templates import render
-from qdsl.model.numbers import BF16, F32, Exponent, Float, Integer, Mode, Number, Specials, Table
+from qdsl.model.numbers import BF16, F32, TYPES, Exponent, Float, Integer, Mode, Number, Specials, Table
 
 
 def group_size(type: Number) -> int:
@@ -20,11 +20,29 @@ class Codecs:
     def __init__(self, target: Target, names: Names) -> None:
         self.definitions: list[str] = []
         self._native = {type: type.name for type in target.native}
+        self._has_halves = target.family is Family.CUDA and bool(target.native)
         self._names = names
-        self._functions: dict[tuple[str, Number, Mode], str] = {}
+        self._functions: dict[tuple[str, Number, Mode | Number], str] = {}
 
-    def packer(self, type: Number, mode: Mode) -> str | None:
-        return f"pack_{self._native[type]}" if type in self._native and mode is Mode.EVEN else None
+    def packer(self, type: Number, mode: Mode, few_digits: bool = False) -> str | None:
+        """`u32 f(const float* group)`. With `few_digits` the values have at most 11 significant bits."""
+        if mode is Mode.EVEN and type in self._native:
+            return f"pack_{self._native[type]}"
+        if mode is Mode.EVEN and few_digits and self._has_halves and type == TYPES["e2m1"]:
+            return "pack_e2m1_by_halves"
+        return None
+
+    def palette(self, element: Number, type: Number) -> str:
+        """`Palette f(float scale)`: the 16-bit codes of the eight magnitudes of `element` times a scale."""
+        key = "palette", element, type
+        if key not in self._functions:
+            name = self._functions[key] = self._names.fresh(f"palette_{element}_{type}")
+            pack = self.packer(type, Mode.EVEN)
+            encode, decode = None if pack else self.encoder(type, Mode.EVEN), self.decoder(element)
+            self.definitions.append(
+                render("palette.j2", name=name, pack=pack, encode=encode, decode=decode).strip()
+            )
+        return self._functions[key]
 
     def unpacker(self, type: Number) -> str | None:
         return f"unpack_{self._native[type]}" if type in self._native else None

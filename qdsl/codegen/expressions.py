@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from qdsl.codegen.addressing import Addressing
 from qdsl.codegen.index import Index, greater, symbol, total
-from qdsl.codegen.nodes import Gather, Invert, Join, Ordinal, Read, Round
+from qdsl.codegen.nodes import Gather, Invert, Join, Less, Ordinal, Read, Round, Tabulate
 from qdsl.codegen.places import Place
 from qdsl.codegen.scope import Scope
 from qdsl.codegen.templates import literal
@@ -105,6 +105,11 @@ def spell(node: Node, args: Sequence[Text], place: Place, scope: Scope) -> Text:
             return _lookup(node, args, scope)
         case Round(type=type):
             return call(codecs.rounder(type), *args)
+        case Less(type=type):
+            return _operation(Op.SUBTRACT, [call(codecs.decoder(type), args[0]), args[1]])
+        case Tabulate(element=element, type=type):
+            scaled = _operation(Op.MULTIPLY, [call(codecs.decoder(element), args[0]), args[1]])
+            return call(codecs.encoder(type, Mode.EVEN), scaled)
         case Invert():
             return call("invert_exponent", *args)
         case Join(lows=lows, bits=bits):

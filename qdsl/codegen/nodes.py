@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from qdsl.codegen.addressing import Addressing
 from qdsl.model.graph import Apply, Broadcast, Decode, Encode, Node, Op
 from qdsl.model.grids import Block, Grid
-from qdsl.model.numbers import Number
+from qdsl.model.numbers import Integer, Number
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,24 @@ class Round(Node):
     """A value rounded to the nearest of a type, where nothing needs its code."""
 
     type: Number
+
+
+@dataclass(frozen=True, eq=False)
+class Tabulate(Node):
+    """The codes in `type` of the first argument, codes of `element`, times the second.
+
+    The sign of a NaN is unspecified.
+    """
+
+    element: Number
+    type: Number
+
+
+@dataclass(frozen=True, eq=False)
+class Less(Node):
+    """The value of the first argument, codes of `type`, less the second, which is a small integer."""
+
+    type: Integer
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +85,7 @@ def c_type(node: Node) -> str:
     match node:
         case Broadcast():
             return c_type(node.args[0])
-        case Read() | Join() | Invert() | Encode():
+        case Read() | Join() | Invert() | Encode() | Tabulate():
             return "u32"
         case Ordinal():
             return "u64"

@@ -7,7 +7,7 @@ from math import frexp, isfinite, ldexp
 
 import numpy as np
 
-from qdsl.codegen.nodes import Invert, Round
+from qdsl.codegen.nodes import Invert, Less, Round
 from qdsl.model.graph import (
     Apply,
     Constant,
@@ -22,7 +22,7 @@ from qdsl.model.graph import (
     rebuild,
 )
 from qdsl.model.grids import WHOLE, Block
-from qdsl.model.numbers import BF16, Exponent, Mode
+from qdsl.model.numbers import BF16, Exponent, Integer, Mode
 
 ORDERED = Reduction.SUM, Reduction.PEAK
 
@@ -75,6 +75,26 @@ def round_without_codes(node: Node) -> Node:
     return node
 
 
+def subtract_while_decoding(node: Node) -> Node:
+    """Decoding an integer ends in a subtraction, which can take a zero point along."""
+    match node:
+        case Apply(op=Op.SUBTRACT, args=(Decode(type=Integer() as type, args=(codes,)), zero)):
+            if type.bits <= 8 and _is_small_integer(zero):
+                return Less(node.grid, (codes, zero), type, label=node.label)
+    return node
+
+
+def _is_small_integer(node: Node, additions: int = 2) -> bool:
+    match node:
+        case Constant(value=value):
+            return abs(value) <= 256 and value.is_integer()
+        case Decode(type=Integer(bits=bits)):
+            return bits <= 8
+        case Apply(op=Op.ADD | Op.SUBTRACT) if additions:
+            return all(_is_small_integer(arg, additions - 1) for arg in node.args)
+    return False
+
+
 def first_position(node: Node) -> Node:
     match node:
         case Reduce(kind=Reduction.LOWEST, args=(Position(period=period),)):
@@ -104,6 +124,7 @@ _REWRITES = (
     multiply_by_exact_reciprocal,
     drop_unit_factor,
     round_without_codes,
+    subtract_while_decoding,
     first_position,
     reduce_rows_first,
     reduce_something,

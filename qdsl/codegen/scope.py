@@ -26,7 +26,7 @@ class Unit:
 
     def constant(self, array: Array) -> str:
         if array not in self.constants:
-            self.constants[array] = self.names.fresh(array.name)
+            self.constants[array] = self.names.fresh(f"{array.name}_values")
         return self.constants[array]
 
 

@@ -59,6 +59,10 @@ class Variant:
         """A power of two that holds a frame along the columns of `x`."""
         return ceil_pow2(frame.shape(1, self.width)[COLS ^ frame.flipped])
 
+    def multiple_of(self, frame: Frame) -> int:
+        """A power of two that divides that extent."""
+        return gcd(frame.shape(*self.live)[COLS ^ frame.flipped].multiple, self.width_of(frame))
+
 
 def ceil_pow2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
@@ -76,7 +80,7 @@ def classify(job: Job, call: Call) -> Variant:
         spacings[name].dense_axis == ROWS ^ node.grid.frame.flipped and is_fine(node.grid)
         for name, node in tensors.items()
     )
-    by_rows = crosswise and call.stacking is not Stacking.OFFSETS
+    by_rows = (crosswise or job.product) and call.stacking is not Stacking.OFFSETS
     width = ceil_pow2(call.cols)
     return Variant(
         row_multiple=next(m for m in ROW_MULTIPLES if call.rows % m == 0) if by_rows else 1,

@@ -61,7 +61,7 @@ def operands(fmt: Format, x: Tensor, given: Collection[str] = ()) -> dict[str, A
     """All that `fmt.quantize(x)` needs besides, and the fields named in `given`."""
     recipe, shape = fmt.definition.recipe(BF16), (x.shape[0], x.shape[1])
     needed = (node for node in recipe.inputs if node.name not in recipe.defaults)
-    found = {
+    found: dict[str, Any] = {
         node.name: torch.randn(node.grid.shape(*shape), dtype=x.dtype, device=x.device) for node in needed
     }
     found |= {array.name: torch.randn(array.shape, device=x.device) for array in recipe.arrays}

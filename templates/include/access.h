@@ -37,10 +37,23 @@ template <int BYTES, int PIECE> DEVICE void copy_out(u8* address, const u32* wor
   }
 }
 
+// Words that may start half way through one of memory's, as in a record of 18 bytes. Wherever they start, all
+// but two halves can be read as whole words, which takes about half the instructions.
+template <int WORDS> DEVICE void copy_in_skewed(u32* words, const u8* address) {
+  const u32 skew = u64(address) & 2;
+  u32 whole[WORDS] = {}, loose = 0, last = 0;
+  copy_in<4 * WORDS - 4, 4>(whole, address + skew);
+  copy_in<2, 2>(&loose, address + (skew ? 0 : 4 * WORDS - 4));
+  copy_in<2, 2>(&last, address + 4 * WORDS - 2);
+  whole[WORDS - 1] = skew ? last : loose | last << 16;
+  UNROLL for (int i = 0; i < WORDS; i++) words[i] = funnel_left(whole[i], i ? whole[i - 1] : loose << 16, 8 * skew);
+}
+
 // The same for global memory.
 template <int BYTES, int PIECE> DEVICE void load(u32* words, const u8* address) {
   CHECK_ACCESS(address, BYTES, PIECE);
-  copy_in<BYTES, PIECE>(words, address);
+  if constexpr (PIECE == 2 && BYTES >= 8 && BYTES % 4 == 0) copy_in_skewed<BYTES / 4>(words, address);
+  else copy_in<BYTES, PIECE>(words, address);
 }
 
 template <int BYTES, int PIECE> DEVICE void store(u8* address, const u32* words) {

@@ -40,6 +40,10 @@ template <int MASK> DEVICE u32 shuffle_xor(u32 v) {
   else return xor_across_rows<MASK>(v);
 }
 
+DEVICE u32 shuffle(u32 v, u32 lane) { return ds_bpermute(lane * 4, v); }
+
+DEVICE u32 and_xor(u32 v, u32 mask, u32 bits) { return (v & mask) ^ bits; }
+
 // Puts CODE wherever the value was NaN, since the instructions keep its sign or do not say what they give.
 // One comparison clears two values, and the branch is hardly ever taken.
 template <int BITS, u32 CODE> DEVICE u32 mend_nans(u32 word, const float* v) {

@@ -16,6 +16,22 @@ DEVICE u32 pack_bf16(const float* v) { return cvt_bf16x2(v[0], v[1]); }
 DEVICE void unpack_f16(u32 word, float* v) { v[0] = cvt_f32_f16(word), v[1] = cvt_f32_f16(word >> 16); }
 DEVICE void unpack_bf16(u32 word, float* v) { v[0] = as_float(word << 16), v[1] = as_float(word & 0xffff0000); }
 
+// Without an instruction for e2m1, f16 arithmetic does two values at a time. They must have at most its 11
+// significant bits. The code is piecewise linear in the magnitude, and rounded by summing it as a subnormal.
+DEVICE u32 pack_e2m1_by_halves(const float* v) {
+  constexpr u32 BOTH = 0x10001, HALF = 0x3800, MINUS_ONE = 0xbc00, MINUS_TWO = 0xc000;
+  u32 magnitudes = 0, signs = 0;
+  UNROLL for (int i = 0; i < 4; i++) {
+    const u32 pair = cvt_f16x2(v[i], v[i + 4]);
+    u32 codes = fma_f16x2(fma_abs_sat_f16x2(pair, HALF * BOTH, 0), 4 * BOTH, 0);
+    codes = fma_f16x2(fma_abs_sat_f16x2(pair, HALF * BOTH, MINUS_ONE * BOTH), 2 * BOTH, codes);
+    codes = fma_f16x2(fma_abs_sat_f16x2(pair, HALF * BOTH, MINUS_TWO * BOTH), BOTH, codes);
+    magnitudes += codes << 4 * i;
+    signs = and_xor(min_f16x2(pair, 0), 0x8000 * BOTH, signs >> 4);
+  }
+  return magnitudes | signs;
+}
+
 #if ARCH >= 89
 DEVICE u32 pack_e4m3(const float* v) { return join_halves(cvt_e4m3x2(v[0], v[1]), cvt_e4m3x2(v[2], v[3])); }
 DEVICE u32 pack_e5m2(const float* v) { return join_halves(cvt_e5m2x2(v[0], v[1]), cvt_e5m2x2(v[2], v[3])); }

@@ -15,6 +15,7 @@ DEVICE u32 workgroup_y() { return blockIdx.y; }
 DEVICE u32 workgroup_z() { return blockIdx.z; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE u32 shfl_bfly(u32 v, int mask) { return __shfl_xor_sync(~0u, v, mask); }
+DEVICE u32 shuffle(u32 v, u32 lane) { return __shfl_sync(~0u, v, lane); }
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float v) { return __float_as_uint(v); }
@@ -22,6 +23,9 @@ DEVICE double as_double(u64 bits) { return __longlong_as_double(bits); }
 DEVICE int leading_zeros(u32 v) { return __clz(v); }
 DEVICE u32 funnel_left(u32 high, u32 low, int count) { return __funnelshift_l(low, high, count); }
 DEVICE u32 prmt(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+// One instruction, where the compiler would spend two on the two constants.
+DEVICE u32 and_xor(u32 v, u32 mask, u32 bits) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(v) : "r"(mask), "r"(bits)); return v; }
 
 DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float magnitude(float v) { return fabsf(v); }
@@ -41,6 +45,14 @@ DEVICE float max_number(float a, float b) { return fmaxf(a, b); }
 DEVICE float min_number(float a, float b) { return fminf(a, b); }
 DEVICE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 DEVICE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+
+// Two f16 at a time. The second gives abs(a) * b + c, saturated as above.
+DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) { asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
+DEVICE u32 fma_abs_sat_f16x2(u32 a, u32 b, u32 c) {
+  asm("{.reg .b32 t; abs.f16x2 t, %0; fma.rn.sat.f16x2 %0, t, %1, %2;}" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+DEVICE u32 min_f16x2(u32 a, u32 b) { asm("min.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
 
 // Two values to two codes, the first in the low bits. Six-bit codes take a byte each.
 #define NARROW(name, result, constraint, text) \

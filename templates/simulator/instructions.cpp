@@ -64,6 +64,29 @@ float extreme(bool greatest, float a, float b) {
   return a_is_less == greatest ? b : a;
 }
 
+// Rounded to odd, so that a second rounding to f16 is as if it were the only one.
+static float fused_halves(u32 a, u32 b, u32 c) {
+  const long double exact = (long double)widen(F16, a) * widen(F16, b) + widen(F16, c);
+  const float nearest = exact;
+  const bool is_done = nearest == exact || nearest != nearest || __builtin_bit_cast(u32, nearest) & 1;
+  return is_done ? nearest : nextafterf(nearest, exact > nearest ? INFINITY : -INFINITY);
+}
+
+u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  return narrow(NVIDIA, F16, 16, fused_halves(a, b, c), fused_halves(a >> 16, b >> 16, c >> 16));
+}
+
+u32 fma_abs_sat_f16x2(u32 a, u32 b, u32 c) {
+  const u32 pair = fma_f16x2(a & 0x7fff7fff, b, c);
+  const auto saturated = [](float v) { return v > 1 ? 1 : v > 0 ? v : 0; };
+  return narrow(NVIDIA, F16, 16, saturated(widen(F16, pair)), saturated(widen(F16, pair >> 16)));
+}
+
+u32 min_f16x2(u32 a, u32 b) {
+  const auto least = [=](int shift) { return extreme(false, widen(F16, a >> shift), widen(F16, b >> shift)); };
+  return narrow(NVIDIA, F16, 16, least(0), least(16));
+}
+
 i32 nearest_int(float v) { return v != v ? 0 : i32(fmin(fmax(rint(double(v)), -0x1p31), 0x1p31 - 1)); }
 
 u32 prmt(u32 low, u32 high, u32 selector) {

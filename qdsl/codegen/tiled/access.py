@@ -13,7 +13,7 @@ from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Node
 from qdsl.model.grids import WHOLE, ceil_div
 
-SECTOR_BYTES = 32
+SECTOR_BYTES, LINE_BYTES = 32, 128
 
 # No tile spans more bits of an axis.
 _OPEN_BITS = 16

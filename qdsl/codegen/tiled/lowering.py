@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from qdsl.codegen.codecs import group_size
 from qdsl.codegen.expressions import Text, spell
-from qdsl.codegen.nodes import Gather, Ordinal, Read, c_type, name_of, operands
-from qdsl.codegen.tiled import division, exchanges, transfers, words
+from qdsl.codegen.nodes import Gather, Less, Ordinal, Read, Round, Tabulate, c_type, name_of, operands
+from qdsl.codegen.tiled import division, exchanges, transfers, unpacking, words
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.bits import Order, log2
 from qdsl.codegen.tiled.builder import Builder, Value
 from qdsl.codegen.tiled.words import Words
 from qdsl.model import graph
 from qdsl.model.graph import Node, Op, Reduction
-from qdsl.model.numbers import Float, Mode
+from qdsl.model.numbers import Exponent, Float, Mode
 
 # An expression longer than this gets a name.
 _INLINE_CHARACTERS = 64
@@ -46,10 +46,9 @@ class Lowering:
             case Read() if loaded := transfers.load(builder, self._reads[node], node.label):
                 self._words[node] = loaded
                 return loaded.codes
-            case graph.Decode(type=type, args=(codes,)) if codes in self._words:
-                unpacker, loaded = self._codecs.unpacker(type), self._words[codes]
-                if unpacker and 1 << loaded.vector_bits >= group_size(type):
-                    return words.unpack_and_convert(builder, loaded, type, unpacker, name_of(node))
+            case graph.Decode() | Less() | Tabulate() if node.args[0] in self._words:
+                if unpacked := unpacking.unpack(builder, node, self._words[node.args[0]], *args[1:]):
+                    return unpacked
             case graph.Resize(args=(source,)) if _is_zero_outside(source) or _is_cropped(node):
                 return args[0]
             case graph.Broadcast() | graph.Transpose():
@@ -105,7 +104,8 @@ class Lowering:
 
         if isinstance(node, graph.Encode) and not self._users[node]:
             self._describe(node)
-            packer, group = self._codecs.packer(node.type, node.mode), log2(group_size(node.type))
+            packer = self._codecs.packer(node.type, node.mode, _has_few_digits(node.args[0]))
+            group = log2(group_size(node.type))
             together = (bit for bit in packed.order.bits[:group] if bit.axis ^ grid.frame.flipped in padded)
             fits = not part and packed.bits == node.type.bits and packed.vector_bits >= group
             if packer and fits and all(bit.never_crosses(grid, shape) for bit in together):
@@ -126,6 +126,20 @@ def _depends_on_place(node: Node) -> bool:
     if isinstance(node, graph.Encode):
         return node.mode is Mode.STOCHASTIC
     return isinstance(node, graph.Position | graph.Resize | Read | Ordinal | Gather)
+
+
+def _has_few_digits(node: Node) -> bool:
+    """Whether the values have at most f16's 11 significant bits."""
+    while True:
+        match node:
+            case graph.Decode(type=Float(man=man)) | Round(type=Float(man=man)):
+                return man <= 10
+            case graph.Apply(op=Op.MULTIPLY, args=(value, graph.Decode(type=Exponent()))):
+                node = value
+            case graph.Transpose(args=(value,)) | graph.Resize(args=(value,)):
+                node = value
+            case _:
+                return False
 
 
 def _is_cropped(node: graph.Resize) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from qdsl.codegen.scope import Unit
-from qdsl.codegen.tiled.access import SECTOR_BYTES, Access
+from qdsl.codegen.tiled.access import LINE_BYTES, SECTOR_BYTES, Access
 from qdsl.codegen.tiled.bits import Bit, Fragment, Order, UntiledError, leading, log2
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import is_pow2
@@ -37,11 +37,11 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     least = [max([floor[axis], *(bit.level + 1 for bit in needed if bit.axis == axis)]) for axis in AXES]
 
     elements = max(elements, len(registers))
-    threads = log2(max(tuning.threads or 256, unit.target.wave))
+    threads = log2(max(tuning.threads or _default_waves(heavy) * unit.target.wave, unit.target.wave))
     size = max(threads + elements, sum(least) - sum(floor))
     if 1 << size > LARGEST_TILE:
         raise UntiledError(f"it needs a tile of {Block(*(1 << level for level in least))}")
-    threads = min(size - elements, max(threads, 10 if size <= 13 else 9))
+    threads = min(size - elements, max(threads, 9))
     levels = _shape(floor, least, size, accesses, unit, tuning)
     bits = [Bit(axis, level) for axis in (COLS, ROWS) for level in range(floor[axis], levels[axis])]
 
@@ -95,6 +95,11 @@ def _default_elements(heavy: Sequence[Access], unit: Unit) -> int:
     return 8 if unit.variant.small else 32
 
 
+def _default_waves(heavy: Sequence[Access]) -> int:
+    """Small workgroups overlap better, but two outputs that cross need a large square."""
+    return 8 if len({access.order.bits[0].axis for access in heavy if access.written}) > 1 else 4
+
+
 def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning: Tuning) -> set[Bit]:
     """The bits that belong in registers, so that threads move wide vectors.
 
@@ -125,7 +130,8 @@ def _shape(
     tuning: Tuning,
 ) -> tuple[int, int]:
     """Of the tiles of 2^size values, the one that wastes least of its sectors and its lanes."""
-    variant, levels = unit.variant, size + sum(floor)
+    frame, levels = heaviest(accesses)[0].at.grid.frame, size + sum(floor)
+    width, multiple = unit.variant.width_of(frame), unit.variant.multiple_of(frame)
 
     def cost(rows: int) -> float:
         cols = levels - rows
@@ -134,7 +140,7 @@ def _shape(
         for access in accesses:
             sectors = SECTOR_BYTES / access.span(bits)
             traffic += access.weight * (max(1, sectors) * (1 + access.written) + min(1, sectors) / 2)
-        idle = 0 if 1 << cols <= variant.col_multiple else (1 << cols) / variant.width
+        idle = 0 if 1 << cols <= multiple else (1 << cols) / width
         return abs(rows - log2(tuning.tile_rows)) if tuning.tile_rows else traffic * (1 + idle / 2)
 
     rows = min(range(least[ROWS], levels - least[COLS] + 1), key=cost)
@@ -142,9 +148,12 @@ def _shape(
 
 
 def _by_sectors(heavy: Sequence[Access]) -> list[tuple[Bit, ...]]:
-    """Lanes first fill a sector of each large access, stores before loads, and then follow the heaviest."""
+    """Lanes first fill a sector of each large access, and then follow the heaviest.
+
+    The L1 cache joins the loads of neighbouring waves but not their stores, so stores come first.
+    """
     sectors = [access.run(SECTOR_BYTES) for access in sorted(heavy, key=lambda access: not access.written)]
-    return [heavy[0].run(SECTOR_BYTES), *sectors, heavy[0].order.bits]
+    return [heavy[0].run(LINE_BYTES if heavy[0].written else SECTOR_BYTES), *sectors, heavy[0].order.bits]
 
 
 def _ranked(preferences: Iterable[Iterable[Bit]], among: set[Bit]) -> list[Bit]:

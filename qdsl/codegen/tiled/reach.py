@@ -1,6 +1,6 @@
 """How much a tile takes on. What it leaves is finished by later passes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from qdsl.codegen.nodes import is_in_memory
@@ -8,7 +8,7 @@ from qdsl.codegen.schedule import Reach
 from qdsl.codegen.tiled.planner import LARGEST_TILE
 from qdsl.codegen.variant import Variant, is_pow2
 from qdsl.model.graph import Pick, Reduce
-from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Grid
+from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Frame, Grid
 from qdsl.model.jobs import Job
 
 _SQUARE = Block(64, 128)
@@ -21,12 +21,16 @@ def reaches(job: Job, variant: Variant) -> Iterator[Reach]:
     picks = partial(_picks_in_registers, variant)
     sides = (_spanned(node, variant) for node in job.nodes if isinstance(node, Reduce))
     longest = max((side.cols for side in sides if side.rows == 1 and side.cols <= LARGEST_TILE), default=1)
+    strip = partial(_strip, variant, longest)
+    yield Reach(partial(_block, variant, Block(LARGEST_TILE, LARGEST_TILE), strip), picks, butterflies=True)
+    yield Reach(partial(_block, variant, _LARGEST_SQUARE, lambda _: _SQUARE), picks, butterflies=True)
+
+
+def _strip(variant: Variant, longest: int, frame: Frame) -> Block:
+    """A tile that holds the longest rows that are reduced on chip, and leaves few lanes idle at the edge."""
     size = max(longest, 2048 if variant.small else 8192)
-    cols = max(longest, min(size, variant.width, max(variant.col_multiple, 256)))
-    yield Reach(
-        partial(_block, variant, Block(LARGEST_TILE, LARGEST_TILE), Block(size // cols, cols)), picks, True
-    )
-    yield Reach(partial(_block, variant, _LARGEST_SQUARE, _SQUARE), picks, True)
+    cols = max(longest, min(size, variant.width_of(frame), max(variant.multiple_of(frame), 256)))
+    return Block(size // cols, cols)
 
 
 def _oriented(block: Block, grid: Grid) -> Block:
@@ -40,12 +44,11 @@ def _spanned(node: Reduce, variant: Variant) -> Block:
     return Block(rows, variant.width_of(node.grid.frame) if cols == WHOLE else cols)
 
 
-def _block(variant: Variant, limit: Block, part: Block, node: Reduce) -> Block:
+def _block(variant: Variant, limit: Block, strip: Callable[[Frame], Block], node: Reduce) -> Block:
     span = _spanned(node, variant)
     if span.finest(limit) == span and span.rows * span.cols <= LARGEST_TILE:
         return node.grid.block
-    if span.cols == 1:
-        part = _SQUARE
+    part = _SQUARE if span.cols == 1 else strip(node.grid.frame)
     return _oriented(part, node.grid).finest(node.grid.block).coarsest(node.args[0].grid.block)
 
 

@@ -20,6 +20,7 @@ from qdsl.codegen.tiled.bits import LOOP, THREAD, Bit, Fragment, Order, UntiledE
 from qdsl.codegen.tiled.builder import Builder
 from qdsl.codegen.tiled.lowering import Lowering
 from qdsl.codegen.tiled.planner import Tile, bits_within, heaviest, lowest_bits
+from qdsl.codegen.tiled.unpacking import tabulated
 from qdsl.codegen.tiled.words import Words
 from qdsl.codegen.tuning import Tuning
 from qdsl.model.calls import VECTOR_BYTES
@@ -32,7 +33,7 @@ _MOST_ROWS = 64  # in a tile; more would leave too few workgroups
 
 
 def skinny(job: Job, unit: Unit, tuning: Tuning) -> Body:
-    scope, (codes,), matrix = Scope(unit), job.roots, unit.target.matrix_unit
+    scope, codes, matrix = Scope(unit), tabulated(job.roots[0], unit.codecs), unit.target.matrix_unit
     product, nodes = Multiplication(job, scope), walk([codes], operands)
     reads = reads_of(nodes)
     if product.type.bits != 16 or not reads:
@@ -94,8 +95,7 @@ def _plan(nodes: Sequence[Node], main: Access, unit: Unit, tuning: Tuning) -> Ti
     lane_rows = len(matrix.lanes) - lane_cols
     rows = max(log2(tuning.tile_rows or 32), 4, *(b.level + 1 for b in main.run(32) if b.axis == ROWS))
     rows = min(rows, log2(max(_MOST_ROWS, tuning.tile_rows or 0)))
-    fitting = min(VECTOR_BYTES * 8 // main.at.bits * main.at.grid.block.cols, 32)
-    run = max(3, len(inner), min(log2(tuning.run or max(fitting, 16)), log2(_MOST_VALUES) - rows + lane_rows))
+    run = max(3, len(inner), min(log2(tuning.run or 32), log2(_MOST_VALUES) - rows + lane_rows))
     if rows - lane_rows + run > log2(_MOST_VALUES) or any(bit.axis == ROWS for bit in inner):
         raise UntiledError("its decoding combines more values than a thread holds")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from qdsl.codegen.index import Index, index, symbol, weigh
-from qdsl.codegen.tiled.access import SECTOR_BYTES, Access
+from qdsl.codegen.tiled.access import LINE_BYTES, SECTOR_BYTES, Access
 from qdsl.codegen.tiled.bits import LOOP, THREAD, Fragment, Order, leading, log2
 from qdsl.codegen.tiled.builder import Builder, Cursor
 from qdsl.codegen.tiled.words import Words, byte_offset, held, pack
@@ -13,8 +13,6 @@ from qdsl.model.grids import AXES, COLS, WHOLE, ceil_div
 
 # Writes the statements that fill an array of vectors with a field's codes.
 Fill = Callable[[Words], None]
-
-_BANK_BYTES = 128
 
 
 def load(builder: Builder, access: Access, name: str) -> Words | None:
@@ -38,7 +36,8 @@ def wasted_bits(builder: Builder, access: Access) -> float:
     """For each element, the traffic that staging would save by filling sectors."""
     fragment, wave = builder.cursor.fragment, log2(builder.scope.unit.target.wave)
     lanes, registers = fragment.threads.bits[:wave], fragment.registers.bits
-    direct = access.span({*lanes, *registers})
+    # Each instruction of a longer vector leaves gaps.
+    direct = VECTOR_BYTES if access.span(registers) >= SECTOR_BYTES else access.span({*lanes, *registers})
     staged = access.span({*fragment.threads.bits, *registers})
     return access.weight * (max(1, SECTOR_BYTES / direct) - max(1, SECTOR_BYTES / staged))
 
@@ -118,10 +117,10 @@ def _store_through_shared(builder: Builder, access: Access, name: str, fill: Fil
 
 def _swizzled(threads: Order, image: Order, written: Words) -> Index:
     """Moves the image's byte `n` so that the lanes that write together meet different banks."""
-    together = threads.bits[: log2(_BANK_BYTES // max(written.nbytes, 4))]
+    together = threads.bits[: log2(LINE_BYTES // max(written.nbytes, 4))]
     levels = [log2(image.mask([bit]) * written.bits // 8) for bit in together if bit in image.bits]
-    spare = [level for level in range(log2(VECTOR_BYTES), log2(_BANK_BYTES)) if level not in levels]
-    moves = dict(zip((level for level in levels if level >= log2(_BANK_BYTES)), spare, strict=False))
+    spare = [level for level in range(log2(VECTOR_BYTES), log2(LINE_BYTES)) if level not in levels]
+    moves = dict(zip((level for level in levels if level >= log2(LINE_BYTES)), spare, strict=False))
     weights = [
         index(1 << moves[level] if level in moves else 0) for level in range(max(moves, default=0) + 1)
     ]

@@ -8,7 +8,7 @@ from qdsl.codegen.expressions import call, guarded
 from qdsl.codegen.index import Index, weigh
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.bits import LOOP, Order, leading, log2
-from qdsl.codegen.tiled.builder import Builder, Cursor, Value, array, run_of
+from qdsl.codegen.tiled.builder import Builder, Cursor, Value, run_of
 from qdsl.model.grids import ceil_div
 from qdsl.model.numbers import Number
 
@@ -80,11 +80,3 @@ def convert_and_pack(
     value = guarded(live(loop), call(packer, run_of(source, loop, group)), "0u")
     slot = words.slot(loop, log2(group))
     builder.emit("pack", words=words, size=loop.size, bits=words.bits * group, slot=slot, value=value)
-
-
-def unpack_and_convert(builder: Builder, words: Words, type: Number, unpacker: str, name: str) -> Value:
-    group = group_size(type)
-    loop, name = words.order.split(log2(group))[1], builder.scope.names.fresh(name)
-    word = call(f"extract<{words.bits * group}>", words.slot(loop, log2(group)))
-    builder.emit("unpack", name=name, size=loop.size, group=group, unpacker=unpacker, word=word)
-    return array(name, words.order)
