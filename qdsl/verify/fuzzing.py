@@ -1,7 +1,7 @@
 """Spends a budget of examples on a format."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from random import Random
 from typing import TypeVar
@@ -20,60 +20,67 @@ from qdsl.verify.strategies import ALIGNED, BLOCKED, EMPTY, LARGE, LONG, RAGGED,
 from qdsl.verify.subjects import Crash, Subject
 
 T = TypeVar("T")
+Shapes = st.SearchStrategy[tuple[int, int]]
 
 # A setup costs a build, so each is given several inputs.
 INPUTS_PER_SETUP = 5
 EXAMPLES = 140  # enough to go through all the kinds of shape
 
 # A small budget cannot leave these to chance, so they are dealt like cards.
-_SHAPES = (
-    *(RAGGED, BLOCKED, ALIGNED, TALL) * 4,
-    *(TINY, LONG) * 3,
-    *(WIDE,) * 3,
-    VERY_WIDE,
-    EMPTY,
-)
-_VERBS = (Verb.QUANTIZE, Verb.DEQUANTIZE, Verb.DUAL, Verb.QUANTIZE)
+_SHAPES = (*(RAGGED, BLOCKED, ALIGNED, TALL) * 4, *(TINY, LONG, WIDE) * 3, VERY_WIDE, EMPTY)
+_VERBS = Verb.QUANTIZE, Verb.DEQUANTIZE, Verb.DUAL, Verb.QUANTIZE
 
-_MOST_STACKED = 1 << 16  # elements in one matrix of several
-_MOST_REPEATED = 1 << 18  # elements in a setup that gets more than one input
+# In elements of one matrix.
+_MOST_STACKED = 1 << 15
+_MOST_REPEATED = 1 << 18  # a larger setup gets one input
+
+_ATTEMPTS = 4  # at a setup that the subject can afford
 
 
-def cases(
-    definition: Definition, count: int, seed: int, limits: Limits, plain: bool = False
-) -> Iterator[Case]:
-    """`plain` keeps to what any quantizer can be asked: to quantize one contiguous matrix."""
-    random = Random(f"{seed} {definition.export()}")
-    deck = (*_SHAPES, LARGE) if count >= EXAMPLES else _SHAPES
-    return islice(_endless(definition, deck, random, limits, plain), count)
-
-
-def _endless(
-    definition: Definition,
-    deck: Sequence[st.SearchStrategy[tuple[int, int]]],
-    random: Random,
-    limits: Limits,
-    plain: bool,
-) -> Iterator[Case]:
-    textures = st.lists(strategies.textures, min_size=INPUTS_PER_SETUP, max_size=INPUTS_PER_SETUP)
-    for shapes, verb, dtype in zip(_dealt(deck, random), cycle(_VERBS), _dealt(limits.dtypes, random)):
-        draws = st.tuples(shapes, strategies.setups, textures)
-        (rows, cols), setup, inputs = strategies.drawn(draws, random.getrandbits(64))
-        setup = Setup(rows, cols) if plain else replace(setup, rows=rows, cols=cols, verb=verb)
-        setup = fitted(definition, limits.shaped(replace(setup, dtype=dtype)))
-        size = setup.rows * setup.cols
-        if size > _MOST_STACKED:
-            setup = replace(setup, stacking=Stacking.SINGLE)
-        for texture in inputs if 0 < size <= _MOST_REPEATED else inputs[:1]:
-            yield example(definition, setup, texture, limits)
+def cases(definition: Definition, subject: Subject, count: int, seed: int, limits: Limits) -> Iterator[Case]:
+    dealer = _Dealer(definition, subject, limits, Random(f"{seed} {definition.export()}"))
+    return islice(dealer.endless((*_SHAPES, LARGE) if count >= EXAMPLES else _SHAPES), count)
 
 
 def first_mismatch(cases: Iterable[Case], subject: Subject, limits: Limits) -> Mismatch | None:
-    """Shrunk."""
+    """It is shrunk, if the subject can go on."""
     found = next(filter(None, (compare(case, subject) for case in cases)), None)
     return found if not found or isinstance(found.difference, Crash) else shrink(found, subject, limits)
 
 
-def _dealt(deck: Sequence[T], random: Random) -> Iterator[T]:
-    while True:
-        yield from random.sample(deck, len(deck))
+@dataclass(frozen=True)
+class _Dealer:
+    definition: Definition
+    subject: Subject
+    limits: Limits
+    random: Random
+
+    def endless(self, deck: Sequence[Shapes]) -> Iterator[Case]:
+        hands = self._dealt(deck)
+        for verb, dtype in zip(cycle(_VERBS), self._dealt(self.limits.dtypes)):
+            for shapes in islice(hands, _ATTEMPTS):
+                cases = self._cases(shapes, verb, dtype)
+                if self.subject.affords(cases[0]):
+                    break
+            yield from cases
+
+    def _dealt(self, deck: Sequence[T]) -> Iterator[T]:
+        while True:
+            yield from self.random.sample(deck, len(deck))
+
+    def _cases(self, shapes: Shapes, verb: Verb, dtype: str) -> list[Case]:
+        textures = st.tuples(*[strategies.textures] * INPUTS_PER_SETUP)
+        draws = st.tuples(shapes, strategies.setups, textures)
+        (rows, cols), setup, inputs = strategies.drawn(draws, self.random.getrandbits(64))
+        setup = Setup(0, 0) if self.subject.takes_plain_calls_only else replace(setup, verb=verb)
+        setup = self._fitted(replace(setup, dtype=dtype), rows, cols)
+        repeats = INPUTS_PER_SETUP if 0 < setup.rows * setup.cols <= _MOST_REPEATED else 1
+        return [example(self.definition, setup, texture, self.limits) for texture in inputs[:repeats]]
+
+    def _fitted(self, setup: Setup, rows: int, cols: int) -> Setup:
+        """Rounding a long, thin shape up to a format's multiples can make it huge."""
+        setup = fitted(self.definition, self.limits.shaped(replace(setup, rows=rows, cols=cols)))
+        size = setup.rows * setup.cols
+        if size > max(_MOST_REPEATED, 4 * rows * cols) and max(rows, cols) > 1:
+            return self._fitted(setup, *((rows // 2, cols) if rows > cols else (rows, cols // 2)))
+        return replace(setup, stacking=Stacking.SINGLE) if size > _MOST_STACKED else setup

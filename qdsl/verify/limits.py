@@ -24,8 +24,8 @@ class Limits:
     def __post_init__(self) -> None:
         if not self.dtypes or not set(self.dtypes) <= set(DTYPE_NAMES):
             raise QdslError(f"the dtypes are {', '.join(DTYPE_NAMES)}, and not {', '.join(self.dtypes)}")
-        if self.multiple and not all(0 < side <= 1 << 16 for side in self.multiple):
-            raise QdslError(f"a shape's multiples must be from 1 to {1 << 16}, and are {self.multiple}")
+        if self.multiple and not all(0 < side <= 1 << 12 for side in self.multiple):
+            raise QdslError(f"a shape's multiples must be from 1 to {1 << 12}, and are {self.multiple}")
         if self.magnitudes and not 0 <= self.magnitudes[0] < self.magnitudes[1]:
             raise QdslError(f"magnitudes must be a least and a larger one, and are {self.magnitudes}")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -32,6 +33,10 @@ class Peer:
     function: Quantizer
     device: torch.device
     ignores_padding: bool = False
+    takes_plain_calls_only: ClassVar[bool] = True
+
+    def affords(self, case: Case) -> bool:
+        return True
 
     def run(self, case: Case, call: Call, buffers: Buffers) -> None:
         (matrix,), recipe = case.matrices, case.recipe

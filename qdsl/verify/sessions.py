@@ -18,7 +18,6 @@ from qdsl.verify.cases import Case
 from qdsl.verify.exhaustive import Sweep
 from qdsl.verify.limits import Limits
 from qdsl.verify.mismatches import Mismatch, compare
-from qdsl.verify.peers import Peer
 from qdsl.verify.random_specs import specs
 from qdsl.verify.reports import report
 from qdsl.verify.strategies import drawn
@@ -38,7 +37,7 @@ class Session:
 
     def fuzz(self, definition: lang.Definition, examples: int | None, title: str = "") -> bool:
         count = examples or fuzzing.EXAMPLES
-        cases = fuzzing.cases(definition, count, self.seed, self.limits, isinstance(self.subject, Peer))
+        cases = fuzzing.cases(definition, self.subject, count, self.seed, self.limits)
         return self._run(definition, title or definition.name, cases, count)
 
     def fuzz_random_spec(self, number: int, examples: int | None) -> None:
@@ -51,12 +50,12 @@ class Session:
         if not dtypes:
             raise QdslError("--exhaustive tries every value of bf16 and f16, and --dtype leaves out both")
         for dtype in dtypes:
-            sweep = Sweep(definition, dtype, self.limits, stacked=not isinstance(self.subject, Peer))
+            sweep = Sweep(definition, dtype, self.limits, stacked=not self.subject.takes_plain_calls_only)
             self._run(definition, f"{definition.name}, every {dtype}", sweep, len(sweep))
 
     def replay(self, path: Path) -> None:
         case = replays.load(path)
-        if isinstance(self.subject, Peer) and not case.setup.is_plain:
+        if self.subject.takes_plain_calls_only and not case.setup.is_plain:
             raise QdslError(f"{path}: this case is not one that --against can run")
         if mismatch := compare(case, self.subject):
             self._tell(mismatch, path)

@@ -1,8 +1,10 @@
 """What is held to the emulator: here, the generated kernels on a GPU or in a simulator."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from math import prod
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -10,7 +12,6 @@ import torch
 from qdsl import codegen, runtime
 from qdsl.api.backends import find_backend, float_bits
 from qdsl.codegen.program import Program
-from qdsl.codegen.targets import Target
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import FEW_ELEMENTS
 from qdsl.errors import QdslError
@@ -18,10 +19,11 @@ from qdsl.model.calls import SCRATCH, SEED, Call
 from qdsl.runtime.builds import MissingCompiler
 from qdsl.runtime.simulation import SCRATCH_POISON
 from qdsl.runtime.tunings import tuning_for
-from qdsl.verify.buffers import POISON, Buffers
+from qdsl.verify.buffers import POISON, Buffers, lay_out
 from qdsl.verify.cases import Case
 
 _GUARD_BYTES = 256
+_MOST_SIMULATED = 1 << 19  # threads
 
 
 class Fault(Exception):
@@ -33,11 +35,16 @@ class Crash(Fault):
 
 
 class Subject(Protocol):
+    takes_plain_calls_only: ClassVar[bool]
+
     @property
     def name(self) -> str: ...
 
     @property
     def ignores_padding(self) -> bool: ...
+
+    def affords(self, case: Case) -> bool:
+        """Whether the case would be quick enough."""
 
     def run(self, case: Case, call: Call, buffers: Buffers) -> None:
         """Writes the outputs into `buffers`."""
@@ -47,42 +54,49 @@ def default_backend() -> str:
     return "gpu" if torch.cuda.is_available() else "sim:sm_90"
 
 
-@dataclass(frozen=True)
 class Kernels:
-    name: str  # a backend
+    """Unlike a caller's, these are never swapped for portable ones when they fail a first check."""
+
+    takes_plain_calls_only: ClassVar[bool] = False
     ignores_padding = False
 
-    def __post_init__(self) -> None:
-        backend = find_backend(self.name, torch.device("cpu"))
-        if not backend.on_gpu and not backend.simulated:
+    def __init__(self, backend: str) -> None:
+        self.name, self._backend = backend, find_backend(backend, torch.device("cpu"))
+        if not self._backend.on_gpu and not self._backend.simulated:
             raise QdslError("the emulator is what kernels are compared with; choose 'gpu' or 'sim:TARGET'")
-        if backend.on_gpu and not torch.cuda.is_available():
+        if self._backend.on_gpu and not torch.cuda.is_available():
             raise QdslError("torch finds no GPU here; a backend such as 'sim:sm_90' runs on the CPU")
+        target = self._backend.simulated or _gpu().target
+        self._target = target.portable if self._backend.portable else target
+        self._run = _run_on_gpu if self._backend.on_gpu else runtime.simulator(target).run
+
+    def affords(self, case: Case) -> bool:
+        with suppress(Fault), _faults():  # `run` reports them
+            call, _ = lay_out(case)
+            launches = () if self._backend.on_gpu else self._program(case, call).launches(call)
+            return sum(prod(launch.workgroups) * launch.threads for launch in launches) <= _MOST_SIMULATED
+        return True
 
     def run(self, case: Case, call: Call, buffers: Buffers) -> None:
-        backend = find_backend(self.name, torch.device("cpu"))
-        run: Callable[[Program, Call, Buffers], None]
-        if backend.simulated:
-            target, run = backend.simulated, runtime.simulator(backend.simulated).run
-        else:
-            target, run = _gpu().target, _run_on_gpu
-        try:
-            run(
-                _program(case, call, target.portable if backend.portable else target, backend.general),
-                call,
-                buffers,
-            )
-        except (Fault, MissingCompiler):
-            raise
-        except Exception as error:  # any failure of the compiler is a finding
-            raise Fault(f"{type(error).__name__}: {error}") from error
+        with _faults():
+            self._run(self._program(case, call), call, buffers)
+
+    def _program(self, case: Case, call: Call) -> Program:
+        if case.setup.as_if_large and call.rows:
+            call = replace(call, rows=call.rows + FEW_ELEMENTS)
+        tuning = Tuning(general=True) if self._backend.general else tuning_for(case.job, call, self._target)
+        return codegen.generate(case.job, call, self._target, tuning)
 
 
-def _program(case: Case, call: Call, target: Target, general: bool) -> Program:
-    if case.setup.as_if_large and call.rows:
-        call = replace(call, rows=call.rows + FEW_ELEMENTS)
-    tuning = Tuning(general=True) if general else tuning_for(case.job, call, target)
-    return codegen.generate(case.job, call, target, tuning)
+@contextmanager
+def _faults() -> Iterator[None]:
+    """Every legal call must compile and run, so any failure of the compiler is a finding."""
+    try:
+        yield
+    except (Fault, MissingCompiler):
+        raise
+    except Exception as error:
+        raise Fault(f"{type(error).__name__}: {error}") from error
 
 
 def _gpu() -> runtime.Device:
