@@ -1,0 +1,189 @@
+"""Safetensors files that describe their quantized tensors. docs/checkpoints.md defines the stored form."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from qdsl.api import formats, memory
+from qdsl.api.quantized import Quantized, groups
+from qdsl.api.tasks import FLOATS
+from qdsl.checkpoints.disk import atomically, open_tensors
+from qdsl.errors import QdslError
+from qdsl.model.calls import COUNTS, OFFSETS
+
+VERSION = 1
+VERSION_KEY, CONTENTS_KEY, CHECKSUM_KEY = "qdsl.version", "qdsl.contents", "qdsl.crc32"
+
+Tensors = dict[str, Tensor | Quantized]
+
+_DTYPES = {name: dtype for dtype, name in FLOATS.items()}
+_restore = lru_cache(maxsize=64)(formats.restore)
+
+
+def save_file(tensors: Mapping[str, Tensor | Quantized], path: str | os.PathLike[str]) -> None:
+    """Write quantized and plain tensors to one safetensors file, which appears whole or not at all."""
+    if not isinstance(tensors, Mapping):
+        raise QdslError(f"save_file takes a dict of tensors by name, and not a {type(tensors).__name__}")
+    contents = Contents()
+    for name, value in tensors.items():
+        contents.add(name, value)
+    contents.write(Path(path))
+
+
+def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> Tensors:
+    """Read what `save_file` wrote, or the plain tensors of any other safetensors file."""
+    target = _usable(device)
+    with open_tensors(Path(path)) as file:
+        metadata = file.metadata() or {}
+        # Copies are aligned as kernels want them, and do not change when the file does.
+        stored = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    tensors: Tensors = dict(stored)
+    if metadata.keys() & {VERSION_KEY, CONTENTS_KEY, CHECKSUM_KEY}:
+        tensors = _interpret(path, metadata, stored)
+    return {name: _moved(value, target) for name, value in tensors.items()}
+
+
+def check_version(path: object, version: object) -> None:
+    if not str(version).isdecimal() or int(str(version)) < 1:
+        raise QdslError(f"{path} is damaged: its version is {version!r}")
+    if int(str(version)) > VERSION:
+        raise QdslError(f"{path} is of version {version}, and this qdsl reads up to {VERSION}; upgrade qdsl")
+
+
+@dataclass
+class Contents:
+    """A file in the making. Tensors move to the CPU as they are added."""
+
+    stored: dict[str, Tensor] = field(default_factory=dict)
+    entries: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    formats: list[str] = field(default_factory=list)
+    _storages: set[int] = field(default_factory=set)
+
+    def add(self, name: str, value: Tensor | Quantized) -> None:
+        if not isinstance(name, str):
+            raise QdslError(f"a tensor's name must be a str, and {name!r} is not")
+        if not isinstance(value, Quantized):
+            self.store(name, value)
+            self.entries[name] = None
+            return
+        _require_values(name, value[next(iter(value))])
+        parts = {part: _in_memory_order(value, part) for part in value} | groups(value.counts, value.offsets)
+        for part, tensor in parts.items():
+            self.store(f"{name}:{part}", tensor)
+        self.describe(name, value, {part: f"{name}:{part}" for part in parts})
+
+    def store(self, key: str, tensor: Tensor) -> None:
+        _require_values(key, tensor)
+        if key in self.stored or key == "__metadata__":
+            raise QdslError(f"cannot save '{key}': the file has another use for that name")
+        dense = _dense(memory.moved(tensor.resolve_conj().resolve_neg(), "cpu"))
+        # safetensors refuses tensors that share memory, as tied weights do.
+        self.stored[key] = dense.clone() if dense.untyped_storage().data_ptr() in self._storages else dense
+        self._storages.add(dense.untyped_storage().data_ptr())
+
+    def describe(self, name: str, q: Quantized, keys: dict[str, str]) -> None:
+        """Notes that the stored tensors `keys` make up `q`."""
+        text = q.format.definition.export()
+        if text not in self.formats:
+            self.formats.append(text)
+        self.entries[name] = {
+            "format": self.formats.index(text),
+            "shape": list(q.shape),
+            "dtype": FLOATS[q.dtype],
+            "batched": bool(q.batched),
+            "grouped_columns": q.grouped_columns,
+            "keys": keys,
+        }
+
+    def write(self, path: Path) -> None:
+        text = json.dumps({"formats": self.formats, "tensors": self.entries}, separators=(",", ":"))
+        metadata = {VERSION_KEY: str(VERSION), CONTENTS_KEY: text, CHECKSUM_KEY: _checksum(text, self.stored)}
+        with atomically(path) as draft:
+            try:
+                safetensors.torch.save_file(self.stored, draft, {"format": "pt", **metadata})
+            except KeyError as error:
+                raise QdslError(f"cannot write {path}: safetensors cannot hold {error}") from error
+
+
+def _require_values(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise QdslError(f"cannot save '{name}': it is a {type(tensor).__name__}, and not a tensor")
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if tensor.is_meta or tensor.layout != torch.strided or is_wrapper:
+        raise QdslError(f"cannot save '{name}': it is not a dense tensor with memory of its own")
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """torch has no strided copy for some of its narrow dtypes."""
+    return (
+        tensor.view(torch.uint8).contiguous().view(tensor.dtype)
+        if tensor.itemsize == 1
+        else tensor.contiguous()
+    )
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return memory.raw(tensor, tensor.nbytes)
+
+
+def _in_memory_order(q: Quantized, part: str) -> Tensor:
+    data = bytearray(q.tobytes(part))
+    return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+
+
+def _checksum(text: str, stored: Mapping[str, Tensor]) -> str:
+    crc = zlib.crc32(text.encode())
+    for key, tensor in sorted(stored.items()):
+        header = " ".join([key, str(tensor.dtype).removeprefix("torch."), *map(str, tensor.shape)])
+        crc = zlib.crc32(_bytes(tensor).numpy().data, zlib.crc32(header.encode(), crc))
+    return f"{crc:08x}"
+
+
+def _interpret(path: object, metadata: Mapping[str, str], stored: Mapping[str, Tensor]) -> Tensors:
+    check_version(path, metadata.get(VERSION_KEY))
+    text = metadata.get(CONTENTS_KEY, "")
+    if metadata.get(CHECKSUM_KEY) != _checksum(text, stored):
+        raise QdslError(f"{path} is damaged: its contents do not match its checksum")
+    try:
+        contents = json.loads(text)
+        return {
+            name: stored[name] if entry is None else _quantized(entry, contents["formats"], stored)
+            for name, entry in contents["tensors"].items()
+        }
+    except (QdslError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise QdslError(f"{path} is damaged: its description does not fit its tensors ({error})") from error
+
+
+def _quantized(entry: dict[str, Any], texts: list[str], stored: Mapping[str, Tensor]) -> Quantized:
+    parts = {part: stored[key] for part, key in entry["keys"].items()}
+    counts, offsets = parts.pop(COUNTS, None), parts.pop(OFFSETS, None)
+    return Quantized(
+        _restore(texts[entry["format"]]),
+        torch.Size(entry["shape"]),
+        _DTYPES[entry["dtype"]],
+        {part: _bytes(tensor) for part, tensor in parts.items()},
+        entry["batched"],
+        counts,
+        offsets,
+        entry["grouped_columns"],
+    ).to("cpu")  # which checks the sizes, and gives each tensor its dtype and shape
+
+
+def _usable(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise QdslError(f"cannot load tensors on device {device!r}: {error}") from error
+
+
+def _moved(value: Tensor | Quantized, device: torch.device) -> Tensor | Quantized:
+    return value.to(device) if isinstance(value, Quantized) else memory.moved(value, device)

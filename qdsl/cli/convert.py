@@ -1,0 +1,45 @@
+"""`qdsl convert`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qdsl.api.formats import load
+from qdsl.cli.progress import show_progress
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on Hugging Face.")]
+Skip = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Layers to leave as they are, such as '*.down_proj'. May be repeated."),
+]
+
+
+def command(
+    model: Model,
+    format: Annotated[str, typer.Option(metavar="SPEC", help="The format of the weights.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            "--as", metavar="KIND", help="compressed-tensors or qdsl. Default: the first, if the format fits."
+        ),
+    ] = None,
+    skip: Skip = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint in DIR.")] = False,
+) -> None:
+    """Quantize a model's weights, and write a checkpoint.
+
+    Run the same command again to resume. Under torchrun, the ranks share the shards.
+    """
+    weights = load(format)
+
+    from qdsl.checkpoints import convert
+    from qdsl.checkpoints.ranks import join_ranks
+
+    with join_ranks() as rank, show_progress(live=rank.count == 1) as progress:
+        plan = convert(
+            model, weights, out, kind=kind, skip=skip or (), overwrite=overwrite, rank=rank, progress=progress
+        )
+    if rank.index == 0:
+        print(f"Wrote {out}: {plan}")
