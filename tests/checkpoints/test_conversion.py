@@ -1,0 +1,221 @@
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import qdsl
+from qdsl import QdslError
+from qdsl.checkpoints import convert, load_folder
+from tests.api.tensors import bits, stored
+from tests.checkpoints.models import SCHEMES, raw_tensors, snapshot, write_gpt2, write_shards
+
+W8A8, NF4 = qdsl.load("compressed_w8a8"), qdsl.load("nf4")
+SHARDS = [f"model-0000{i}-of-00003.safetensors" for i in (1, 2, 3)]
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_shards(tmp_path / "model")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "new" / "out"
+
+
+def interrupt(model, format, out, **options):
+    """Stops in the second shard."""
+
+    def progress(what, done, total):
+        if "00002" in what:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(model, format, out, progress=progress, **options)
+
+
+@pytest.mark.parametrize("spec", ["nf4", "gguf_q4_0", "fp8_per_group_tma", "primus_mxfp4_stochastic"])
+def test_any_format_is_written_as_qdsls_own(spec, model, out):
+    format = qdsl.load(spec)
+    convert(model, format, out, kind="qdsl")
+    original, loaded = raw_tensors(model), load_folder(out)
+    assert loaded.keys() == original.keys()
+    for name, tensor in original.items():
+        if "proj" in name:
+            assert stored(loaded[name]) == stored(format.quantize(tensor, seed=0))
+        else:
+            assert bits(loaded[name]) == bits(tensor)
+    assert not list(out.glob("model*"))
+
+
+def test_the_files_of_a_checkpoint(model, out):
+    (model / "pytorch_model.bin").touch()
+    (model / "pytorch_model.bin.index.json").touch()
+    convert(model, W8A8, out)
+    others = ["config.json", "model.safetensors.index.json", "qdsl.json", "tokenizer.json"]
+    assert {file.name for file in out.iterdir()} == {*SHARDS, *others}
+    assert (out / "tokenizer.json").read_bytes() == (model / "tokenizer.json").read_bytes()
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert index["weight_map"].keys() == raw_tensors(out).keys()
+    assert index["metadata"]["total_size"] == 6 * (64 * 192 + 64 * 2 + 192 * 2)
+
+
+def test_transposed_weights_are_quantized_along_their_inputs(tmp_path, out):
+    model, name = write_gpt2(tmp_path / "gpt2"), "transformer.h.0.mlp.c_fc.weight"
+    with pytest.raises(QdslError, match="transposed"):
+        convert(model, W8A8, out, kind="compressed-tensors")
+    convert(model, W8A8, out)
+    assert stored(load_folder(out)[name]) == stored(W8A8.quantize(raw_tensors(model)[name].T))
+
+
+@pytest.mark.parametrize(
+    ("spec", "kind", "message"),
+    [
+        ("compressed_w4a16", None, r"(?s)layers.0.proj, .* 3 more:.*width of 192 .* 1x128"),
+        ("compressed_fp8_block", None, "width of 192 .* 128x128"),
+        ("nf4", "compressed-tensors", "none of its schemes"),
+        ("nf4", "gguf", "unknown kind"),
+        ("gguf_q4_k", None, "must be given"),
+        ("rms_norm | mxfp8", None, "'weight' must be given"),
+        ("silu_mul | mxfp8", None, "changes the shape"),
+    ],
+)
+def test_refusals_come_before_anything_is_written(spec, kind, message, model, out):
+    with pytest.raises(QdslError, match=message):
+        convert(model, qdsl.load(spec), out, kind=kind)
+    assert not out.parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "cannot read .*config.json"),
+        ("config.json", "{", "cannot read .*config.json"),
+        ("config.json", '{"quantization_config": {"bits": 4}}', "no unquantized weights"),
+        ("model.safetensors.index.json", None, "no unquantized weights"),
+        ("model.safetensors.index.json", "{}", "no weight_map"),
+        ("part2.safetensors", None, "part2.safetensors: there is no such file"),
+        ("part2.safetensors", "version 1 of a pointer", "part2.safetensors is cut short"),
+    ],
+)
+def test_a_broken_model_is_refused(name, content, message, model, out):
+    (model / name).unlink()
+    if content:
+        (model / name).write_text(content)
+    with pytest.raises(QdslError, match=message):
+        convert(model, W8A8, out)
+    assert not out.parent.exists()
+
+
+def test_an_interrupted_run_is_no_model_and_resumes(model, out, tmp_path):
+    interrupt(model, W8A8, out)
+    assert [path.name for path in out.iterdir()] == [".unfinished"]
+    with pytest.raises(QdslError, match="unfinished"):
+        load_folder(out)
+    (out / ".unfinished" / ".left-by-a-kill.draft").touch()
+    worked = set()
+    convert(model, W8A8, out, progress=lambda what, *_: worked.add(what))
+    convert(model, W8A8, tmp_path / "whole")
+    assert worked == set(SHARDS[1:])
+    assert snapshot(out) == snapshot(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("change", ["format", "skip", "weights"])
+def test_another_conversion_is_not_resumed(change, model, out, tmp_path):
+    interrupt(model, W8A8, out)
+    format = qdsl.load("compressed_fp8_channel") if change == "format" else W8A8
+    skip = ["*.0.proj"] if change == "skip" else []
+    if change == "weights":
+        os.utime(model / "part0.safetensors", (0, 0))
+    with pytest.raises(QdslError, match=r"unfinished .* --overwrite"):
+        convert(model, format, out, skip=skip)
+    for folder in (out, tmp_path / "whole"):
+        convert(model, format, folder, skip=skip, overwrite=True)
+    assert snapshot(out) == snapshot(tmp_path / "whole")
+
+
+def test_a_checkpoint_is_replaced_only_when_asked_and_only_by_a_whole_one(model, out):
+    convert(model, W8A8, out)
+    (out / "notes.md").write_text("mine")
+    before = snapshot(out)
+    with pytest.raises(QdslError, match="--overwrite"):
+        convert(model, NF4, out)
+    (model / "tokenizer.json").unlink()
+    interrupt(model, NF4, out, overwrite=True)
+    assert before.items() <= snapshot(out).items()
+    convert(model, NF4, out, overwrite=True)
+    shards = [name.replace("model", "qdsl") for name in SHARDS]
+    assert set(snapshot(out)) == {*shards, "config.json", "qdsl.json", "notes.md"}
+
+
+def test_the_model_itself_is_never_replaced(model):
+    with pytest.raises(QdslError, match="own folder"):
+        convert(model, W8A8, model / ".." / model.name, overwrite=True)
+
+
+def test_two_conversions_do_not_share_a_folder(model, out):
+    with pytest.raises(QdslError, match="another conversion is writing"):
+        convert(model, W8A8, out, progress=lambda *_: convert(model, W8A8, out))
+
+
+def test_a_folder_that_convert_did_not_write(model):
+    with pytest.raises(QdslError, match=r"no qdsl\.json"):
+        load_folder(model)
+
+
+def test_two_ranks_share_the_shards_and_write_what_one_does(model, out, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    command = ["qdsl", "convert", model, "--format", "compressed_nvfp4", "--out", out]
+    run = subprocess.run(
+        [sys.executable, "-m", *launch, "--tee=2", f"--log-dir={tmp_path}", "-m", *command],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert run.returncode == 0, run.stderr
+    done = re.findall(r"\[default(\d)\]:(model\S+) 4/4", run.stderr)
+    assert sorted(done) == [("0", SHARDS[0]), ("0", SHARDS[2]), ("1", SHARDS[1])]
+    convert(model, qdsl.load("compressed_nvfp4"), tmp_path / "alone")
+    assert snapshot(out) == snapshot(tmp_path / "alone")
+
+
+def peak_bytes(model, spec, out):
+    program = """if True:
+        import sys, qdsl.checkpoints
+        qdsl.checkpoints.convert(sys.argv[1], qdsl.load(sys.argv[2]), sys.argv[3])
+        print(open("/proc/self/status").read())
+    """
+    status = subprocess.check_output([sys.executable, "-c", program, model, spec, out], text=True)
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("spec", ["compressed_w8a8", "compressed_nvfp4", "marlin_int4"])
+@pytest.mark.parametrize(("layers", "shape"), [(32, (1024, 1024)), (1, (8192, 4096))])
+def test_memory_stays_under_twice_a_shard_and_a_constant(spec, layers, shape, model, tmp_path):
+    large = write_shards(tmp_path / "large", shards=4, layers=layers, shape=shape)
+    shard = (large / "part0.safetensors").stat().st_size
+    constant = peak_bytes(model, spec, tmp_path / "a") + (32 << 20)
+    assert peak_bytes(large, spec, tmp_path / "b") < 2 * shard + constant
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", [*SCHEMES, "marlin_int4"])
+def test_the_gpu_writes_what_the_cpu_does(spec, model, out, tmp_path, monkeypatch):
+    convert(model, qdsl.load(spec), out)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    convert(model, qdsl.load(spec), tmp_path / "cpu")
+    assert snapshot(out) == snapshot(tmp_path / "cpu")

@@ -1,0 +1,59 @@
+import sys
+
+import pytest
+
+from qdsl.checkpoints import load_folder
+from qdsl.cli import main
+from tests.checkpoints.models import write_shards
+
+
+@pytest.fixture
+def convert(tmp_path, monkeypatch, capsys):
+    """Gives the exit status, and all that was printed."""
+    monkeypatch.chdir(tmp_path)
+    write_shards(tmp_path / "model")
+
+    def run(model, spec, *options):
+        with pytest.raises(SystemExit) as exit:
+            main(["convert", model, "--format", spec, "--out", "[b] $out", *options])
+        return exit.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_options_and_what_is_said(convert):
+    status, output = convert("model", "compressed_w8a8", "--skip", "*.0.*", "--skip", "*.1.*")
+    assert status == 0
+    assert "Wrote [b] $out: 4 layers in compressed_w8a8, as a checkpoint of compressed-tensors W8A8" in output
+    assert "model-00003-of-00003.safetensors 4/4" in output
+    assert convert("model", "compressed_w8a8", "--as", "qdsl")[0] == 2
+    status, output = convert("model", "compressed_w8a8", "--as", "qdsl", "--overwrite")
+    assert status == 0 and "qdsl's own" in output
+    assert load_folder("[b] $out")["model.layers.0.proj.weight"].format.name == "compressed_w8a8"
+
+
+@pytest.mark.parametrize(
+    ("model", "spec", "message"),
+    [
+        ("model", "nf5", "unknown format"),
+        ("model", "compressed_w4a16", "model.layers.0.proj"),
+        ("./modle", "nf4", "not a folder"),
+        ("model/config.json", "nf4", "not a folder"),
+        ("some/name", "nf4", "extra `eval`"),
+    ],
+)
+def test_mistakes(model, spec, message, convert, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    status, output = convert(model, spec)
+    assert status == 2 and message in output
+
+
+def test_a_failed_download(convert, monkeypatch):
+    def offline(*args, **options):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "snapshot_download", offline)
+    assert convert("some/name", "nf4") == (
+        2,
+        "some/name is not a folder, and cannot be downloaded: no network\n",
+    )
