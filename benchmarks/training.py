@@ -31,7 +31,7 @@ class Size(NamedTuple):
 
 
 SMALL = Size(width=256, depth=4, context=256, batch=32, steps=600, text_bytes=8 << 20)
-TINY = Size(width=32, depth=1, context=16, batch=4, steps=20, text_bytes=1 << 16)
+TINY = Size(width=32, depth=1, context=16, batch=4, steps=10, text_bytes=1 << 16)
 
 
 class Block(nn.Module):

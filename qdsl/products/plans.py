@@ -29,22 +29,7 @@ def plan_for(
     out_dtype: torch.dtype | None,
     backend: str | None,
 ) -> Plan:
-    key: list[Any] = [out_dtype, backend]
-    values: tuple[Any, ...] = a, w, bias, offsets
-    for value in values:
-        if value is None:
-            key.append(None)
-        elif type(value) is Quantized:
-            key += value.format._text, value.shape, value.dtype, value.batched, value.grouped_columns
-            key += value.counts is None, value.offsets is None
-            for tensor in value._tensors.values():
-                if type(tensor) is Tensor or _is_tensor(type(tensor)):
-                    key += _traits(tensor)
-        elif type(value) is Tensor or _is_tensor(type(value)):
-            key += _traits(value)
-        else:
-            check_kinds(a, w, bias, offsets)
-    signature = tuple(key)
+    signature = out_dtype, backend, _traits(a), _traits(w), _traits(bias), _traits(offsets)
     plan = _plans.get(signature)
     if plan is None:
         check_kinds(a, w, bias, offsets)
@@ -54,11 +39,20 @@ def plan_for(
     return plan
 
 
-def _traits(tensor: Tensor) -> tuple[Any, ...]:
-    try:
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
-    except RuntimeError:
-        raise QdslError(f"a product takes dense tensors, and one is {tensor.layout}") from None
+def _traits(value: Any) -> object:
+    """All that a plan depends on. What is no operand has traits of its own, for the plan to refuse."""
+    if value is None:
+        return None
+    kind: type = type(value)
+    if kind is Tensor or _is_tensor(kind):
+        try:
+            return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % VECTOR_BYTES
+        except RuntimeError:
+            raise QdslError(f"a product takes dense tensors, and one is {value.layout}") from None
+    if isinstance(value, Quantized):
+        stacking = value.batched, value.grouped_columns, value.counts is None, value.offsets is None
+        return value.format._text, value.shape, value.dtype, stacking, *map(_traits, value._tensors.values())
+    return kind
 
 
 def _choose(problem: Problem) -> Plan:

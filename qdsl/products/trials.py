@@ -27,18 +27,16 @@ def refusal_of(
 ) -> str | None:
     """Why the scheme cannot be used: torch raises, or reads the scales in another layout."""
     refuse_capture(device)
-    random = torch.Generator().manual_seed(0)
-    forms = zip((scheme.a, scheme.w), elements, strict=True)
-    a, w = (_sample(form, element, scheme.outer, random).to(device) for form, element in forms)
-    values = torch.randn(_PROBE[0], generator=random, device="cpu").to(out_dtype)
+    a, left = _sample(scheme.a, elements[0], scheme.outer, seed=0)
+    w, right = _sample(scheme.w, elements[1], scheme.outer, seed=1)
+    a, w, bias = a.to(device), w.to(device), (left[:, 0] * adds).to(out_dtype)
     try:
-        found = bind_scheme(scheme, a, w, out_dtype, backend)(a, w, values.to(device) if adds else None, None)
+        found = bind_scheme(scheme, a, w, out_dtype, backend)(a, w, bias.to(device) if adds else None, None)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:
         return f"torch refuses: {str(error).strip().splitlines()[0]}"
-    left, right = (q.to("cpu").dequantize(torch.float32).double() for q in (a, w))
-    wanted, size = left @ right.T + values * adds, left.abs() @ right.abs().T + values.abs()
+    wanted, size = left @ right.T + bias, left.abs() @ right.abs().T + bias.abs()
     if ((found.cpu() - wanted).abs() <= size * (NARROW_ERROR + torch.finfo(out_dtype).eps)).all():
         return None
     reason = f"on this GPU, torch's scaled matmul with {scheme.name} gives a wrong product"
@@ -46,10 +44,13 @@ def refusal_of(
     return reason
 
 
-def _sample(form: Form, element: Number, outer: bool, random: torch.Generator) -> Quantized:
-    """Its scales vary widely, so that one read from the wrong place shows."""
+@cache
+def _sample(form: Form, element: Number, outer: bool, seed: int) -> tuple[Quantized, torch.Tensor]:
+    """An operand and its values. Its scales vary widely, so that one read from the wrong place shows."""
+    random = torch.Generator().manual_seed(seed)
     extra = ("outer: f32 per tensor = 0.5", "(scale * outer)") if outer else ("", "scale")
     spec = f"format sample {{ {extra[0]}  scale: {form}  data: {element} = x  decode = data * {extra[1]} }}"
     codes = torch.randn(_PROBE, generator=random, device="cpu")
     scales = 2.0 ** torch.randint(-4, 3, form.shape(*_PROBE), generator=random, device="cpu")
-    return formats.parse(spec).quantize(codes, scale=scales)
+    q = formats.parse(spec).quantize(codes, scale=scales)
+    return q, q.dequantize(torch.float32).double()

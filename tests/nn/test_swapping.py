@@ -39,6 +39,13 @@ def test_a_swapped_model_computes_with_the_decoded_weights():
     torch.testing.assert_close(model(x), reference(x))
 
 
+def test_a_model_on_the_meta_device_takes_a_swapped_ones_state():
+    hollow, x = qdsl.nn.swap(mlp().to("meta"), "nf4"), normal(3, 32, dtype=torch.float32)
+    model = qdsl.nn.swap(mlp(), "nf4")
+    hollow.to_empty(device="cpu").load_state_dict(model.state_dict())
+    assert torch.equal(hollow(x), model(x))
+
+
 def test_a_recipe_keeps_the_parameters():
     model = mlp()
     before = model.state_dict(keep_vars=True)

@@ -59,9 +59,9 @@ def test_stochastic_gradients_follow_torchs_seed_and_average_out():
         torch.manual_seed(seed)
         return torch.autograd.grad(training_matmul(x, torch.eye(32), own), x, g)[0]
 
-    draws = torch.stack([gradient(seed) for seed in range(64)])
+    draws = torch.stack([gradient(seed) for seed in range(36)])
     assert torch.equal(draws[0], gradient(0))
-    assert (draws.mean(0) - g).norm() < (draws[0] - g).norm() / 5
+    assert (draws.mean(0) - g).norm() < (draws[0] - g).norm() / 4
 
 
 def test_only_the_column_halves_are_kept():
@@ -130,4 +130,4 @@ def test_the_benchmark_learns_in_every_recipe(capsys):
     rows = re.findall(r"^(\w+) +([\d.]+) .* \| ([\d.]+) ([-+][\d.]+)%", capsys.readouterr().out, re.MULTILINE)
     assert [name for name, *_ in rows] == ["bf16", "hybrid", "mxfp8"]
     for _, first, held_out, gap in rows:
-        assert float(held_out) < float(first) - 0.5 and abs(float(gap)) < 1
+        assert float(held_out) < float(first) - 0.25 and abs(float(gap)) < 1

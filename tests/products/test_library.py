@@ -13,13 +13,13 @@ ROWS = 16, 1, 5, 9, 8
 NAMES = qdsl.formats()
 
 # Each simulator meets each dtype. `make test` takes a share of the formats, and `make test-full` the rest.
-SHARE = 5
+SHARE = 8
 CASES = [
     pytest.param(
         name,
         SIMULATORS[i % 3],
         DTYPES[i // 3 % 3],
-        ROWS[i // SHARE % len(ROWS)],
+        ROWS[i % len(ROWS)],
         marks=[pytest.mark.full] * bool(i % SHARE),
         id=name,
     )
