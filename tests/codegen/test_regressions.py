@@ -1,0 +1,23 @@
+"""Small cases that the fuzzer once found."""
+
+import pytest
+import torch
+
+import qdsl
+
+# The statements before `decode`, and x.
+CASES = {
+    "the peak of zeros is the first": (
+        "data: f32 per 1x3 = peak(x)",
+        torch.tensor([[-0.0, 0, 0, 0, -0.0, 0]]),
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", ["sim:sm_90", "sim:gfx950+general"])
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_equal_the_emulator(case, backend):
+    statements, x = CASES[case]
+    format = qdsl.parse(f"format f {{ {statements}  decode = data }}")
+    found, expected = format.quantize(x, backend=backend), format.quantize(x)
+    assert [name for name in expected if found.tobytes(name) != expected.tobytes(name)] == []
