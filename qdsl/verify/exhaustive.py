@@ -37,7 +37,7 @@ class Sweep:
         job = Case(definition, self.setup, (), {}).job
         blocks = {node.grid.block for node in job.nodes if isinstance(node, Reduce)}
         self.run = max(2, min([_LONGEST_RUN, *(block.cols for block in blocks if block.cols > 1)]))
-        pairs = [(anchor, anchor) for anchor in anchors(self.type)]
+        pairs = [(anchor, anchor) for anchor in np.unique(limits.confined(anchors(self.type), self.type))]
         if len(blocks) > 1 and any(block.rows == WHOLE for block in blocks - {COLUMN}):
             pairs += _under_a_ceiling(self.type)
         step = _MATRICES if stacked else 1

@@ -28,7 +28,6 @@ EXAMPLES = 140  # enough to go through all the kinds of shape
 
 # A small budget cannot leave these to chance, so they are dealt like cards.
 _SHAPES = (*(RAGGED, BLOCKED, ALIGNED, TALL) * 4, *(TINY, LONG, WIDE) * 3, VERY_WIDE, EMPTY)
-_VERBS = Verb.QUANTIZE, Verb.DEQUANTIZE, Verb.DUAL, Verb.QUANTIZE
 
 # In elements of one matrix.
 _MOST_STACKED = 1 << 15
@@ -39,7 +38,7 @@ _ATTEMPTS = 4  # at a setup that the subject can afford
 
 def cases(definition: Definition, subject: Subject, count: int, seed: int, limits: Limits) -> Iterator[Case]:
     dealer = _Dealer(definition, subject, limits, Random(f"{seed} {definition.export()}"))
-    return islice(dealer.endless((*_SHAPES, LARGE) if count >= EXAMPLES else _SHAPES), count)
+    return islice(dealer.endless((*_SHAPES, LARGE) if count >= EXAMPLES // 2 else _SHAPES), count)
 
 
 def first_mismatch(cases: Iterable[Case], subject: Subject, limits: Limits) -> Mismatch | None:
@@ -57,7 +56,7 @@ class _Dealer:
 
     def endless(self, deck: Sequence[Shapes]) -> Iterator[Case]:
         hands = self._dealt(deck)
-        for verb, dtype in zip(cycle(_VERBS), self._dealt(self.limits.dtypes)):
+        for verb, dtype in zip(cycle(self.limits.verbs), self._dealt(self.limits.dtypes)):
             for shapes in islice(hands, _ATTEMPTS):
                 cases = self._cases(shapes, verb, dtype)
                 if self.subject.affords(cases[0]):

@@ -8,7 +8,7 @@ from qdsl.emulator.arrays import Values
 from qdsl.errors import QdslError
 from qdsl.model.grids import round_up
 from qdsl.model.numbers import DTYPES, Float
-from qdsl.verify.cases import Setup
+from qdsl.verify.cases import Setup, Verb
 from qdsl.verify.values import rounded
 
 DTYPE_NAMES = tuple(type.name for type in DTYPES)
@@ -20,6 +20,7 @@ class Limits:
     multiple: tuple[int, int] | None = None  # of the rows and of the columns; then neither is 0
     finite: bool = False
     magnitudes: tuple[float, float] | None = None  # the least and the largest
+    verbs: tuple[Verb, ...] = (Verb.QUANTIZE, Verb.DEQUANTIZE, Verb.DUAL, Verb.QUANTIZE)  # taken in turn
 
     def __post_init__(self) -> None:
         if not self.dtypes or not set(self.dtypes) <= set(DTYPE_NAMES):

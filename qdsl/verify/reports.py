@@ -45,8 +45,8 @@ def listed(values: Values) -> str:
         return "[" + ", ".join("[" + ", ".join(map(_digits, row)) + "]" for row in values) + "]"
     places = np.argwhere((values != 0) | np.signbit(values))
     shown = [f"[{row}, {col}] = {_digits(values[row, col])}" for row, col in places[:_MOST_SHOWN]]
-    more = [f"and {len(places) - _MOST_SHOWN} more"] if len(places) > _MOST_SHOWN else []
-    return "zeros but for " + ", ".join(shown + more) if shown else "zeros"
+    more = [f"and {len(places) - _MOST_SHOWN} more that are not 0"] if len(places) > _MOST_SHOWN else []
+    return ", ".join(shown + (more or ["and zeros"])) if shown else "zeros"
 
 
 def _digits(value: np.generic) -> str:

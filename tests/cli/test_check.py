@@ -1,0 +1,64 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import qdsl
+from qdsl.cli import main
+from qdsl.verify.overflows import witnesses
+
+UNGUARDED = "format f { scale: f32 per row = amax(x) / 448  data: e4m3 = x / scale  decode = data * scale }"
+
+
+@pytest.fixture
+def check(tmp_path, capfd):
+    def check(*texts, status=0):
+        paths = [tmp_path / f"{i}.qdsl" for i in range(len(texts))]
+        for path, text in zip(paths, texts, strict=True):
+            path.write_text(text)
+        with pytest.raises(SystemExit) as exit:
+            main(["check", *map(str, paths)])
+        out, err = capfd.readouterr()
+        assert exit.value.code == status, out + err
+        return out + err
+
+    return check
+
+
+def test_a_sound_format_is_ok_and_torch_is_not_imported():
+    script = "import sys, qdsl.cli\ntry: qdsl.cli.main()\nfinally: print('torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, "check", "mxfp8"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "mxfp8: ok\nFalse\n")
+
+
+def test_every_file_is_checked_and_errors_have_their_place(check):
+    text = check("format a {\n  data: i8 = y\n  decode = data\n}", "format b = mxfp8", "format c {", status=2)
+    assert "0.qdsl:2:14" in text and "^" in text and "b: ok" in text and "2.qdsl:1:" in text
+
+
+def test_an_error_for_one_dtype_only_is_found(check):
+    spec = "format f { data: dtype = x  plane all = data[0:16]  decode = data }"
+    assert "no plane holds bit 16" in check(spec, status=2)
+
+
+def test_a_zero_row_that_decodes_to_nan_is_a_warning(check):
+    assert "f: warning: bf16 [1, 64] filled with 0.0 decodes to NaN" in check(UNGUARDED)
+
+
+@pytest.mark.parametrize("name", ["gguf_q4_0", "nvfp4_torchao", "int8_per_token_azp", "silu_mul | mxfp8"])
+def test_a_witness_does_what_it_says(name):
+    format = qdsl.load(name)
+    found = witnesses(format.definition)
+    assert found
+    for witness in found:
+        dtype = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}[witness.dtype.name]
+        x = torch.full(witness.shape, float(witness.rest), dtype=dtype)
+        x[0, 0] = float(witness.first)
+        decoded = format.quantize(x).dequantize(torch.float32)
+        assert x.isfinite().all() and (decoded.isnan() if witness.result == "NaN" else decoded.isinf()).any()
+
+
+def test_the_general_path_is_a_note_with_its_reason(check):
+    text = check("format f = mxfp8(block = 1x24)")
+    assert "f: note: quantize takes the slow general path on [4096, 4096], because " in text

@@ -1,0 +1,151 @@
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from qdsl import codegen
+from qdsl.cli import main
+
+SPEC = "format tiny { scale: f32 per 1x4 = amax(x) / 127  data: i8 = x / scale  decode = data * scale }"
+KERNELS = """
+import torch
+
+def right(x, rounding=torch.round):
+    blocks = x.float().unflatten(1, (-1, 4))
+    scale = blocks.abs().amax(2, keepdim=True) / 127
+    return {"scale": scale[..., 0], "data": rounding(blocks / scale).to(torch.int8).flatten(1)}
+
+def ties_away(x):
+    return right(x, lambda v: (v.double().abs() + 0.5).floor().copysign(v))
+
+def logged(x):
+    print("called with", *x.shape)
+    return ties_away(x)
+
+def no_dict(x):
+    return x
+"""
+MODERATE = "--multiple", "1,4", "--magnitudes", "1e-3,1e3"
+
+
+@pytest.fixture
+def fuzz(tmp_path, monkeypatch, capfd):
+    folder = tmp_path / "[red] $HOME: it's"
+    folder.mkdir()
+    (folder / "tiny.qdsl").write_text(SPEC)
+    (folder / "mine.py").write_text(KERNELS)
+    (folder / "broken.py").write_text("import what_is_not_installed")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("QDSL_CACHE_DIR", str(folder / "cache"))
+
+    def fuzz(*args, status=0):
+        with pytest.raises(SystemExit) as exit:
+            main(["fuzz", *args])
+        out, err = capfd.readouterr()
+        assert exit.value.code == status, out + err
+        return out + err
+
+    return fuzz
+
+
+def replay_command(text):
+    return shlex.split(re.search("replay: qdsl fuzz (.*)", text)[1])
+
+
+def test_kernels_are_clean_and_nothing_is_left_in_the_folder(fuzz):
+    before = set(Path().iterdir())
+    text = fuzz("tiny.qdsl", "--backend", "sim:gfx950", "--examples", "5", "--random", "1")
+    assert "tiny: 5 cases clean on sim:gfx950" in text and "random spec 0: 5 cases clean" in text
+    assert set(Path().iterdir()) - before == {Path("cache")}
+
+
+def test_a_wrong_kernel_of_ours_is_shrunk_and_replayed(fuzz, monkeypatch):
+    def truncating(*args, generate=codegen.generate):
+        program = generate(*args)
+        headers = {**program.source.headers}
+        headers["arithmetic.h"] += "\n#define nearest_int(v) nearest_int(round_zero(v))\n"
+        return replace(program, source=replace(program.source, headers=headers))
+
+    Path("whole.qdsl").write_text("format whole { data: i4 = x  decode = data }")
+    with monkeypatch.context() as patch:
+        patch.setattr(codegen, "generate", truncating)
+        text = fuzz("whole.qdsl", "--backend", "sim:sm_90", status=1)
+        assert re.search(r"quantize \w+ \[1, 1\]\n", text) and "field 'data', row 0, column 0" in text
+        assert fuzz(*replay_command(text), status=1) == text
+    assert "the saved case is clean" in fuzz(*replay_command(text))
+
+
+def test_a_right_function_is_clean_within_its_limits_only(fuzz):
+    fuzz("tiny.qdsl", "--against", "mine.py:right", "--examples", "30", *MODERATE)
+    assert "it raised RuntimeError" in fuzz(
+        "tiny.qdsl", "--against", "mine.py:right", *MODERATE[2:], status=1
+    )
+
+
+def test_a_mismatch_is_small_explained_and_tried_first_next_time(fuzz):
+    text = fuzz("tiny.qdsl", "--against", "mine.py:logged", *MODERATE, status=1)
+    assert re.search(r"quantize \w+ \[1, 4\]\n  x: \[\[", text)
+    expected, found = (
+        float(re.search(rf"{who} +code 0x\w+ = (\S+)", text)[1]) for who in ("expected", "found")
+    )
+    tie = float(re.search(r"data before rounding +(\S+)", text)[1])
+    assert expected % 2 == 0 and abs(found) == abs(expected) + 1 and tie == (expected + found) / 2
+    assert "amax per 1x4" in text
+    again = fuzz("tiny.qdsl", "--against", "mine.py:logged", *MODERATE, "--seed", "9", status=1)
+    assert again.startswith("called with 1 4\n")
+    Path("tiny.qdsl").unlink()
+    assert fuzz(*replay_command(text), status=1).endswith(text[text.index("tiny: ") :])
+
+
+def test_a_damaged_saved_case_is_passed_over(fuzz):
+    text = fuzz("tiny.qdsl", "--against", "mine.py:ties_away", *MODERATE, status=1)
+    Path(replay_command(text)[1]).write_text("rubbish")
+    assert "not a case that `qdsl fuzz` saved" in fuzz(*replay_command(text), status=2)
+    assert fuzz("tiny.qdsl", "--against", "mine.py:ties_away", *MODERATE, status=1) == text
+
+
+def test_the_exhaustive_run_finds_a_tie(fuzz):
+    arguments = "tiny.qdsl", "--against", "mine.py:ties_away", "--exhaustive", "--dtype", "bf16"
+    assert "data before rounding" in fuzz(*arguments, "--magnitudes", "32,127", status=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mxfp4", "fp8_per_group", "nvfp4", "int8_per_token"])
+def test_the_exhaustive_run_on_the_gpu(fuzz, name):
+    assert fuzz(name, "--exhaustive", "--dtype", "bf16").count("clean on gpu") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "name a spec"),
+        ("nothing", "unknown format 'nothing'"),
+        ("mxfp8 --backend sim:sm_1", "unknown target 'sm_1'"),
+        ("mxfp8 --backend emulator", "choose 'gpu' or 'sim:TARGET'"),
+        ("mxfp8 --dtype f64", "the dtypes are bf16, f16, f32"),
+        ("mxfp8 --multiple 32", "--multiple takes two numbers"),
+        ("mxfp8 --multiple 0,32", "multiples must be from 1"),
+        ("mxfp8 --magnitudes 2,1", "a least and a larger one"),
+        ("mxfp8 --exhaustive --dtype f32", "--dtype leaves out both"),
+        ("mxfp8 --ignore-padding", "go with --against"),
+        ("--replay missing.npz", "missing.npz"),
+        ("--replay tiny.qdsl", "not a case"),
+        ("mxfp8 --against mine.py", "FILE.py:FUNCTION"),
+        ("mxfp8 --against absent.py:f", "absent.py cannot be run"),
+        ("mxfp8 --against broken.py:f", "what_is_not_installed"),
+        ("mxfp8 --against mine.py:absent", "has no function 'absent'"),
+        ("mxfp8 --against mine.py:no_dict", "must return a dict"),
+        ("mxfp8 --against mine.py:right --multiple 1,32", "'scale' must be"),
+        ("mxfp8 --against mine.py:right --device nowhere", "cannot use the device 'nowhere'"),
+        ("mxfp8 --against mine.py:right --backend gpu", "neither --backend"),
+    ],
+)
+def test_bad_input_is_named(fuzz, arguments, message):
+    assert message in fuzz(*arguments.split(), status=2)
+
+
+def test_a_missing_compiler_is_not_a_mismatch(fuzz, monkeypatch):
+    monkeypatch.setenv("QDSL_CXX", "no-such-compiler")
+    assert "needs a C++ compiler" in fuzz("tiny.qdsl", "--backend", "sim:sm_90", status=2)

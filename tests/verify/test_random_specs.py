@@ -1,0 +1,49 @@
+from collections import Counter
+
+import pytest
+
+from qdsl import lang
+from qdsl.model import graph
+from qdsl.model.grids import Pad, Split
+from qdsl.model.numbers import BF16, Exponent, Float, Integer, Mode, Table
+from qdsl.verify import specs
+from qdsl.verify.strategies import drawn
+from tests.verify.support import assert_clean
+
+SIMULATORS = ["sim:sm_90", "sim:gfx950", "sim:sm_100a", "sim:gfx942", "sim:gfx1201"]
+
+
+def constructs(recipe):
+    for node in graph.walk([recipe.decode, *(field.codes for field in recipe.fields)]):
+        yield from (type(node), *map(type, node.grid.frame.steps))
+        yield from (getattr(node, name, None) for name in ("op", "kind", "mode"))
+        yield type(getattr(node, "type", None))
+        yield "odd block" if node.grid.block.cols % 3 == 0 else None
+    for tensor in recipe.tensors:
+        yield "record" if tensor.record else None
+        yield from ("plane" for plane in tensor.planes if plane.low)
+        yield from ("backwards" for plane in tensor.planes for axis in plane.layout.order if axis.backwards)
+    yield from ("given array" for _ in recipe.arrays)
+
+
+def test_random_specs_use_the_whole_language():
+    seen = Counter(
+        c for seed in range(150) for c in constructs(lang.parse(drawn(specs(), seed)).recipe(BF16))
+    )
+    nodes = {kind for kind in graph.Node.__subclasses__() if kind.__module__ == graph.__name__}
+    nodes -= {graph.Transpose, graph.Codes}  # only jobs have these
+    expected = {*nodes, *graph.Op, *graph.Reduction, *Mode, Float, Exponent, Integer, Table, Pad, Split}
+    assert (expected | {"odd block", "record", "plane", "backwards", "given array"}) - set(seen) == set()
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.full) for n in range(10, 300))]
+)
+def test_simulated(seed):
+    assert_clean(lang.parse(drawn(specs(), seed)), SIMULATORS[seed % len(SIMULATORS)], 15)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
+def test_on_the_gpu(seed):
+    assert_clean(lang.parse(drawn(specs(), seed)), "gpu", 15)
