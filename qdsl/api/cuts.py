@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple, NoReturn
 
+from qdsl.api.formats import Format, parse
 from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
 from qdsl.model.graph import Butterfly, Encode, Extent, Input, Node, Pick, Position, Reduce, Reduction
@@ -63,6 +64,12 @@ def in_stages(job: Job, axes: frozenset[int]) -> Stages:
         return value if value.grid == node.grid else replace(node, args=(value,))
 
     return Stages(extents, partials, job.with_roots(graph.rebuild(job.roots, share)))
+
+
+@cache
+def down_columns(kind: Reduction) -> Format:
+    """Its field `value` joins the shards' partial results, given as one row for each shard."""
+    return parse(f"format {kind}_of_shards {{ value: f32 per column = {kind}(x) decode = value }}")
 
 
 def check_cuts(job: Job, cuts: Mapping[int, Cut]) -> None:

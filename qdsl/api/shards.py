@@ -1,6 +1,5 @@
 """Quantizing a DTensor: each rank takes its own shard, after the reductions that span shards."""
 
-from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -10,13 +9,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from qdsl.api import ops
-from qdsl.api.cuts import Cut, Partial, check_cuts, in_stages
-from qdsl.api.formats import Format, parse
+from qdsl.api.cuts import Cut, Partial, check_cuts, down_columns, in_stages
 from qdsl.api.requests import Request, stage_name
 from qdsl.api.tasks import Operands, geometry_of, spoken, task_for
 from qdsl.errors import QdslError
 from qdsl.model.calls import Stacking
-from qdsl.model.graph import Reduction
 from qdsl.model.grids import COLS, ROWS, ceil_div
 
 
@@ -103,10 +100,5 @@ def _all_reduce(local: Tensor, partial: Partial, levels: list[_Level]) -> Tensor
             gathered = [torch.empty_like(local) for _ in range(dist.get_world_size(level.group))]
             dist.all_gather(gathered, local, group=level.group)
             by_rank = torch.stack(gathered).flatten(1)[: level.live]
-            local = _down_columns(partial.kind).quantize(by_rank)["value"].view(local.shape)
+            local = down_columns(partial.kind).quantize(by_rank)["value"].view(local.shape)
     return local
-
-
-@cache
-def _down_columns(kind: Reduction) -> Format:
-    return parse(f"format {kind}_of_shards {{ value: f32 per column = {kind}(x) decode = value }}")
