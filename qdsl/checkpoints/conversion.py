@@ -9,7 +9,6 @@ from qdsl.api.formats import Format, require_format
 from qdsl.checkpoints.disk import atomically, open_tensors, write_json
 from qdsl.checkpoints.files import Contents
 from qdsl.checkpoints.folders import Destination
-from qdsl.checkpoints.layers import quantize_weight
 from qdsl.checkpoints.plans import Plan, make_plan
 from qdsl.checkpoints.ranks import Rank
 from qdsl.checkpoints.sources import CONFIG, INDEX, open_source, read_tensor
@@ -56,15 +55,12 @@ def _convert_shard(plan: Plan, shard: Path, path: Path, rank: Rank, progress: Pr
     contents, names = Contents(), plan.source.shards[shard]
     layers = {f"{layer}.weight": layer for layer in plan.layers}
     for done, name in enumerate(names, 1):
-        tensor = read_tensor(shard, name)
         if name not in layers:
-            contents.add(name, tensor)
+            contents.add(name, read_tensor(shard, name))
+        elif plan.scheme:
+            plan.scheme.add(contents, layers[name], plan.quantize(read_tensor(shard, name).to(rank.device)))
         else:
-            q = quantize_weight(plan.format, plan.oriented(tensor.to(rank.device)))
-            if plan.scheme:
-                plan.scheme.add(contents, layers[name], q)
-            else:
-                contents.add(name, q)
+            contents.add(name, plan.quantize(read_tensor(shard, name).to(rank.device)))
         progress(path.name, done, len(names))
     contents.write(path)
 

@@ -63,7 +63,7 @@ def check_layers(weights: Mapping[str, Tensor], attempt: Callable[[Tensor], obje
     alike = defaultdict(list)
     for name, weight in weights.items():
         alike[weight.shape, weight.dtype].append(name)
-    refused = defaultdict(list)
+    refused: dict[str, list[str]] = defaultdict(list)
     for names in alike.values():
         try:
             attempt(weights[names[0]].to("meta"))

@@ -7,10 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from qdsl.api.formats import Format
+from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import layers
 from qdsl.checkpoints.files import VERSION
 from qdsl.checkpoints.schemes import Scheme, find_scheme
 from qdsl.checkpoints.sources import INDEX, Source
+from qdsl.checkpoints.strips import quantize_as
 from qdsl.errors import QdslError
 
 COMPRESSED_TENSORS, OWN = KINDS = "compressed-tensors", "qdsl"
@@ -24,7 +26,7 @@ class Plan:
     scheme: Scheme | None  # None for qdsl's own kind of checkpoint
 
     def __str__(self) -> str:
-        kind = f"{COMPRESSED_TENSORS} {self.scheme.title}" if self.scheme else "qdsl's own"
+        kind = f"{COMPRESSED_TENSORS} {self.scheme.title}" if self.scheme else "qdsl's own kind"
         return f"{len(self.layers)} layers in {self.format.name}, as a checkpoint of {kind}"
 
     @property
@@ -59,24 +61,22 @@ class Plan:
             "layers": self.layers,
         }
 
-    def oriented(self, weight: Tensor) -> Tensor:
-        return weight.T if layers.is_transposed(self.source.config) else weight
+    def quantize(self, weight: Tensor) -> Quantized:
+        """A layer's weight as the checkpoint stores it."""
+        weight = weight.T if layers.is_transposed(self.source.config) else weight
+        if self.scheme:
+            self.scheme.check_width(weight.shape[1])
+        return quantize_as(self.format, weight, self.scheme.format if self.scheme else self.format)
 
 
 def make_plan(source: Source, format: Format, kind: str | None, skip: Sequence[str]) -> Plan:
     weights = {name: source.floats[f"{name}.weight"] for name in layers.choose_layers(source.floats, skip)}
     scheme = _choose_scheme(source, format, kind, list(weights.values()))
     plan = Plan(source, format, list(weights), scheme)
-
-    def attempt(weight: Tensor) -> None:
-        q = layers.quantize_weight(format, plan.oriented(weight))
-        if scheme:
-            scheme.pack(q)
-
     heading = f"{format.name} cannot hold these layers"
     if scheme:
         heading += f" as {COMPRESSED_TENSORS} {scheme.title} (choose another block, --skip or --as {OWN})"
-    layers.check_layers(weights, attempt, heading)
+    layers.check_layers(weights, plan.quantize, heading)
     return plan
 
 

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,8 @@ from qdsl.errors import QdslError
 PATIENCE = timedelta(days=7)
 
 
-class Rank(NamedTuple):
+@dataclass(frozen=True)
+class Rank:
     index: int = 0
     count: int = 1
     local_index: int = 0

@@ -17,7 +17,7 @@ from qdsl.api.tasks import FLOATS
 from qdsl.checkpoints.files import Contents
 from qdsl.errors import QdslError
 from qdsl.model.grids import ELEMENT, ROW, WHOLE, Block
-from qdsl.model.numbers import TYPES
+from qdsl.model.numbers import DTYPES
 
 Arguments = dict[str, Any]
 
@@ -47,18 +47,15 @@ class Scheme:
         element = f", element = {self.element}" if self.element else ""
         return formats.parse(text, f"{self.carrier}(block = {self.block}{element})")
 
-    def pack(self, q: Quantized) -> Quantized:
-        cols = q.shape[1]
+    def check_width(self, cols: int) -> None:
         if self.block.cols != WHOLE and cols % self.block.cols:
             raise QdslError(f"a width of {cols} does not divide into blocks of {self.block}")
-        return q.repack(self.format)
 
-    def add(self, contents: Contents, layer: str, q: Quantized) -> None:
-        packed = self.pack(q)
+    def add(self, contents: Contents, layer: str, packed: Quantized) -> None:
         for part, tensor in packed.items():
             contents.store(f"{layer}.{part}", tensor)
         if self.storage == _PACKED_INTEGERS:
-            contents.store(f"{layer}.weight_shape", torch.tensor(q.shape))
+            contents.store(f"{layer}.weight_shape", torch.tensor(packed.shape))
         contents.describe(f"{layer}.weight", packed, {part: f"{layer}.{part}" for part in packed})
 
     def config(self, ignored: Sequence[str]) -> dict[str, Any]:
@@ -80,7 +77,7 @@ class Scheme:
 
 def find_scheme(format: Format, dtypes: set[torch.dtype]) -> Scheme | None:
     """The scheme that holds whatever the format decodes to, for weights of these dtypes."""
-    types = [TYPES[FLOATS[dtype]] for dtype in dtypes]
+    types = [type for type in DTYPES if type.name in map(FLOATS.get, dtypes)]
     blocks = {field.codes.grid.block for field in format.definition.recipe(types[0]).fields}
     for scheme in (scheme for block in sorted(blocks - {ELEMENT}) for scheme in _schemes(block)):
         with suppress(QdslError):

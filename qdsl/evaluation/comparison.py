@@ -1,6 +1,7 @@
 """Formats side by side on one model and one text."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -60,7 +61,7 @@ def evaluate(
     text = read_text() if text is None else text
     windows = cut_windows(subject.model, subject.tokenizer, text, context, tokens)
     trial = _Trial(subject, windows, progress)
-    with subject.quantizing_inputs(activations):
+    with subject.quantizing_inputs(activations) if activations else nullcontext():
         results = [trial.run(label, format) for label, format in formats.items()]
     return Report(
         model=str(model),

@@ -36,9 +36,9 @@ class Subject:
         layers.check_layers(self.weights, partial(layers.quantize_weight, format), heading)
 
     @contextmanager
-    def quantizing_inputs(self, format: Format | None) -> Iterator[None]:
+    def quantizing_inputs(self, format: Format) -> Iterator[None]:
         with ExitStack() as hooks:
-            for layer in self.weights if format else ():
+            for layer in self.weights:
                 module = self.model.get_submodule(layer)
                 hooks.enter_context(module.register_forward_pre_hook(partial(_round_input, format)))
             yield
