@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 
-.PHONY: run test test-full lint generated toolchain
+.PHONY: run test test-full lint generated tables toolchain
 
 run: .venv/installed toolchain
 	$(BIN)/qdsl build docs/my_fp4.qdsl --out build/my_fp4
@@ -23,6 +23,9 @@ lint: .venv/installed
 
 generated: .venv/installed
 	$(BIN)/python tests/codegen/test_generated.py
+
+tables: .venv/installed
+	$(BIN)/python -c "from qdsl.lang import tables; tables.save()"
 
 # Development uses one version of torch; the package itself takes any from 2.11 on.
 .venv/installed: pyproject.toml

@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -16,6 +17,14 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="qdsl-tests-")
         config.add_cleanup(cache.cleanup)
         os.environ["QDSL_CACHE_DIR"] = cache.name
+
+
+@pytest.fixture(autouse=True)
+def own_plans():
+    """A plan holds its device, which may be one test's stand-in."""
+    yield
+    if eager := sys.modules.get("qdsl.api.eager"):
+        eager.forget_plans()
 
 
 def pytest_runtest_setup(item):

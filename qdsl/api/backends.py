@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from qdsl import codegen, emulator, runtime
+from qdsl import codegen, runtime
 from qdsl.api import selfcheck
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target, find_target
@@ -41,6 +41,8 @@ class Backend(NamedTuple):
         if self.on_gpu:
             return self._on_device(job, call, sizes, device)
         if self.simulated is None:
+            from qdsl import emulator  # which a first call on a GPU need not wait for
+
             return Runner(partial(_on_host, partial(emulator.run, job, call), sizes))
         program = self._generate(job, call, self.simulated, Tuning())
         run = partial(runtime.simulator(self.simulated).run, program, call)

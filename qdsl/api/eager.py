@@ -1,15 +1,16 @@
-"""Running a request on real tensors. A warm call is one lookup, the allocations and the launch."""
+"""Running a request on real tensors: a lookup of its plan, the allocations and the launch."""
 
+from contextvars import ContextVar
 from functools import lru_cache
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from qdsl.api import memory, plans
 from qdsl.api.backends import float_bits
 from qdsl.api.binding import common_device
-from qdsl.api.plans import Detour, Plan
+from qdsl.api.plans import Detour, Launch, Plan
 from qdsl.api.requests import Request
 from qdsl.api.tasks import Operands, spoken
 from qdsl.api.views import Shape, View
@@ -20,7 +21,19 @@ Tensors = dict[str, Tensor]
 
 MAX_PLANS = 8192
 
+
+class Launched(NamedTuple):
+    launch: Launch
+    padded: dict[str, View]
+    values: Operands  # the operands, and then the caller's outputs
+    results: Tensors
+
+
+# While it is set, each launch is added to it.
+watcher: ContextVar[list[Launched] | None] = ContextVar("watcher", default=None)
+
 _plans: dict[tuple[Any, ...], Plan] = {}
+_dependents: list[dict[Any, Any]] = []
 
 
 class NoMemory(Exception):
@@ -31,7 +44,8 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
     """Every result by name. Those in `outs` are written in place."""
     key: list[Any] = [request, shape, len(outs)]
     words = []
-    for name, value in (operands | outs if outs else operands).items():
+    values = operands | outs
+    for name, value in values.items():
         kind: type = type(value)
         if kind is Tensor or _is_tensor(kind):
             try:
@@ -43,11 +57,11 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
             words.append(address)
         else:
             key += name, kind
-            words.append(_bits(name, value))
+            words.append(number_bits(name, value))
     signature = tuple(key)
     plan = _plans.get(signature) or _new_plan(signature, request, shape, operands, outs)
     launch = plan.launch
-    if launch is None or (plan.padded and not _have_room(plan.padded, operands | outs)):
+    if launch is None or (plan.padded and not _have_room(plan.padded, values)):
         return _take_detour(plan.detour, request, shape, operands, outs)
     for out, other, out_bytes, other_bytes, may_coincide in launch.hazards:
         distance = words[other] - words[out]
@@ -62,6 +76,8 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
         scratch = launch.scratch()
         words.append(scratch.data_ptr())
     launch.run(*words)
+    if (launches := watcher.get()) is not None:
+        launches.append(Launched(launch, plan.padded, values, results))
     return {name: results[name] for name in plan.names} if outs and launch.fresh else results
 
 
@@ -74,7 +90,7 @@ def _is_tensor(kind: type) -> bool:
     return True
 
 
-def _bits(name: str, value: Any) -> int:
+def number_bits(name: str, value: Any) -> int:
     """A number as a launch takes it. Anything else is for the plan to refuse."""
     if name == SEED:
         return int(value) % 2**64 if type(value) is int or isinstance(value, Integral) else 0
@@ -83,6 +99,16 @@ def _bits(name: str, value: Any) -> int:
 
 def forget_plans() -> None:
     _plans.clear()
+    for table in _dependents:
+        table.clear()
+    _dependents.clear()
+
+
+def forget_with_plans(table: dict[Any, Any]) -> None:
+    """To be called for each entry that holds part of a plan, so that those are bounded too."""
+    _dependents.append(table)
+    if len(_dependents) > MAX_PLANS:
+        forget_plans()
 
 
 def _new_plan(
@@ -91,7 +117,7 @@ def _new_plan(
     if common_device(operands | outs).type == "meta":
         raise NoMemory
     if len(_plans) >= MAX_PLANS:
-        _plans.clear()
+        forget_plans()
     plan = _plans[signature] = plans.plan(Request(*request), shape, operands, outs)
     return plan
 

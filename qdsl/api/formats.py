@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,14 +14,18 @@ from qdsl.model.grids import Split
 from qdsl.model.numbers import BF16
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
     import torch
     from torch import Tensor
 
     from qdsl.api.quantized import Quantized
+    from qdsl.api.replays import Table
 
     Out = Quantized | Mapping[str, Tensor] | None
+
+# For an `x` that is no tensor, one of a new size, and one of a symbolic size.
+_NO_REPLAYS = AttributeError, KeyError, TypeError
 
 
 class Format:
@@ -40,6 +45,10 @@ class Format:
             **{node.name: node.name for node in recipe.inputs},
             **{name: name for name in self._arrays},
         }
+        self._singles: Table = {}
+        self._duals: Table = {}
+        self._dequantizations: Table = {}
+        self._skips_replays = _compiling_test()
 
     def __repr__(self) -> str:
         return f"Format({self.name})"
@@ -67,9 +76,18 @@ class Format:
         **given: Tensor | float | None,
     ) -> Quantized:
         """Quantize `x`. Fields, inputs and arrays are given by name."""
+        if not self._skips_replays():
+            try:
+                replays = self._singles[x.numel()]
+            except _NO_REPLAYS:
+                replays = ()
+            for replay in replays:
+                if (q := replay(x, given, out, seed, batched, counts, offsets, backend)) is not None:
+                    return q  # type: ignore[no-any-return]
         import qdsl.api.quantizing as quantizing
 
-        return quantizing.single(self, x, given, out, seed, batched, counts, offsets, backend)
+        arguments = x, given, out, seed, batched, counts, offsets, backend
+        return quantizing.recorded(quantizing.single, self, "_singles", arguments)
 
     def quantize_dual(
         self,
@@ -86,10 +104,18 @@ class Format:
         **given: Any,
     ) -> tuple[Quantized, Quantized]:
         """Quantize `x` and its transpose in one pass. A given pair holds a value for each half."""
+        arguments = x, colwise, given, out, seed, batched, counts, offsets, backend
+        if not self._skips_replays():
+            try:
+                replays = self._duals[x.numel()]
+            except _NO_REPLAYS:
+                replays = ()
+            for replay in replays:
+                if (pair := replay(*arguments)) is not None:
+                    return pair  # type: ignore[no-any-return]
         import qdsl.api.quantizing as quantizing
 
-        halves = self, self if colwise is None else require_format("colwise", colwise)
-        return quantizing.dual(halves, x, given, out, seed, batched, counts, offsets, backend)
+        return quantizing.recorded(quantizing.dual, self, "_duals", arguments)
 
     def fake_quantize(self, /, x: Tensor, *, backend: str | None = None, **options: Any) -> Tensor:
         """`x` quantized and dequantized. The gradient passes straight through."""
@@ -112,6 +138,12 @@ class Format:
         import qdsl.api.quantized as quantized
 
         return quantized.wrap(self, shape, stored, dtype, batched, counts, offsets)
+
+
+def _compiling_test() -> Callable[[], bool]:
+    """Whether torch.compile is tracing. With no torch to ask, it says yes until a first call replaces it."""
+    torch = sys.modules.get("torch")
+    return torch.compiler.is_dynamo_compiling if torch else lambda: True
 
 
 def require_format(role: str, value: object) -> Format:

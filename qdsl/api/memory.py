@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qdsl.api.tasks import require_tensor, spoken
-from qdsl.api.views import BYTE, View, row_major
+from qdsl.api.views import BYTE, Shape, View, row_major
 from qdsl.errors import QdslError
+
+_guards: Any = torch._C._dynamo.guards  # its stub leaves out what Inductor allocates with
 
 
 def torch_dtype(view: View) -> torch.dtype:
@@ -17,12 +20,23 @@ def torch_dtype(view: View) -> torch.dtype:
 
 
 def allocator(view: View, device: torch.device) -> Callable[[], Tensor]:
-    # A method of a tensor has no keywords to parse, which makes it the cheapest way to allocate.
-    model = torch.empty(0, dtype=torch_dtype(view), device=device)
+    """For real tensors only: it calls what Inductor's code does, which skips the dispatcher and its modes."""
+    shape, strides, dtype = tuple(view.shape), tuple(view.strides), torch_dtype(view)
     if not view.hides_padding:
-        return partial(model.new_empty_strided, view.shape, view.strides)
-    padded = (view.nbytes // view.dtype.itemsize,)
-    return lambda: model.new_empty_strided(padded, (1,)).as_strided_(view.shape, view.strides)
+        return _empty(shape, strides, dtype, device)
+    padded = _empty((view.nbytes // view.dtype.itemsize,), (1,), dtype, device)
+    reinterpret = _guards._reinterpret_tensor
+    return lambda: reinterpret(padded(), shape, strides, 0)
+
+
+def _empty(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    if device.type == "cpu":
+        return partial(_guards._empty_strided_cpu, shape, strides, dtype)
+    anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return anywhere
+    on_current, current, index = _guards._empty_strided_cuda, torch._C._cuda_getDevice, device.index
+    return lambda: on_current(shape, strides, dtype) if current() == index else anywhere()
 
 
 def span(tensor: Tensor) -> int:

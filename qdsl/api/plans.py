@@ -20,7 +20,7 @@ from qdsl.model.jobs import Job
 from qdsl.model.layouts import LINEAR
 
 # One of the caller's outputs and another of its tensors: their places among the arguments, their sizes, and
-# whether they may be the very same memory. It is a bare tuple because every warm call unpacks it.
+# whether they may be the very same memory. It is a bare tuple, which is cheaper to unpack.
 Hazard = tuple[int, int, int, int, bool]
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.utils import _pytree
 
-from qdsl.api import binding, memory, ops, repacking, requests
+from qdsl.api import binding, memory, ops, repacking, replays, requests
 from qdsl.api.eager import Tensors
 from qdsl.api.formats import Format, require_format
 from qdsl.api.requests import Request
@@ -24,6 +25,9 @@ class Quantized:
 
     The constructor checks nothing: `Format.quantize` and `Format.wrap` are the ways to make one.
     """
+
+    # The constructor's arguments, by which a replay takes one apart and makes another.
+    _fields = "format", "shape", "dtype", "_tensors", "batched", "counts", "offsets", "grouped_columns"
 
     def __init__(
         self,
@@ -104,6 +108,24 @@ class Quantized:
         backend: str | None = None,
     ) -> Tensor:
         """The decoded values, rounded once to `dtype`. Counts and offsets default to the tensor's own."""
+        arguments = self, dtype, out, counts, offsets, backend
+        # Even outside its mode, a fake tensor may have a symbolic shape, which is no key.
+        if ops.is_traced() or type(self._tensors[self.format._tensors[0]]) is FakeTensor:
+            return Quantized._dequantize(*arguments)
+        table = self.format._dequantizations
+        for replay in table.get(self.shape, ()):
+            if (values := replay(*arguments)) is not None:
+                return values  # type: ignore[no-any-return]
+        return replays.record(table, self.shape, Quantized._dequantize, *arguments)
+
+    def _dequantize(
+        self,
+        dtype: torch.dtype | None,
+        out: Tensor | None,
+        counts: Tensor | None,
+        offsets: Tensor | None,
+        backend: str | None,
+    ) -> Tensor:
         outs = {} if out is None else {"out": require_tensor("out", out).mT if self.grouped_columns else out}
         dtype = (self.dtype if out is None else require_tensor("out", out).dtype) if dtype is None else dtype
         request = self._request(requests.DEQUANTIZE, float_name("the dtype to dequantize to", dtype), backend)

@@ -1,20 +1,32 @@
 """The bodies of a format's quantizing methods. torch.compile traces them, so they use plain data only."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from qdsl.api import ops
+from qdsl.api import ops, replays
 from qdsl.api.eager import Tensors
-from qdsl.api.formats import Format
+from qdsl.api.formats import Format, require_format
 from qdsl.api.quantized import Quantized, UnknownTensor, groups
+from qdsl.api.replays import Result
 from qdsl.api.requests import QUANTIZE
 from qdsl.api.tasks import Operands, require_tensor
 from qdsl.errors import QdslError
 from qdsl.model.calls import SEED
+
+
+def recorded(method: Callable[..., Result], format: Format, table: str, arguments: tuple[Any, ...]) -> Result:
+    """Runs `single` or `dual`, and keeps a replay in the format's table of that name, by the size of `x`."""
+    x = arguments[0]
+    if ops.is_traced() or type(x) not in (Tensor, torch.nn.Parameter):
+        return method(format, *arguments)
+    format._skips_replays = is_dynamo_compiling
+    return replays.record(getattr(format, table), x.numel(), partial(method, format), *arguments)
 
 
 def single(
@@ -49,8 +61,9 @@ def single(
 
 
 def dual(
-    formats: tuple[Format, Format],
+    rowwise: Format,
     x: Tensor,
+    colwise: Format | None,
     given: Operands,
     out: object,
     seed: object,
@@ -59,11 +72,11 @@ def dual(
     offsets: Tensor | None,
     backend: str | None,
 ) -> tuple[Quantized, Quantized]:
-    rowwise, colwise = formats
+    colwise = rowwise if colwise is None else require_format("colwise", colwise)
     grouping = groups(counts, offsets)
     operands: Operands = {"x": x, **grouping}
     if given:
-        row_given, col_given = _halves(formats, given)
+        row_given, col_given = _halves((rowwise, colwise), given)
         operands |= _buffers(rowwise, row_given) | _transposed(_buffers(colwise, col_given))
     if seed is not None:
         operands[SEED] = seed

@@ -23,7 +23,7 @@ _COLUMN_MAJOR = Layout("column_major", LINEAR.splits, LINEAR.dimensions[::-1])
 
 
 class Request(NamedTuple):
-    """Warm calls pass a bare tuple in this order, which is cheaper to make."""
+    """Methods pass a bare tuple in this order, which is cheaper to make."""
 
     verb: str
     format: str  # as exported

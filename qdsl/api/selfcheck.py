@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from qdsl import emulator
-from qdsl.api.probes import Buffers, edge_cases, shrunken
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target
 from qdsl.errors import QdslError
@@ -47,11 +45,16 @@ def _verdict(program: Program, job: Job, call: Call, gpu: Device, where: torch.d
                 f"on {gpu.target.name} a new kernel is first compared with the emulator, which a graph "
                 "capture does not allow; warm up by making the same call once before capturing"
             )
-        _verdicts[key] = _first_difference(program, job, shrunken(job, call), gpu, where)
+        _verdicts[key] = _first_difference(program, job, call, gpu, where)
     return _verdicts[key]
 
 
 def _first_difference(program: Program, job: Job, call: Call, gpu: Device, where: torch.device) -> str | None:
+    # Imported here, since a first call on a known GPU has no use for them.
+    from qdsl import emulator
+    from qdsl.api.probes import edge_cases, shrunken
+
+    call = shrunken(job, call)
     for buffers in edge_cases(job, call):
         found = _run(program, call, buffers, gpu, where)
         emulator.run(job, call, buffers)
@@ -61,7 +64,9 @@ def _first_difference(program: Program, job: Job, call: Call, gpu: Device, where
     return None
 
 
-def _run(program: Program, call: Call, buffers: Buffers, gpu: Device, where: torch.device) -> dict[str, Any]:
+def _run(
+    program: Program, call: Call, buffers: dict[str, Any], gpu: Device, where: torch.device
+) -> dict[str, Any]:
     tensors = {SCRATCH: torch.empty(program.scratch_bytes(call), dtype=torch.uint8, device=where)}
     words = {}
     for name, value in buffers.items():

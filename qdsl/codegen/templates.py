@@ -52,6 +52,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,  # folding constants takes longer than it saves
     )
     environment.filters |= {"literal": literal, "hex": hex}
     return environment

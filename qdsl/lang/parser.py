@@ -2,17 +2,13 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
-from functools import cache
-from importlib.resources import files
 from typing import Any, NamedTuple
 
-from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
-from lark.lark import PostLex
+from lark import UnexpectedCharacters, UnexpectedToken
 
 from qdsl.lang import limits, syntax
 from qdsl.lang.problems import OverLimit, Problem, Report, Source, Span, listing, suggest
-from qdsl.lang.trees import Actions
+from qdsl.lang.tables import grammar_parser
 
 _RESUMPTION = re.compile(
     rf"^(?P<file>(?:{'|'.join(syntax.DEFINITION_WORDS)})\b)"
@@ -60,22 +56,6 @@ def parse_chain(source: Source) -> tuple[tuple[syntax.Link, ...], list[Span]]:
     return _parse_or_fail(source, "request")
 
 
-class _WholeWords(PostLex):
-    """Looking for names everywhere keeps `perrow` from being read as `per row`."""
-
-    always_accept = ("NAME",)
-
-    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        return stream
-
-
-@cache
-def _lark() -> Lark:
-    grammar = files("qdsl.lang").joinpath("grammar.lark").read_text(encoding="utf-8")
-    starts = ["file", "request", "remainder"]
-    return Lark(grammar, parser="lalr", start=starts, transformer=Actions(), postlex=_WholeWords())
-
-
 def _parse_or_fail(source: Source, rule: str) -> tuple[Any, list[Span]]:
     """After an error, parsing resumes at the next line that opens a definition or a statement."""
     report, offset = Report(), 0
@@ -100,7 +80,7 @@ def _resumption(text: str, start: int) -> re.Match[str] | None:
 
 
 def _parse(source: Source, offset: int, rule: str) -> tuple[Any, list[Span]]:
-    parser: Any = _lark().parse_interactive(source.text[offset:], rule)
+    parser: Any = grammar_parser().parse_interactive(source.text[offset:], rule)
     tokens: list[Span] = []
     try:
         for token in parser.iter_parse():
@@ -132,7 +112,7 @@ def _check_name(at: Span, before: list[Span]) -> None:
 
 
 def _unexpected(at: Span, expected: set[str]) -> Problem:
-    spelling = {terminal.name: terminal.pattern.value for terminal in _lark().terminals}
+    spelling = {terminal.name: terminal.pattern.value for terminal in grammar_parser().terminals}
     keywords = [spelling[name] for name in expected if spelling.get(name, "").isalpha()]
     phrases = []
     if {"NAME", "NUMBER", "LPAR"} <= expected:

@@ -160,12 +160,6 @@ def values(recipe: Recipe, field: Field) -> Job:
     return dense(f"values_{recipe.name}_{field.name}", decoded, F32)
 
 
-def repack(source: Recipe, target: Recipe, pairs: Mapping[str, Field]) -> Job:
-    """Stores, as each field of `target`, the codes of the field of `source` that it is paired with."""
-    codes = {name: stored_codes(source, field, ".from") for name, field in pairs.items()}
-    return _storing(f"repack_{source.name}_to_{target.name}", target, codes)
-
-
 def dense(name: str, values: Node, type: Number) -> Job:
     """Writes any node's grid to `out`, row-major."""
     codes = Encode(values.grid, (values,), type, label="out")

@@ -2,24 +2,39 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from functools import partial
 from typing import Any, ClassVar
 
+from qdsl.codegen.program import Launch
 from qdsl.errors import QdslError
 
 Context = c_void_p | c_int  # what a thread makes current to use a device: a CUcontext, or HIP's device index
 
 CAPTURE_MODE_RELAXED = 2
+INVALID_DEVICE = 101
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
+
+
+class LaunchConfig(ctypes.Structure):
+    """CUDA's CUlaunchConfig."""
+
+    _fields_ = (
+        ("workgroups", c_uint * 3),
+        ("threads", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
 
 
 class Driver(ABC):
     """Functions have no `argtypes`, which are slow: pass every pointer as a ctypes object."""
 
     prefix: ClassVar[str]
-    launch_kernel: Any
     get_context: Any
     set_context: Any
 
@@ -28,6 +43,15 @@ class Driver(ABC):
 
     @abstractmethod
     def context(self, index: int) -> Context: ...
+
+    @abstractmethod
+    def starter(
+        self, context: Context, function: c_void_p, launch: Launch, parameters: Any
+    ) -> tuple[Callable[[], int], c_void_p]:
+        """A function that makes the launch and returns a status, and where it reads the stream from.
+
+        Where `context` is not the current one, it either launches in it all the same, or fails harmlessly.
+        """
 
     @abstractmethod
     def describe(self, status: int) -> str: ...
@@ -69,7 +93,6 @@ class Cuda(Driver):
 
     def __init__(self, library: ctypes.CDLL) -> None:
         super().__init__(library)
-        self.launch_kernel = library.cuLaunchKernel
         self.get_context, self.set_context = library.cuCtxGetCurrent, library.cuCtxSetCurrent
         self.call("Init", 0)
 
@@ -78,6 +101,15 @@ class Cuda(Driver):
         context = c_void_p()
         self.call("DevicePrimaryCtxRetain", byref(context), self._device(index))
         return context
+
+    def starter(
+        self, context: Context, function: c_void_p, launch: Launch, parameters: Any
+    ) -> tuple[Callable[[], int], c_void_p]:
+        """The driver itself refuses a function that does not belong to the stream's context."""
+        config = LaunchConfig(launch.workgroups, (launch.threads, 1, 1))
+        handle = c_void_p.from_param(function.value)
+        start = partial(self.library.cuLaunchKernelEx, byref(config), handle, byref(parameters), None)
+        return start, c_void_p.from_buffer(config, LaunchConfig.stream.offset)
 
     def capability(self, index: int) -> tuple[int, int]:
         major, minor = c_int(), c_int()
@@ -111,12 +143,21 @@ class Hip(Driver):
 
     def __init__(self, library: ctypes.CDLL) -> None:
         super().__init__(library)
-        self.launch_kernel = library.hipModuleLaunchKernel
         self.get_context, self.set_context = library.hipGetDevice, library.hipSetDevice
         library.hipGetErrorString.restype = c_char_p
 
     def context(self, index: int) -> Context:
         return c_int(index)
+
+    def starter(
+        self, context: Context, function: c_void_p, launch: Launch, parameters: Any
+    ) -> tuple[Callable[[], int], c_void_p]:
+        """HIP does not promise to refuse another device's function, so the device is asked for first."""
+        stream, current = c_void_p(), c_int()
+        get_device = partial(self.get_context, byref(current))
+        shape = (*launch.workgroups, launch.threads, 1, 1, 0)
+        start = partial(self.library.hipModuleLaunchKernel, function, *shape, stream, parameters, None)
+        return lambda: get_device() or (start() if current.value == context.value else INVALID_DEVICE), stream
 
     def describe(self, status: int) -> str:
         return str(self.library.hipGetErrorString(status).decode())

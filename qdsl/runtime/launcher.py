@@ -2,8 +2,10 @@
 
 import ctypes
 import struct
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import byref, c_uint64, c_void_p
+from ctypes import c_uint64, c_void_p
+from functools import partial
 from typing import Any
 
 from qdsl.codegen.program import Address, Launch
@@ -26,56 +28,43 @@ def launcher(
     variables = [*map(Address, names), *shifted]
     constants = [arg for arg in args if not isinstance(arg, Address)]
     shifts = [(names.index(arg.buffer), arg.offset) for arg in shifted]
-    fill = struct.Struct(f"{1 + len(variables)}Q").pack_into
-    launch_kernel, get_context, wanted = driver.launch_kernel, driver.get_context, context.value
+    slots: list[Address | int] = [*variables, *constants]
 
     def new_block() -> tuple[Any, ...]:
-        words, calls = _lay_out(launches, functions, variables, constants)
-        current = type(context)()
-        return words, calls, current, byref(current)
+        """Words for the variables and the constants, what fills them, and the launches that read them."""
+        words = (c_uint64 * len(slots))(*[0] * len(variables), *constants)
+        places = {slot: ctypes.addressof(words) + WORD_BYTES * i for i, slot in enumerate(slots)}
+        starts = []
+        for launch in launches:
+            parameters = (c_void_p * len(launch.args))(*(places[arg] for arg in launch.args))
+            starts.append((*driver.starter(context, functions[launch.kernel], launch, parameters), launch))
+        return partial(struct.Struct(f"{len(variables)}P").pack_into, words, 0), starts
+
+    def start_in_context(start: Callable[[], int], launch: Launch) -> None:
+        with driver.using(context):
+            driver.check(start(), f"launching {launch.kernel}")
 
     # The driver copies the arguments before it returns, so a block is busy for one call only. Taking it
-    # from a list is atomic, and cheaper than a lock.
-    idle = [new_block()]
+    # from a deque is atomic, and cheaper than a lock.
+    idle = deque([new_block()])
 
-    def launch(*values: int) -> None:
+    def run(*values: int) -> None:
         try:
             block = idle.pop()
         except IndexError:
             block = new_block()
-        words, calls, current, current_pointer = block
+        fill, starts = block
         if shifts:
-            values += tuple([values[i] + offset for i, offset in shifts])
-        fill(words, 0, current_stream(), *values)
-        get_context(current_pointer)
-        if current.value == wanted:
-            for kernel, call in calls:
-                if status := launch_kernel(*call):
-                    driver.check(status, f"launching {kernel}")
-        else:
-            with driver.using(context):
-                for kernel, call in calls:
-                    driver.check(launch_kernel(*call), f"launching {kernel}")
+            values = _with_shifted(values, shifts)
+        fill(*values)
+        for start, stream, launch in starts:
+            stream.value = current_stream()
+            if start():
+                start_in_context(start, launch)
         idle.append(block)
 
-    return launch
+    return run
 
 
-def _lay_out(
-    launches: Sequence[Launch],
-    functions: Mapping[str, c_void_p],
-    variables: list[Address],
-    constants: list[int],
-) -> tuple[Any, list[tuple[str, tuple[Any, ...]]]]:
-    """A block of words (the stream, the variables, the constants), and the driver calls that read it."""
-    slots: list[Address | int | None] = [None, *variables, *constants]
-    words = (c_uint64 * len(slots))(*(slot if isinstance(slot, int) else 0 for slot in slots))
-    stream = c_void_p.from_buffer(words)
-    calls = []
-    for launch in launches:
-        pointers = [ctypes.addressof(words) + WORD_BYTES * slots.index(arg) for arg in launch.args]
-        parameters = byref((c_void_p * len(pointers))(*pointers))
-        function = c_void_p.from_param(functions[launch.kernel].value)
-        call = (function, *launch.workgroups, launch.threads, 1, 1, 0, stream, parameters, None)
-        calls.append((launch.kernel, call))
-    return words, calls
+def _with_shifted(values: tuple[int, ...], shifts: list[tuple[int, int]]) -> tuple[int, ...]:
+    return values + tuple([values[i] + offset for i, offset in shifts])

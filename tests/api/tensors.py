@@ -39,6 +39,6 @@ class RecordingDevice:
 def use_as_gpu(monkeypatch, device):
     """Gives CPU tensors with backend="gpu" to `device`."""
     monkeypatch.setattr(backends, "gpu_of", lambda _: device)
-    monkeypatch.setattr(eager, "_plans", {})
+    eager.forget_plans()
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     return device

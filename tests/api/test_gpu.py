@@ -132,7 +132,7 @@ def test_the_last_rows_are_right_past_32_bit_limits(shape):
 def test_the_first_use_check_passes_on_this_gpu(monkeypatch):
     gpu = backends.gpu_of(torch.device("cuda", 0))
     monkeypatch.setattr(gpu, "target", replace(gpu.target, run_on_hardware=False))
-    monkeypatch.setattr(eager, "_plans", {})
+    eager.forget_plans()
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     x, fmt = normal(130, 256), qdsl.load("nvfp4_swizzled")
     assert bits(fmt.quantize(x.cuda()).dequantize()) == bits(fmt.quantize(x).dequantize())

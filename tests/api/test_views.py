@@ -20,7 +20,7 @@ def view(fmt, name, *geometry):
         ("mxfp4", "data", (2, 3, 33), "float4_e2m1fn_x2 [6, 17]"),
         ("mxfp4", "scale", (3, 33), "float8_e8m0fnu [3, 2]"),
         ("mxfp6", "data", (3, 32), "uint8 [3, 24]"),
-        ("mxfp8_swizzled", "scale", (130, 160), "float8_e8m0fnu [2, 2, 32, 4, 4]"),
+        ("mxfp8_swizzled", "scale", (130, 160), "float8_e8m0fnu [256, 8]"),
         ("ptpc_fp8_fnuz240", "data", (5,), "float8_e4m3fnuz [1, 5]"),
         ("fp8_per_group_column_major", "scale", (6, 384), "float32 [6, 3] with strides (1, 6)"),
         ("fp8_per_group_tma", "scale", (6, 384), "float32 [6, 3] with strides (1, 8)"),

@@ -79,6 +79,7 @@ def test_a_given_array_is_a_stream_of_codes():
 def test_a_repack_keeps_the_codes_of_nan():
     source = recipe_of("v: e4m3 = x decode = v")
     target = recipe_of("v: e4m3 in l = x decode = v", "layout l = R C -> C R")
-    job = jobs.repack(source, target, {"v": source.fields[0]})
+    codes = jobs.stored_codes(source, source.fields[0], ".from")
+    job = jobs.Job("repack", (jobs.Output(target.tensors[0], (codes,)),))
     stored = launch(job, Call(2, 2), **{"v.from": np.array([0xFF, 1, 2, 3], np.uint8)})
     assert stored["v"].tolist() == [0xFF, 2, 1, 3]

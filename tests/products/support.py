@@ -106,6 +106,7 @@ def simulate_gpu(monkeypatch, name):
     monkeypatch.setattr(backends, "gpu_of", lambda _: SimpleNamespace(target=target))
     monkeypatch.setattr(backends.Backend, "_on_device", on_device)
     monkeypatch.setattr(selfcheck, "_runner", runner)
-    for module, cache in ((eager, "_plans"), (plans, "_plans"), (selfcheck, "_verdicts")):
+    eager.forget_plans()
+    for module, cache in ((plans, "_plans"), (selfcheck, "_verdicts")):
         monkeypatch.setattr(module, cache, {})
     trials.refusal_of.cache_clear()

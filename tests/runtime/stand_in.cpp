@@ -11,6 +11,7 @@
 enum { INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_IMAGE = 200, NO_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500, CAPTURING = 900 };
 
 struct Module { int device; };
+struct Config { unsigned x, y, z, threads, block_y, block_z, shared; uint64_t stream; void* attributes; unsigned count; };
 struct Function { int device; const char* name; };
 
 static int contexts[2] = {0, 1};
@@ -67,6 +68,9 @@ int cuModuleGetFunction(Function** f, Module* m, const char* name) { return find
 int cuModuleUnload(Module* m) { return delete m, 0; }
 int cuGetErrorString(int, const char** text) { return *text = "the stand-in refuses", 0; }
 LAUNCH(cuLaunchKernel, context ? *context : -1)
+int cuLaunchKernelEx(const Config* c, Function* f, void** args, void** extra) {
+  return c->count ? INVALID_VALUE : cuLaunchKernel(f, c->x, c->y, c->z, c->threads, c->block_y, c->block_z, c->shared, c->stream, args, extra);
+}
 
 int hipGetDevice(int* current) { return *current = device, 0; }
 int hipSetDevice(int next) { return next < 2 ? (device = next, 0) : INVALID_DEVICE; }
