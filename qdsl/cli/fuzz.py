@@ -27,6 +27,7 @@ def command(
         bool, Option("--exhaustive", help="Try every 16-bit value under every scale that matters.")
     ] = False,
     random: Annotated[int, Option(min=0, metavar="N", help="Also test N random specs.")] = 0,
+    shrink: Annotated[bool, Option(help="Spend up to 30 s on making a mismatch small.")] = True,
     replay: Annotated[Path | None, Option(metavar="FILE", help="Run a case that was saved.")] = None,
     against: Annotated[
         str | None, Option(metavar="FILE.py:FUNCTION", help="Test this function, and not qdsl's kernels.")
@@ -80,7 +81,7 @@ def command(
     else:
         subject = subjects.Kernels(backend or subjects.default_backend())
         options = ["--backend", subject.name]
-    session = Session(subject, options, limits, seed)
+    session = Session(subject, options, limits, seed, shrink)
     if replay:
         session.replay(replay)
     for definition in definitions:

@@ -1,8 +1,8 @@
 """Spends a budget of examples on a format."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from random import Random
 from typing import TypeVar
 
@@ -14,10 +14,8 @@ from qdsl.verify import strategies
 from qdsl.verify.cases import Case, Setup, Verb, fitted
 from qdsl.verify.examples import example
 from qdsl.verify.limits import Limits
-from qdsl.verify.mismatches import Mismatch, compare
-from qdsl.verify.shrinking import shrink
 from qdsl.verify.strategies import ALIGNED, BLOCKED, EMPTY, LARGE, LONG, RAGGED, TALL, TINY, VERY_WIDE, WIDE
-from qdsl.verify.subjects import Crash, Subject
+from qdsl.verify.subjects import Subject
 
 T = TypeVar("T")
 Shapes = st.SearchStrategy[tuple[int, int]]
@@ -41,12 +39,6 @@ def cases(definition: Definition, subject: Subject, count: int, seed: int, limit
     return islice(dealer.endless((*_SHAPES, LARGE) if count >= EXAMPLES // 2 else _SHAPES), count)
 
 
-def first_mismatch(cases: Iterable[Case], subject: Subject, limits: Limits) -> Mismatch | None:
-    """It is shrunk, if the subject can go on."""
-    found = next(filter(None, (compare(case, subject) for case in cases)), None)
-    return found if not found or isinstance(found.difference, Crash) else shrink(found, subject, limits)
-
-
 @dataclass(frozen=True)
 class _Dealer:
     definition: Definition
@@ -55,12 +47,15 @@ class _Dealer:
     random: Random
 
     def endless(self, deck: Sequence[Shapes]) -> Iterator[Case]:
-        hands = self._dealt(deck)
+        """A kind of shape that one verb cannot afford is offered to the next."""
+        cards, passed_on = self._dealt(deck), list[Shapes]()
         for verb, dtype in zip(cycle(self.limits.verbs), self._dealt(self.limits.dtypes)):
-            for shapes in islice(hands, _ATTEMPTS):
+            offered, passed_on = passed_on[:1], []
+            for shapes in chain(offered, islice(cards, _ATTEMPTS)):
                 cases = self._cases(shapes, verb, dtype)
                 if self.subject.affords(cases[0]):
                     break
+                passed_on += [] if shapes in offered else [shapes]
             yield from cases
 
     def _dealt(self, deck: Sequence[T]) -> Iterator[T]:

@@ -20,6 +20,7 @@ from qdsl.verify.limits import Limits
 from qdsl.verify.mismatches import Mismatch, compare
 from qdsl.verify.random_specs import specs
 from qdsl.verify.reports import report
+from qdsl.verify.shrinking import shrink
 from qdsl.verify.strategies import drawn
 from qdsl.verify.subjects import Crash, Subject
 
@@ -32,6 +33,7 @@ class Session:
     options: list[str]  # that choose the subject on the command line
     limits: Limits
     seed: int
+    shrinks: bool
     mismatches: int = 0
     crashed: bool = False
 
@@ -71,8 +73,10 @@ class Session:
         shown = track(
             cases, escape(title), count, console=console, transient=True, disable=not console.is_terminal
         )
-        mismatch = fuzzing.first_mismatch(chain(saved, shown), self.subject, self.limits)
+        mismatch = next(filter(None, (compare(case, self.subject) for case in chain(saved, shown))), None)
         if mismatch:
+            if self.shrinks and not isinstance(mismatch.difference, Crash):
+                mismatch = shrink(mismatch, self.subject, self.limits)
             self._tell(mismatch, path if replays.keep(mismatch.case, path) else None)
         else:
             took = f"{time.monotonic() - start:.1f} s"

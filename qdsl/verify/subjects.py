@@ -23,7 +23,7 @@ from qdsl.verify.buffers import POISON, Buffers, lay_out
 from qdsl.verify.cases import Case
 
 _GUARD_BYTES = 256
-_MOST_SIMULATED = 1 << 19  # threads
+_GENERAL_THREADS, _TILED_THREADS = 1 << 17, 1 << 14  # that are simulated in a few tenths of a second
 
 
 class Fault(Exception):
@@ -71,10 +71,15 @@ class Kernels:
         self._run = _run_on_gpu if self._backend.on_gpu else runtime.simulator(target).run
 
     def affords(self, case: Case) -> bool:
+        """A simulator pays for every thread of a tile, however little of it the matrix fills."""
+        if self._backend.on_gpu:
+            return True
         with suppress(Fault), _faults():  # `run` reports them
             call, _ = lay_out(case)
-            launches = () if self._backend.on_gpu else self._program(case, call).launches(call)
-            return sum(prod(launch.workgroups) * launch.threads for launch in launches) <= _MOST_SIMULATED
+            program = self._program(case, call)
+            threads = sum(prod(launch.workgroups) * launch.threads for launch in program.launches(call))
+            most = _GENERAL_THREADS if program.general_because else _TILED_THREADS
+            return threads <= max(most, call.rows * call.cols // 8)
         return True
 
     def run(self, case: Case, call: Call, buffers: Buffers) -> None:

@@ -1,0 +1,84 @@
+"""Plants faults in copies of the package, and counts those that `qdsl fuzz` catches on its default budget.
+
+Usage: python benchmarks/planted_faults.py [WORD...], where the words choose faults by their descriptions.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Fault(NamedTuple):
+    what: str
+    file: str
+    old: str
+    new: str
+    spec: str
+    backend: str = "sim:sm_90"
+
+
+def main(words: list[str]) -> int:
+    listed = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())["fault"]
+    faults = [Fault(**entry) for entry in listed if not words or any(word in entry["what"] for word in words)]
+    with tempfile.TemporaryDirectory() as folder:
+        sound = copy_package(Path(folder, "sound"))
+        if stale := [fault.what for fault in faults if place(sound, fault).read_text().count(fault.old) != 1]:
+            sys.exit("\n  ".join(["The text that these faults replace is gone, or is there twice:", *stale]))
+        caught = sum(is_caught(fault, sound, Path(folder, str(n))) for n, fault in enumerate(faults))
+    print(f"{caught} of {len(faults)} caught")
+    return int(caught < len(faults))
+
+
+def copy_package(folder: Path) -> Path:
+    """Laid out as the wheel is."""
+    for source, target in (("qdsl", "qdsl"), ("templates", "qdsl/templates"), ("specs", "qdsl/specs")):
+        shutil.copytree(ROOT / source, folder / target)
+    return folder
+
+
+def place(package: Path, fault: Fault) -> Path:
+    return package / "qdsl" / fault.file.removeprefix("qdsl/")
+
+
+def is_caught(fault: Fault, sound: Path, faulty: Path) -> bool:
+    """A catch counts only if the kernels were built, and the sound package passes the same case."""
+    file, start = place(shutil.copytree(sound, faulty), fault), time.monotonic()
+    file.write_text(file.read_text().replace(fault.old, fault.new))
+    report = fuzz(faulty, fault.spec, "--backend", fault.backend, "--no-shrink")
+    replay = re.search("replay: qdsl fuzz (.*)", report)
+    if not replay:
+        verdict = "MISSED" if "cases clean" in report else f"BROKEN\n{report}"
+    elif re.search(r"^  \w+Error: (?!fault in the|a kernel wrote)", report, re.MULTILINE):
+        verdict = f"BROKEN\n{report}"
+    else:
+        verdict = "caught" if "is clean" in fuzz(sound, *shlex.split(replay[1])) else f"NOT PLANTED\n{report}"
+    print(
+        f"{fault.what} ({fault.spec}, {fault.backend}, {time.monotonic() - start:.0f} s): {verdict}",
+        flush=True,
+    )
+    return verdict == "caught"
+
+
+def fuzz(package: Path, *arguments: str) -> str:
+    """Builds are shared between the copies, but saved mismatches would be tried first, so they go."""
+    cache = package.with_name("cache")
+    if "--replay" not in arguments:
+        shutil.rmtree(cache / "mismatches", ignore_errors=True)
+    command = [sys.executable, "-m", "qdsl", "fuzz", *arguments]
+    environment = os.environ | {"QDSL_CACHE_DIR": str(cache)}
+    done = subprocess.run(command, cwd=package, env=environment, capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
