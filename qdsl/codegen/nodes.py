@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qdsl.codegen.addressing import Addressing
-from qdsl.model.graph import Apply, Broadcast, Decode, Encode, Node, Op
+from qdsl.model.graph import Apply, Broadcast, Decode, Encode, Node, Op, Reduction
 from qdsl.model.grids import Block, Grid
 from qdsl.model.numbers import Integer, Number
 
@@ -67,6 +67,13 @@ class Gather(Node):
     """The second argument, which is read from memory, at the cell that the first, an Ordinal, names."""
 
 
+@dataclass(frozen=True, eq=False)
+class Total(Node):
+    """A reduction in any order of all the argument's cells, which are float32 in scratch memory."""
+
+    kind: Reduction
+
+
 @dataclass(frozen=True)
 class Write:
     """Bits `low` and up of `codes`, which are `width` wide, go to memory."""
@@ -96,7 +103,7 @@ def c_type(node: Node) -> str:
 
 def operands(node: Node) -> Sequence[Node]:
     """The arguments that are computed at the node's own place."""
-    return node.args[:1] if isinstance(node, Gather) else node.args
+    return () if isinstance(node, Total) else node.args[:1] if isinstance(node, Gather) else node.args
 
 
 def is_in_memory(node: Node) -> bool:

@@ -8,8 +8,8 @@ from itertools import groupby
 from qdsl.codegen import addressing
 from qdsl.codegen.addressing import Buffer
 from qdsl.codegen.memory import Memory
-from qdsl.codegen.nodes import Gather, Join, Ordinal, Read, Write, is_in_memory
-from qdsl.codegen.rewrites import reduce_something, simplify
+from qdsl.codegen.nodes import Gather, Join, Ordinal, Read, Total, Write, is_in_memory
+from qdsl.codegen.rewrites import ORDERED, reduce_something, simplify
 from qdsl.model.graph import (
     Butterfly,
     Codes,
@@ -40,6 +40,7 @@ class Reach:
     block: Callable[[Reduce], Block]  # the part of a reduction's block that it can reduce
     picks: Callable[[Pick], bool]
     butterflies: bool
+    totals: bool = False  # whether every wave finishes a reduction of the tensor itself, to spare a launch
 
 
 NO_REACH = Reach(lambda node: node.args[0].grid.block, lambda _: False, butterflies=False)
@@ -99,6 +100,8 @@ class _Cutter:
                 parts = reduce_something(replace(node, grid=node.grid.per(block), label=""))
                 if block != node.args[0].grid.block:
                     node = replace(node, args=(self._spill(parts, f"partial_{node.kind}"),))
+                    if self._reach.totals and node.grid.block == TENSOR and node.kind not in ORDERED:
+                        return Total(node.grid, node.args, node.kind, label=node.label or node.kind)
                 return self._spill(node, node.label or node.kind, is_fold=True)
             case Pick() if not self._reach.picks(node):
                 return self._gather(node.args[0], node.args[1], node.block, node.label)

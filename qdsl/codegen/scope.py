@@ -61,3 +61,4 @@ class Body:
     threads: int
     workgroups: Index  # for one matrix
     text: str
+    resident: int | None = None  # workgroups that share a multiprocessor, which limits their registers

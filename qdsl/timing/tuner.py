@@ -19,6 +19,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "run": (8, 16, 32),
     "threads": (64, 128, 256, 512),
     "tile_rows": (1, 4, 16, 32, 64, 128),
+    "registers": (48, 64, 80),
     "staged": (False, True),
 }
 

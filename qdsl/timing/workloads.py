@@ -11,10 +11,12 @@ from torch import Tensor
 from qdsl.api import eager
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
+from qdsl.api.views import array_view
 from qdsl.codegen import Tuning
 from qdsl.model.graph import Reduce, walk
 from qdsl.model.grids import ROWS, WHOLE
 from qdsl.model.numbers import BF16
+from qdsl.model.storage import Array
 from qdsl.runtime.tunings import Site, trying
 from qdsl.timing.clocks import rotations
 
@@ -64,11 +66,15 @@ def operands(fmt: Format, x: Tensor, given: Collection[str] = ()) -> dict[str, A
     found: dict[str, Any] = {
         node.name: torch.randn(node.grid.shape(*shape), dtype=x.dtype, device=x.device) for node in needed
     }
-    found |= {array.name: torch.randn(array.shape, device=x.device) for array in recipe.arrays}
+    found |= {array.name: _random_array(array, x.device) for array in recipe.arrays}
     for field in (field for field in recipe.fields if field.must_be_given):
         top = min(field.codes.type.largest, 1 << 16) if field.codes.type.bits <= 16 else 60
         found[field.name] = 1 + torch.rand(field.codes.grid.shape(*shape), device=x.device) * (top - 1)
     return found | {name: fmt.quantize(x, **found).values(name) for name in given}
+
+
+def _random_array(array: Array, device: torch.device) -> Tensor:
+    return torch.randint(256, (array_view(array).nbytes,), dtype=torch.uint8, device=device)
 
 
 def workload(fmt: Format, verb: Verb, xs: Sequence[Tensor], given: Collection[str] = ()) -> Workload:

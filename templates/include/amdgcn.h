@@ -2,7 +2,7 @@
 #pragma once
 
 #define DEVICE static inline __attribute__((device, always_inline))
-#define KERNEL(threads) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads)))
+#define KERNEL(threads, ...) extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads)))
 #define SHARED __attribute__((shared))
 #define CONSTANT static __attribute__((device)) const
 #define UNROLL _Pragma("unroll")

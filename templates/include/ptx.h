@@ -2,7 +2,8 @@
 #pragma once
 
 #define DEVICE static __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+// Takes the threads of a workgroup, and optionally how many workgroups must fit a multiprocessor.
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__)
 #define SHARED __shared__
 #define CONSTANT static __device__ const
 #define UNROLL _Pragma("unroll")

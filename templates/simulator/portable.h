@@ -4,7 +4,7 @@
 #include <machine.h>
 
 #define DEVICE static inline
-#define KERNEL(threads) extern "C"
+#define KERNEL(...) extern "C"
 #define SHARED static
 #define CONSTANT static const
 #define UNROLL

@@ -2,11 +2,12 @@
 
 from itertools import takewhile
 
-from qdsl.codegen.expressions import Text, call, guarded
-from qdsl.codegen.index import weigh
+from qdsl.codegen.expressions import Text, call, guarded, read_code
+from qdsl.codegen.index import symbol, weigh
+from qdsl.codegen.nodes import Read, Total
 from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.tiled.bits import THREAD, Bit, Order, log2
-from qdsl.codegen.tiled.builder import Builder, Value, run_of
+from qdsl.codegen.tiled.builder import Builder, Value, array, run_of
 from qdsl.model.graph import Butterfly, Pick, Reduce, Reduction
 from qdsl.model.grids import COLS
 
@@ -114,6 +115,16 @@ class Reducer:
             value=value.at(value.order),
         )
         return Value(order, lambda loop: Text(f"{shared}[{mine + loop.within(image)}]"))
+
+
+def total(builder: Builder, node: Total) -> Value:
+    (read,) = node.args[0].args
+    assert isinstance(read, Read)
+    rows, cols = read.at.extent
+    name, pointer = builder.scope.names.fresh(node.label), builder.scope.pointer(read.at.buffer)
+    value = call("as_float", read_code(pointer, 32, 32, symbol("n") * 32))
+    builder.emit("total", name=name, kind=node.kind.name, count=rows * cols, value=value)
+    return array(name, Order(()))
 
 
 def butterfly(builder: Builder, node: Butterfly, value: Value) -> Value:

@@ -51,6 +51,7 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> Body:
         threads,
         down * across,
         "\n".join([macro("tiled.j2", "corner", across=across).rstrip(), *builder.lines]),
+        tuning.resident(threads),
     )
 
 

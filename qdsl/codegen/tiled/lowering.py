@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from qdsl.codegen.codecs import group_size
 from qdsl.codegen.expressions import Text, spell
-from qdsl.codegen.nodes import Gather, Less, Ordinal, Read, Round, Tabulate, c_type, name_of, operands
+from qdsl.codegen.nodes import Gather, Less, Ordinal, Read, Round, Tabulate, Total, c_type, name_of, operands
 from qdsl.codegen.tiled import division, exchanges, transfers, unpacking, words
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.bits import Order, log2
@@ -58,6 +58,8 @@ class Lowering:
                 if node.kind is Reduction.AMAX:
                     self._bounds[source] = value
                 return value
+            case Total():
+                return exchanges.total(builder, node)
             case graph.Butterfly():
                 return exchanges.butterfly(builder, node, args[0])
             case graph.Pick():

@@ -96,8 +96,9 @@ def _default_elements(heavy: Sequence[Access], unit: Unit) -> int:
 
 
 def _default_waves(heavy: Sequence[Access]) -> int:
-    """Small workgroups overlap better, but two outputs that cross need a large square."""
-    return 8 if len({access.order.bits[0].axis for access in heavy if access.written}) > 1 else 4
+    """Small workgroups overlap better. Outputs of bytes that cross need a large square to fill lines."""
+    crossing = {access.order.bits[0].axis for access in heavy if access.written and access.at.bits >= 8}
+    return 8 if len(crossing) > 1 else 4
 
 
 def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning: Tuning) -> set[Bit]:

@@ -21,14 +21,15 @@ def reaches(job: Job, variant: Variant) -> Iterator[Reach]:
     picks = partial(_picks_in_registers, variant)
     sides = (_spanned(node, variant) for node in job.nodes if isinstance(node, Reduce))
     longest = max((side.cols for side in sides if side.rows == 1 and side.cols <= LARGEST_TILE), default=1)
+    totals = variant.small and not variant.rows_on_device
     strip = partial(_strip, variant, longest)
-    yield Reach(partial(_block, variant, Block(LARGEST_TILE, LARGEST_TILE), strip), picks, butterflies=True)
-    yield Reach(partial(_block, variant, _LARGEST_SQUARE, lambda _: _SQUARE), picks, butterflies=True)
+    yield Reach(partial(_block, variant, Block(LARGEST_TILE, LARGEST_TILE), strip), picks, True, totals)
+    yield Reach(partial(_block, variant, _LARGEST_SQUARE, lambda _: _SQUARE), picks, True, totals)
 
 
 def _strip(variant: Variant, longest: int, frame: Frame) -> Block:
     """A tile that holds the longest rows that are reduced on chip, and leaves few lanes idle at the edge."""
-    size = max(longest, 2048 if variant.small else 8192)
+    size = max(longest, 4096 if variant.small else 8192)
     cols = max(longest, min(size, variant.width_of(frame), max(variant.multiple_of(frame), 256)))
     return Block(size // cols, cols)
 

@@ -15,7 +15,7 @@ from qdsl.codegen.scope import Body, Scope, Unit
 from qdsl.codegen.targets import MatrixUnit
 from qdsl.codegen.templates import render
 from qdsl.codegen.tiled import transfers, words
-from qdsl.codegen.tiled.access import Access, analyse, reads_of
+from qdsl.codegen.tiled.access import LINE_BYTES, Access, analyse, reads_of
 from qdsl.codegen.tiled.bits import LOOP, THREAD, Bit, Fragment, Order, UntiledError, log2
 from qdsl.codegen.tiled.builder import Builder
 from qdsl.codegen.tiled.lowering import Lowering
@@ -84,7 +84,10 @@ def skinny(job: Job, unit: Unit, tuning: Tuning) -> Body:
         + _number(matrix.sum_registers, "t", LOOP, bounded=False),
     )
     summary = f"out: {tile.shape.rows} rows of weights for {waves.size} waves, {turn} columns at a time"
-    return Body("out", summary, scope, tile.fragment.threads.size, ceil_div(height, tile.shape.rows), text)
+    threads = tile.fragment.threads.size
+    return Body(
+        "out", summary, scope, threads, ceil_div(height, tile.shape.rows), text, tuning.resident(threads)
+    )
 
 
 def _plan(nodes: Sequence[Node], main: Access, unit: Unit, tuning: Tuning) -> Tile:
@@ -93,7 +96,10 @@ def _plan(nodes: Sequence[Node], main: Access, unit: Unit, tuning: Tuning) -> Ti
     lowest_bits(nodes)
     lane_cols = matrix.lanes.count("k")
     lane_rows = len(matrix.lanes) - lane_cols
-    rows = max(log2(tuning.tile_rows or 32), 4, *(b.level + 1 for b in main.run(32) if b.axis == ROWS))
+    # Narrow codes are bound by decoding, and want many waves. More rows share each load of the activations.
+    narrow = main.at.bits < 8
+    down = [bit.level + 1 for bit in main.run(LINE_BYTES) if bit.axis == ROWS]
+    rows = max(log2(tuning.tile_rows or (16 if narrow and unit.variant.few_tokens else 32)), 4, *down)
     rows = min(rows, log2(max(_MOST_ROWS, tuning.tile_rows or 0)))
     run = max(3, len(inner), min(log2(tuning.run or 32), log2(_MOST_VALUES) - rows + lane_rows))
     if rows - lane_rows + run > log2(_MOST_VALUES) or any(bit.axis == ROWS for bit in inner):
@@ -109,9 +115,8 @@ def _plan(nodes: Sequence[Node], main: Access, unit: Unit, tuning: Tuning) -> Ti
     own_rows, shared_rows = _split_rows(in_memory_order(ROWS, rows), rows - lane_rows, main)
     free = {"k": iter(cols[run:]), "w": iter(shared_rows)}
     lanes = [next(free[role[0]]) for role in matrix.lanes]
-    waves = [
-        Bit(COLS, run + lane_cols + k) for k in range(log2(tuning.threads or 4 << len(lanes)) - len(lanes))
-    ]
+    threads = tuning.threads or (8 if narrow and rows == 5 else 4) * unit.target.wave
+    waves = [Bit(COLS, run + lane_cols + k) for k in range(log2(threads) - len(lanes))]
     shape = Block(1 << rows, 1 << run + lane_cols + len(waves))
     return Tile(shape, Fragment(Order((*sorted(cols[:run]), *own_rows)), Order((*lanes, *waves))))
 
