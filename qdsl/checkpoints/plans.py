@@ -26,7 +26,9 @@ class Plan:
     scheme: Scheme | None  # None for qdsl's own kind of checkpoint
 
     def __str__(self) -> str:
-        kind = f"{COMPRESSED_TENSORS} {self.scheme.title}" if self.scheme else "qdsl's own kind"
+        kind = "qdsl's own kind, which transformers does not read"
+        if self.scheme:
+            kind = f"{COMPRESSED_TENSORS} {self.scheme.title}"
         return f"{len(self.layers)} layers in {self.format.name}, as a checkpoint of {kind}"
 
     @property

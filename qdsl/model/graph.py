@@ -178,7 +178,9 @@ def broadcast(node: Node, grid: Grid) -> Node:
     return node if node.grid == grid else Broadcast(grid, (node,))
 
 
-def walk(roots: Iterable[Node], args: Callable[[Node], Sequence[Node]] = lambda node: node.args) -> list[Node]:
+def walk(
+    roots: Iterable[Node], args: Callable[[Node], Sequence[Node]] = lambda node: node.args
+) -> list[Node]:
     """Every node that the roots depend on, once, and after its arguments."""
     order: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]

@@ -16,10 +16,10 @@ from qdsl.model.calls import Stacking
 from qdsl.model.graph import Reduce
 from qdsl.model.grids import COLUMN, WHOLE, ceil_div
 from qdsl.model.numbers import Float
-from qdsl.verify.cases import Case, Matrix, Setup, fitted
+from qdsl.verify.cases import Case, Matrix, Setup, fitted, job_of
 from qdsl.verify.examples import example
 from qdsl.verify.limits import Limits
-from qdsl.verify.values import Texture
+from qdsl.verify.values import Texture, rounded
 
 _COLS = 1024
 _LONGEST_RUN = 16  # from one anchor to the next
@@ -34,7 +34,7 @@ class Sweep:
         self.definition, self.limits, self.stacked = definition, limits, stacked
         self.setup = Setup(0, _COLS, dtype=dtype, stacking=Stacking.BATCH if stacked else Stacking.SINGLE)
         self.type = self.setup.type
-        job = Case(definition, self.setup, (), {}).job
+        job = job_of(definition, self.setup)
         blocks = {node.grid.block for node in job.nodes if isinstance(node, Reduce)}
         self.run = max(2, min([_LONGEST_RUN, *(block.cols for block in blocks if block.cols > 1)]))
         pairs = [(anchor, anchor) for anchor in np.unique(limits.confined(anchors(self.type), self.type))]
@@ -53,20 +53,19 @@ class Sweep:
         setup = fitted(self.definition, self.limits.shaped(replace(self.setup, rows=rows)))
         for number, pairs in enumerate(self.calls):
             case = example(self.definition, setup, Texture(seed=number), self.limits)
-            others = case.matrices[0].grids
-            xs = (self.limits.confined(self._x(every, *pair, setup), self.type) for pair in pairs)
-            matrices = tuple(Matrix(setup.rows, others | {"x": x}) for x in xs)
+            matrices = tuple(self._matrix(case, every, *pair) for pair in pairs)
             yield replace(case.with_setup(as_if_large=self.stacked and number % 2 == 1), matrices=matrices)
 
-    def _x(self, every: Values, anchor: float, ceiling: float, setup: Setup) -> Values:
-        x = np.full((setup.rows, setup.cols), anchor, np.float32)
+    def _matrix(self, case: Case, every: Values, anchor: float, ceiling: float) -> Matrix:
+        """Where a scale is given, and not computed, it follows the anchor all the same."""
+        x = np.full((case.setup.rows, case.setup.cols), anchor, np.float32)
         free = np.zeros(x.shape, bool)
-        free[1:-1, np.arange(setup.cols) % self.run > 0] = True
-        x[free] = np.resize(
-            every[~(np.abs(every) > anchor) & (~np.isnan(every) | np.isnan(anchor))], free.sum()
-        )
+        free[1:-1, np.arange(case.setup.cols) % self.run > 0] = True
+        x[free] = np.resize(every if np.isnan(anchor) else every[np.abs(every) <= anchor], free.sum())
         x[-1, -1] = ceiling
-        return x
+        grids, scale = case.matrices[0].grids, rounded(self.type, np.array(anchor / 64))
+        given = {name: np.full_like(grid, scale) for name, grid in grids.items() if name.endswith(".given")}
+        return Matrix(len(x), grids | given | {"x": self.limits.confined(x, self.type)})
 
 
 def anchors(type: Float) -> Values:

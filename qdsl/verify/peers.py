@@ -20,7 +20,7 @@ from qdsl.model.calls import SEED, Call
 from qdsl.model.numbers import Number
 from qdsl.verify.buffers import Buffers, codes_of
 from qdsl.verify.cases import Case
-from qdsl.verify.subjects import Fault
+from qdsl.verify.subjects import Fault, wait_for_gpu
 
 Quantizer = Callable[..., Mapping[str, torch.Tensor]]
 
@@ -52,6 +52,9 @@ class Peer:
             stored = self.function(x, **given, **seed)
         except Exception as error:  # on some input, that is a finding
             raise Fault(f"it raised {type(error).__name__}: {error}") from error
+        finally:
+            if self.device.type == "cuda":
+                wait_for_gpu()
         if not isinstance(stored, Mapping):
             raise QdslError(f"{self.name} must return a dict of tensors, and not a {type(stored).__name__}")
         arrays = {name: given[name] for name in case.job.arrays}

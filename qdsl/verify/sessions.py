@@ -88,6 +88,6 @@ class Session:
         self.crashed = isinstance(mismatch.difference, Crash)
         print(report(mismatch))
         if path:
-            print(
-                f"  replay: {shlex.join(['qdsl', 'fuzz', '--replay', str(path), *self.options])}", flush=True
-            )
+            print("  replay:", shlex.join(["qdsl", "fuzz", "--replay", str(path), *self.options]), flush=True)
+        if self.crashed:
+            print("The process cannot use the GPU after that, so nothing more is run.")

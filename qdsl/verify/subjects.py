@@ -120,11 +120,15 @@ def _run_on_gpu(program: Program, call: Call, buffers: Buffers) -> None:
     }
     words |= {name: tensor.data_ptr() + starts[name] for name, tensor in guarded.items()}
     _gpu().prepare(program, call, list(words))(*words.values())
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError as error:
-        raise Crash(str(error).splitlines()[0]) from error
+    wait_for_gpu()
     for name, tensor in guarded.items():
         before, arrays[name][:], after = np.split(tensor.cpu().numpy(), [starts[name], -_GUARD_BYTES])
         if (before != POISON).any() or (after != POISON).any():
             raise Fault(f"a kernel wrote outside '{name}'")
+
+
+def wait_for_gpu() -> None:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise Crash(str(error).splitlines()[0]) from error

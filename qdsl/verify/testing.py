@@ -1,7 +1,6 @@
 """Strategies and an assertion for a user's pytest files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -11,13 +10,14 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from qdsl.api.formats import Format, require_format
+from qdsl.api.quantized import Quantized
 from qdsl.api.tasks import FLOATS, float_name
 from qdsl.emulator.arrays import Values
 from qdsl.emulator.storage import from_stream
 from qdsl.model.graph import Input
 from qdsl.model.numbers import BF16
 from qdsl.verify import strategies
-from qdsl.verify.cases import ABSENT, Case, Matrix, Setup, fitted, givable
+from qdsl.verify.cases import ABSENT, Case, Matrix, Setup, fitted, givable, job_of
 from qdsl.verify.examples import example
 from qdsl.verify.limits import Limits
 from qdsl.verify.mismatches import compare
@@ -62,24 +62,24 @@ def assert_matches(
     __tracebackhide__ = True  # for pytest
     # Whatever is wrong with the arguments, this says it.
     reference = require_format("format", format).quantize(x, seed=seed, backend="emulator", **given)
-    recipe = format.definition.recipe(BF16)
-    kinds = tuple("f32" if name in given else ABSENT for name in givable(recipe))
-    setup = Setup(prod(x.shape[:-1]), x.shape[-1], dtype=FLOATS[x.dtype], given=kinds)
-    case = Case(format.definition, setup, (), {}, seed % 2**64)
-    values = {**recipe.defaults, **given, "x": x}
-    inputs = {name: _on_grid(node, values, setup) for name, node in case.job.inputs.items()}
-    shared = {name: inputs[name].flat[0] for name, node in case.job.inputs.items() if not node.type}
-    for name, array in case.job.arrays.items():
-        data = np.frombuffer(reference.tobytes(name), np.uint8)
-        shared[name] = from_stream(data[None], array.type.bits, prod(array.shape))
-    case = replace(
-        case,
-        matrices=(Matrix(setup.rows, {"x": _floats(x).reshape(setup.rows, setup.cols)} | inputs),),
-        shared=shared,
-    )
+    case = _case(reference, x, given, seed)
     mismatch = compare(case, Peer("the result", lambda *_, **__: stored, torch.device("cpu"), ignore_padding))
     if mismatch:
         raise AssertionError(report(mismatch))
+
+
+def _case(reference: Quantized, x: Tensor, given: Mapping[str, Any], seed: int) -> Case:
+    definition = reference.format.definition
+    kinds = tuple("f32" if name in given else ABSENT for name in givable(definition.recipe(BF16)))
+    setup = Setup(prod(x.shape[:-1]), x.shape[-1], dtype=FLOATS[x.dtype], given=kinds)
+    job, values = job_of(definition, setup), {**definition.recipe(setup.type).defaults, **given}
+    inputs = {name: _on_grid(node, values, setup) for name, node in job.inputs.items() if name != "x"}
+    shared = {name: grid for name, grid in inputs.items() if not job.inputs[name].type}
+    for name, array in job.arrays.items():
+        data = np.frombuffer(reference.tobytes(name), np.uint8)
+        shared[name] = from_stream(data[None], array.type.bits, prod(array.shape))
+    matrix = Matrix(setup.rows, inputs | {"x": _floats(x).reshape(setup.rows, setup.cols)})
+    return Case(definition, setup, (matrix,), shared, seed % 2**64)
 
 
 def _floats(value: Tensor | float) -> Values:

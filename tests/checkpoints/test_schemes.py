@@ -96,4 +96,6 @@ def test_skipped_layers_stay_plain_in_transformers(llama, tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("spec", SCHEMES)
 def test_a_real_model_still_answers(spec, tmp_path):
-    assert "Paris" in check_in_transformers(REAL_MODEL, qdsl.load(spec), tmp_path, "The capital of France is")
+    question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n"
+    prompt = f"{question}<|im_start|>assistant\nThe capital of France is"
+    assert "Paris" in check_in_transformers(REAL_MODEL, qdsl.load(spec), tmp_path, prompt)
