@@ -47,7 +47,7 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
     values = operands | outs
     for name, value in values.items():
         kind: type = type(value)
-        if kind is Tensor or _is_tensor(kind):
+        if kind is Tensor or is_tensor(kind):
             try:
                 address = value.data_ptr()
             except RuntimeError:
@@ -82,7 +82,8 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
 
 
 @lru_cache(maxsize=64)
-def _is_tensor(kind: type) -> bool:
+def is_tensor(kind: type) -> bool:
+    """Raises NoMemory for a subclass that only wraps or imitates one."""
     if not issubclass(kind, Tensor):
         return False
     if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:

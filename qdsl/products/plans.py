@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qdsl.api.eager import MAX_PLANS, NoMemory, _is_tensor
+from qdsl.api.eager import NoMemory, forget_with_plans, is_tensor
 from qdsl.api.quantized import Quantized
 from qdsl.errors import QdslError
 from qdsl.model.calls import VECTOR_BYTES
@@ -33,9 +33,8 @@ def plan_for(
     plan = _plans.get(signature)
     if plan is None:
         check_kinds(a, w, bias, offsets)
-        if len(_plans) >= MAX_PLANS:
-            _plans.clear()
         plan = _plans[signature] = _choose(problem_of(a, w, bias, offsets, out_dtype, backend))
+        forget_with_plans(_plans)
     return plan
 
 
@@ -44,7 +43,7 @@ def _traits(value: Any) -> object:
     if value is None:
         return None
     kind: type = type(value)
-    if kind is Tensor or _is_tensor(kind):
+    if kind is Tensor or is_tensor(kind):
         try:
             return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % VECTOR_BYTES
         except RuntimeError:

@@ -11,7 +11,7 @@ from qdsl.api import backends, eager
 from qdsl.codegen.targets import find_target
 from qdsl.model import jobs
 from qdsl.model.numbers import BF16, Integer
-from qdsl.products import plans, selfcheck, trials
+from qdsl.products import selfcheck, trials
 from tests.api.tensors import normal
 
 load = functools.cache(qdsl.load)
@@ -107,6 +107,5 @@ def simulate_gpu(monkeypatch, name):
     monkeypatch.setattr(backends.Backend, "_on_device", on_device)
     monkeypatch.setattr(selfcheck, "_runner", runner)
     eager.forget_plans()
-    for module, cache in ((plans, "_plans"), (selfcheck, "_verdicts")):
-        monkeypatch.setattr(module, cache, {})
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
     trials.refusal_of.cache_clear()
