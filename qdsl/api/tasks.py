@@ -21,6 +21,7 @@ from qdsl.model.storage import Stored
 Operands = dict[str, Any]
 
 FLOATS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+FLOATS_BY_NAME = {name: dtype for dtype, name in FLOATS.items()}
 
 # What kernels read as it is. Anything else is converted to float32 first.
 READABLE: dict[torch.dtype, Number] = {

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from itertools import chain
 from typing import Annotated
 
 import typer
@@ -33,19 +34,19 @@ def command(
         raise QdslError("an empty shape has nothing to time")
 
     from qdsl.api.formats import Format
-    from qdsl.api.tasks import FLOATS
-    from qdsl.timing.sweep import card, sweep
+    from qdsl.api.tasks import FLOATS_BY_NAME
+    from qdsl.timing.sweep import card, sweep, within_memory
     from qdsl.timing.workloads import Verb
 
     verbs = [verb for verb in Verb if dual or verb is not Verb.DUAL]
-    torch_dtype = next(key for key, name in FLOATS.items() if name == type.name)
     formats, name, results = list(map(Format, definitions)), card(), []
     width = max(len("format"), *(len(fmt.name) for fmt in formats))
     # The rows of the table double as progress, so beside JSON they go to the other stream.
     typer.echo(f"{name}, {type}", err=as_json)
     typer.echo(f"{'format':{width}}  call          rows    cols  device us  of copy  host us", err=as_json)
-    for size in shapes:
-        for m in sweep(formats, verbs, size, torch_dtype, given or (), tune):
+    sweeps = (sweep(formats, verbs, size, FLOATS_BY_NAME[type.name], given or (), tune) for size in shapes)
+    with within_memory():
+        for m in chain.from_iterable(sweeps):
             figures = f"{m.rows:7} {m.cols:7} {m.device_us:10.1f} {m.of_copy:8.0%} {m.host_us:8.1f}"
             typer.echo(f"{m.format:{width}}  {m.call:10} {figures}", err=as_json)
             results.append(asdict(m))

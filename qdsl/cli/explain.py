@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from qdsl import codegen, lang
+from qdsl import lang
 from qdsl.api.views import Geometry, array_view, tensor_view
 from qdsl.cli.options import find_dtype, parse_shape
 from qdsl.codegen.targets import Target, find_target
@@ -30,6 +30,7 @@ def command(
 
 def _explain(recipe: Recipe, shape: tuple[int, int], dtype: Float, target: Target) -> Iterator[str]:
     from qdsl.runtime.kernel_sets import dense_call, plain_jobs
+    from qdsl.runtime.tunings import tuned_program
 
     views = {tensor.name: tensor_view(tensor, Geometry(shape)) for tensor in recipe.tensors}
     views |= {array.name: array_view(array) for array in recipe.arrays}
@@ -53,7 +54,7 @@ def _explain(recipe: Recipe, shape: tuple[int, int], dtype: Float, target: Targe
     yield f"\nKernels for {target.name}"
     for job in plain_jobs(recipe, dtype):
         job.check_shape(*shape)
-        program = codegen.generate(job, dense_call(job, *shape), target)
+        program = tuned_program(job, dense_call(job, *shape), target)
         path = f"general path, because {program.general_because}" if program.general_because else "tiled path"
         yield f"  {job.name.partition('_')[0]}: {path}"
         yield from (f"    {line}" for line in program.summary)

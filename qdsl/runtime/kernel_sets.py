@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import lcm
 
-from qdsl import codegen
 from qdsl.codegen.names import identifier
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target
@@ -15,7 +14,7 @@ from qdsl.model.grids import COLS, ROWS
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import F32, Float
 from qdsl.model.recipe import Recipe
-from qdsl.runtime.tunings import tuning_for
+from qdsl.runtime.tunings import tuned_program
 
 NAME_LENGTH = 150  # leaves room in a file's name
 
@@ -33,8 +32,7 @@ def kernel_sets(recipe: Recipe, dtype: Float, cols: int, target: Target) -> Iter
     for job in plain_jobs(recipe, dtype):
         texts = set()
         for suffix, rows in _row_counts(job, cols).items():
-            call = dense_call(job, rows, cols)
-            program = codegen.generate(job, call, target, tuning_for(job, call, target))
+            program = tuned_program(job, dense_call(job, rows, cols), target)
             if program.source.text not in texts:
                 texts.add(program.source.text)
                 name = f"{identifier(job.name)[:NAME_LENGTH]}_{dtype}_{cols}{suffix}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qdsl.codegen import Tuning, generate
+from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target
 from qdsl.codegen.variant import classify
 from qdsl.model.calls import Call
@@ -39,6 +40,11 @@ def tuning_for(job: Job, call: Call, target: Target) -> Tuning:
         return Tuning(**json.loads(_file(site).read_bytes()))
     except (OSError, ValueError, TypeError):  # never tuned, or damaged: the bytes are the same without
         return Tuning()
+
+
+def tuned_program(job: Job, call: Call, target: Target) -> Program:
+    """The kernels that this call gets on a GPU."""
+    return generate(job, call, target, tuning_for(job, call, target))
 
 
 def keep(site: Site, tuning: Tuning) -> None:

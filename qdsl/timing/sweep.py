@@ -1,14 +1,14 @@
 """Measures formats over shapes."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from qdsl.api.formats import Format
-from qdsl.codegen import generate
 from qdsl.errors import QdslError
-from qdsl.runtime.tunings import tuning_for
+from qdsl.runtime.tunings import tuned_program
 from qdsl.timing import clocks, tuner
 from qdsl.timing.workloads import Verb, activations, can_encode, needed_bytes, workload
 
@@ -31,6 +31,14 @@ def card() -> str:
     return torch.cuda.get_device_name()
 
 
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise QdslError("the GPU has too little free memory to time this shape; try a smaller one") from error
+
+
 def sweep(
     formats: Sequence[Format],
     verbs: Sequence[Verb],
@@ -44,10 +52,10 @@ def sweep(
     for fmt in formats:
         for verb in (verb for verb in verbs if verb is Verb.DEQUANTIZE or can_encode(fmt)):
             work = workload(fmt, verb, xs, given)
+            if tune:
+                tuner.tune(work)
             site = work.plan()
-            program = generate(*site, tuner.tune(work) if tune else tuning_for(*site))
             device = clocks.device_us(work.call, work.inputs)
             host = clocks.host_us(work.call, work.inputs[0], calls=200 if device < 20 else 10)
-            yield Measurement(
-                fmt.name, verb, *shape, device, needed_bytes(site) / device / copy, host, program.summary
-            )
+            of_copy = needed_bytes(site) / device / copy
+            yield Measurement(fmt.name, verb, *shape, device, of_copy, host, tuned_program(*site).summary)

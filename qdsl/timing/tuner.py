@@ -28,6 +28,7 @@ _MARGIN = 0.99
 
 
 def tune(work: Workload) -> Tuning:
+    """The result replaces any that the cache holds for calls of this variant."""
     best = Tuning()
     site = work.plan(best)
     expected, fastest = work.results(), device_us(work.call, work.inputs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from qdsl.api import eager
 from qdsl.api.formats import Format
@@ -40,13 +41,8 @@ class Workload:
         return seen[-1]
 
     def results(self) -> list[Tensor]:
-        result = self.call(self.inputs[0])
-        parts = result if isinstance(result, tuple) else (result,)
-        return [
-            t
-            for part in parts
-            for t in (dict(part.items()).values() if isinstance(part, Quantized) else [part])
-        ]
+        """Of the last input. Plans run the first, so recycled memory does not already hold the answer."""
+        return tree_leaves(self.call(self.inputs[-1]))
 
 
 def activations(shape: tuple[int, int], dtype: torch.dtype) -> list[Tensor]:
@@ -73,12 +69,18 @@ def operands(fmt: Format, x: Tensor, given: Collection[str] = ()) -> dict[str, A
     return found | {name: fmt.quantize(x, **found).values(name) for name in given}
 
 
+def _for_both_halves(fmt: Format, x: Tensor, given: Collection[str]) -> dict[str, Any]:
+    rowwise, colwise = operands(fmt, x, given), operands(fmt, x.T, given)
+    return {name: (rowwise[name], colwise[name]) for name in rowwise}
+
+
 def _random_array(array: Array, device: torch.device) -> Tensor:
     return torch.randint(256, (array_view(array).nbytes,), dtype=torch.uint8, device=device)
 
 
 def workload(fmt: Format, verb: Verb, xs: Sequence[Tensor], given: Collection[str] = ()) -> Workload:
-    calls: list[dict[str, Any]] = [{"x": x, **operands(fmt, x, given)} for x in xs]
+    others = _for_both_halves if verb is Verb.DUAL else operands
+    calls: list[dict[str, Any]] = [{"x": x, **others(fmt, x, given)} for x in xs]
     if verb is Verb.DEQUANTIZE:
         return Workload(Quantized.dequantize, [fmt.quantize(**arguments) for arguments in calls])
     method = fmt.quantize_dual if verb is Verb.DUAL else fmt.quantize

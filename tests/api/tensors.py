@@ -1,7 +1,11 @@
 """Inputs, comparisons and stand-ins for a GPU."""
 
+import ctypes
+
+import numpy as np
 import torch
 
+from qdsl import runtime
 from qdsl.api import backends, eager, selfcheck
 from qdsl.codegen.targets import find_target
 
@@ -34,6 +38,29 @@ class RecordingDevice:
     def prepare(self, program, call, names):
         self.prepared.append((program, call))
         return lambda *words: self.launched.append(dict(zip(names, words, strict=True)))
+
+
+class SimulatedGpu:
+    """Runs MXFP8 quantizers, and spoils the last code of those that `is_faulty`."""
+
+    def __init__(self, is_faulty, target="gfx950"):
+        self.is_faulty, self.target, self.runs, self.last_run = is_faulty, find_target(target), 0, None
+
+    def prepare(self, program, call, names):
+        codes = call.rows * call.cols
+        sizes = {"x": 2 * call.rows * call.strides["x"].row, "scale": codes // 32, "data": codes}
+        sizes["x"] -= 2 * (call.strides["x"].row - call.cols)
+
+        def launch(*words):
+            at = dict(zip(names, words, strict=True))
+            buffers = {
+                n: np.ctypeslib.as_array((ctypes.c_uint8 * sizes[n]).from_address(at[n])) for n in sizes
+            }
+            runtime.simulator(self.target).run(program, call, buffers)
+            buffers["data"][-1] ^= self.is_faulty(program)
+            self.runs, self.last_run = self.runs + 1, program
+
+        return launch
 
 
 def use_as_gpu(monkeypatch, device):

@@ -1,48 +1,21 @@
 """The simulator stands in for a GPU that qdsl has never run on, and faults are planted in it."""
 
-import ctypes
 import warnings
 
-import numpy as np
 import pytest
 import torch
 
 import qdsl
-from qdsl import codegen, runtime
+from qdsl import codegen
 from qdsl.api import probes
 from qdsl.codegen.targets import find_target
 from qdsl.model import jobs
 from qdsl.model.calls import Call, Strides
 from qdsl.model.numbers import BF16
-from tests.api.tensors import RecordingDevice, normal, stored, use_as_gpu
+from tests.api.tensors import RecordingDevice, SimulatedGpu, normal, stored, use_as_gpu
 
 MXFP8 = qdsl.load("mxfp8")
 X = normal(5, 64)
-
-
-class SimulatedGpu:
-    """Runs MXFP8 quantizers, and spoils the last code of those that `is_faulty`."""
-
-    target = find_target("gfx950")
-
-    def __init__(self, is_faulty):
-        self.is_faulty, self.runs = is_faulty, 0
-
-    def prepare(self, program, call, names):
-        codes = call.rows * call.cols
-        sizes = {"x": 2 * call.rows * call.strides["x"].row, "scale": codes // 32, "data": codes}
-        sizes["x"] -= 2 * (call.strides["x"].row - call.cols)
-
-        def launch(*words):
-            at = dict(zip(names, words, strict=True))
-            buffers = {
-                n: np.ctypeslib.as_array((ctypes.c_uint8 * sizes[n]).from_address(at[n])) for n in sizes
-            }
-            runtime.simulator(self.target).run(program, call, buffers)
-            buffers["data"][-1] ^= self.is_faulty(program)
-            self.runs += 1
-
-        return launch
 
 
 def test_a_sound_kernel_is_checked_once_and_used(monkeypatch):

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import ninja
@@ -10,8 +11,7 @@ import pytest
 
 import qdsl
 from qdsl import codegen
-from qdsl.cli import main
-from qdsl.runtime import Simulator, compile_source, compilers, hardware
+from qdsl.runtime import Simulator, compile_source, compilers, hardware, tunings
 from tests.runtime.toys import need_compiler
 
 SPEC = """
@@ -38,15 +38,8 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def build(capfd):
-    def build(*args, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main(["build", *args])
-        out, err = capfd.readouterr()
-        assert exit.value.code == status, out + err
-        return out + err
-
-    return build
+def build(said):
+    return partial(said, "build")
 
 
 def files(folder="generated"):
@@ -177,7 +170,7 @@ def test_a_source_that_does_not_compile_shows_why_and_leaves_no_binary(build, mo
         program = generate(*args)
         return replace(program, source=replace(program.source, text="misspelt"))
 
-    monkeypatch.setattr(codegen, "generate", broken)
+    monkeypatch.setattr(tunings, "generate", broken)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     assert "$ nvrtc -arch=sm_90" in build("stored.qdsl", status=2)
     assert not list(Path("generated").rglob("*.cubin"))

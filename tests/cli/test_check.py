@@ -5,23 +5,18 @@ import pytest
 import torch
 
 import qdsl
-from qdsl.cli import main
 from qdsl.verify.overflows import witnesses
 
 UNGUARDED = "format f { scale: f32 per row = amax(x) / 448  data: e4m3 = x / scale  decode = data * scale }"
 
 
 @pytest.fixture
-def check(tmp_path, capfd):
+def check(tmp_path, said):
     def check(*texts, status=0):
         paths = [tmp_path / f"{i}.qdsl" for i in range(len(texts))]
         for path, text in zip(paths, texts, strict=True):
             path.write_text(text)
-        with pytest.raises(SystemExit) as exit:
-            main(["check", *map(str, paths)])
-        out, err = capfd.readouterr()
-        assert exit.value.code == status, out + err
-        return out + err
+        return said("check", *paths, status=status)
 
     return check
 

@@ -3,20 +3,18 @@ import sys
 import pytest
 
 from qdsl.checkpoints import load_folder
-from qdsl.cli import main
 from tests.checkpoints.models import write_shards
 
 
 @pytest.fixture
-def convert(tmp_path, monkeypatch, capsys):
+def convert(tmp_path, monkeypatch, cli):
     """Gives the exit status, and all that was printed."""
     monkeypatch.chdir(tmp_path)
     write_shards(tmp_path / "model")
 
     def run(model, spec, *options):
-        with pytest.raises(SystemExit) as exit:
-            main(["convert", model, "--format", spec, "--out", "[b] $out", *options])
-        return exit.value.code, "".join(capsys.readouterr())
+        status, out, err = cli("convert", model, "--format", spec, "--out", "[b] $out", *options)
+        return status, out + err
 
     return run
 

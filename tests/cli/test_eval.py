@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from qdsl.cli import main
 from tests.checkpoints.models import write_llama
 
 TWO_FORMATS = """
@@ -20,14 +19,12 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture
-def evaluate(llama, tmp_path, monkeypatch, capsys):
+def evaluate(llama, tmp_path, monkeypatch, cli):
     """Gives the exit status, the output and the errors."""
     monkeypatch.chdir(tmp_path)
 
     def run(*args, model=llama):
-        with pytest.raises(SystemExit) as exit:
-            main(["eval", str(model), "--tokens", "40", *args])
-        return exit.value.code, *capsys.readouterr()
+        return cli("eval", model, "--tokens", "40", *args)
 
     return run
 

@@ -1,12 +1,12 @@
 import re
 import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from qdsl import codegen
-from qdsl.cli import main
 
 SPEC = "format tiny { scale: f32 per 1x4 = amax(x) / 127  data: i8 = x / scale  decode = data * scale }"
 KERNELS = """
@@ -31,7 +31,7 @@ MODERATE = "--multiple", "1,4", "--magnitudes", "1e-3,1e3"
 
 
 @pytest.fixture
-def fuzz(tmp_path, monkeypatch, capfd):
+def fuzz(tmp_path, monkeypatch, said):
     folder = tmp_path / "[red] $HOME: it's"
     folder.mkdir()
     (folder / "tiny.qdsl").write_text(SPEC)
@@ -39,15 +39,7 @@ def fuzz(tmp_path, monkeypatch, capfd):
     (folder / "broken.py").write_text("import what_is_not_installed")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("QDSL_CACHE_DIR", str(folder / "cache"))
-
-    def fuzz(*args, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main(["fuzz", *args])
-        out, err = capfd.readouterr()
-        assert exit.value.code == status, out + err
-        return out + err
-
-    return fuzz
+    return partial(said, "fuzz")
 
 
 def replay_command(text):
