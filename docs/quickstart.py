@@ -6,7 +6,7 @@ import torch
 
 import qdsl
 
-fmt = qdsl.load(str(Path(__file__).with_name("my_fp4.qdsl")))
+fmt = qdsl.load(Path(__file__).with_name("my_fp4.qdsl"))
 device, backend = ("cuda", "gpu") if torch.cuda.is_available() else ("cpu", "sim:sm_90")
 
 torch.manual_seed(0)
