@@ -95,8 +95,11 @@ def measure(chosen):
     copy = copy_bytes_per_us(xs)
     for group, spec, verb, details in chosen:
         work = prepare(spec, verb, details, xs)
-        nbytes = needed_bytes(work.plan())
-        us = kernel_us(work) if verb == "repack" else device_us(work.call, work.inputs, rounds=5)
+        if verb == "repack":
+            both = work.inputs[0], work.call(work.inputs[0])
+            nbytes, us = sum(tensor.nbytes for q in both for _, tensor in q.items()), kernel_us(work)
+        else:
+            nbytes, us = needed_bytes(work.plan()), device_us(work.call, work.inputs, rounds=5)
         name = ", ".join([load(spec).name if group == "users" else spec, *details])
         yield {"group": group, "format": name, "call": verb, "us": us, "of_copy": nbytes / us / copy}
 

@@ -50,9 +50,7 @@ def main():
             f"{name:16}",
             *(f"{us:7.1f} {base / us:5.2f}" for us, base in zip(row, skinny["bf16"], strict=True)),
         )
-    print(
-        f"M = 4096: bf16 {plain:.0f} us, quantize and multiply in PTPC FP8 {scaled:.0f} us, {plain / scaled:.2f}"
-    )
+    print(f"M = 4096: bf16 {plain:.0f} us, quantize and multiply in FP8 {scaled:.0f}, {plain / scaled:.2f}")
 
 
 if __name__ == "__main__":

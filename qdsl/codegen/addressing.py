@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import gcd
 
-from qdsl.codegen.index import Index, index, total
+from qdsl.codegen.index import Index, index, symbol, total
 from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Grid, Split, ceil_div, round_up
 from qdsl.model.layouts import Layout
 from qdsl.model.storage import Stored
@@ -94,6 +94,13 @@ def of_strides(buffer: Buffer, grid: Grid, bits: int, strides: Shape, live: Shap
 def transposed(whole: Addressing, grid: Grid) -> Addressing:
     digits = tuple(replace(digit, axis=1 - digit.axis) for digit in whole.digits)
     return replace(whole, grid=grid, digits=digits, extent=whole.extent[::-1])
+
+
+def column(whole: Addressing, grid: Grid) -> Addressing:
+    """Any one column, repeated over `grid`."""
+    down = tuple(digit for digit in whole.digits if digit.axis == ROWS)
+    step = gcd(*(digit.stride.multiple for digit in whole.digits if digit.axis == COLS))
+    return replace(whole, grid=grid, digits=down, start=symbol("column") * step + whole.start)
 
 
 def part(whole: Addressing, grid: Grid, number: int, live: Shape) -> Addressing:

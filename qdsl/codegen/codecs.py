@@ -49,6 +49,8 @@ class Codecs:
 
     def encoder(self, type: Number, mode: Mode) -> str:
         """`u32 f(float v)`, with a further `u32 random` if the mode is stochastic."""
+        if mode in (Mode.AWAY, Mode.TOWARD) and _has_coarse_ties(type):
+            return self._define("encode", "untied", type, mode, self.encoder(type, Mode.EVEN))
         pack = self.packer(type, mode)
         return self._define("encode", "native" if pack else _encoding(type, mode), type, mode, pack)
 
@@ -56,8 +58,10 @@ class Codecs:
         unpack = self.unpacker(type)
         return self._define("decode", "native" if unpack else _decoding(type), type, Mode.EVEN, unpack)
 
-    def rounder(self, type: Number) -> str:
-        """`float f(float v)` for bf16."""
+    def rounder(self, type: Number, mode: Mode) -> str:
+        """`float f(float v)`, where `rounds_without_codes`."""
+        if type != BF16:
+            return self._define("round", "adder", type, mode, None)
         pack = self.packer(type, Mode.EVEN)
         call = pack or self.encoder(type, Mode.EVEN)
         return self._define("round", "native" if pack else "by_code", type, Mode.EVEN, call)
@@ -70,6 +74,18 @@ class Codecs:
             text = render(f"{verb}.j2", method=method, name=name, type=type, mode=mode, **facts)
             self.definitions.append(text.strip())
         return self._functions[verb, type, mode]
+
+
+def rounds_without_codes(type: Number, mode: Mode) -> bool:
+    """Whether a value has a shorter way to the type's nearest than through its code."""
+    if isinstance(type, Float) and type.signed and type.man and type.specials is Specials.NONE:
+        return mode in (Mode.EVEN, Mode.AWAY, Mode.TOWARD) and _is_moderate(type)
+    return type == BF16 and mode is Mode.EVEN
+
+
+def _has_coarse_ties(type: Number) -> bool:
+    """Whether every midpoint between the type's values is a float32 whose last bit is 0."""
+    return type.bits <= 16 and (isinstance(type, Integer) or (isinstance(type, Float) and _is_moderate(type)))
 
 
 def _is_moderate(type: Float) -> bool:

@@ -103,8 +103,8 @@ def spell(node: Node, args: Sequence[Text], place: Place, scope: Scope) -> Text:
             return guarded(place.inside(source.grid, source.grid.shape(*scope.live)), args[0], "0.0f")
         case graph.Lookup():
             return _lookup(node, args, scope)
-        case Round(type=type):
-            return call(codecs.rounder(type), *args)
+        case Round(type=type, mode=mode):
+            return call(codecs.rounder(type, mode), *args)
         case Less(type=type):
             return _operation(Op.SUBTRACT, [call(codecs.decoder(type), args[0]), args[1]])
         case Tabulate(element=element, type=type):
@@ -181,6 +181,6 @@ def _gather(node: Gather, number: Index, place: Place, scope: Scope) -> Text:
     def value(node: Node) -> Text:
         return spell(node, [value(arg) for arg in node.args], there, scope)
 
-    may_be_empty = scope.unit.variant.empty or scope.unit.variant.rows_on_device
-    conditions = there.inside(source.grid, source.grid.shape(*scope.live)) if may_be_empty else []
-    return guarded(conditions, value(source), "0.0f")
+    if scope.unit.variant.may_be_empty:
+        return guarded(there.inside(source.grid, source.grid.shape(*scope.live)), value(source), "0.0f")
+    return value(source)

@@ -4,11 +4,12 @@ from functools import lru_cache
 
 from qdsl.codegen import general
 from qdsl.codegen.assembly import assemble
-from qdsl.codegen.nodes import Gather
+from qdsl.codegen.nodes import Gather, Read
 from qdsl.codegen.program import Program
-from qdsl.codegen.schedule import NO_REACH, Pass, Reach, schedule, storing
+from qdsl.codegen.schedule import NO_REACH, Pass, Reach, relay, schedule, storing
 from qdsl.codegen.scope import Body, Unit
 from qdsl.codegen.targets import Target
+from qdsl.codegen.tiled.access import is_odd
 from qdsl.codegen.tiled.bits import UntiledError
 from qdsl.codegen.tiled.kernel import tiled
 from qdsl.codegen.tiled.reach import reaches
@@ -16,7 +17,8 @@ from qdsl.codegen.tiled.skinny import skinny
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import Variant, classify
 from qdsl.model.calls import Call
-from qdsl.model.graph import Part
+from qdsl.model.graph import Decode, Encode, Part
+from qdsl.model.grids import AXES, WHOLE
 from qdsl.model.jobs import Job
 
 _DEFAULT = Tuning()
@@ -44,10 +46,28 @@ def _tiled(job: Job, unit: Unit, reach: Reach, tuning: Tuning) -> Program:
     passes, last = schedule(job, unit.memory, reach)
     bodies = [
         *map(body, passes),
-        skinny(last, unit, tuning) if job.product else body(storing(last, unit.memory)),
+        *([skinny(last, unit, tuning)] if job.product else _stores(last, unit, tuning)),
     ]
     reads_elsewhere = any(isinstance(node, Gather | Part) for node in (*job.nodes, *last.nodes))
     return assemble(job.name, unit, bodies, None, in_place=not (reads_elsewhere or job.product))
+
+
+def _stores(job: Job, unit: Unit, tuning: Tuning) -> list[Body]:
+    """Scales in a layout that tiles cannot follow are put in place by a launch of their own."""
+    writes = storing(job, unit.memory).writes
+    if _only_converts_a_line(job):
+        return [general.scatter(write, unit) for write in writes]
+    relayed = {write: relay(write, unit.memory) for write in writes if is_odd(write.at, written=True)}
+    first = [relayed[write][0] if write in relayed else write for write in writes]
+    return [tiled(first, unit, tuning), *(general.scatter(second, unit) for _, second in relayed.values())]
+
+
+def _only_converts_a_line(job: Job) -> bool:
+    """Whether all that is left of a job is to store what a reduction across tiles has found."""
+    spanned = (
+        all(node.grid.block[axis ^ node.grid.frame.flipped] == WHOLE for node in job.nodes) for axis in AXES
+    )
+    return any(spanned) and all(isinstance(node, Read | Decode | Encode) for node in job.nodes)
 
 
 def _general(job: Job, unit: Unit, reason: str) -> Program:

@@ -11,7 +11,8 @@ from qdsl.codegen.variant import Variant
 from qdsl.model.calls import SCRATCH, VECTOR_BYTES, Call, Stacking
 from qdsl.model.graph import Input
 from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Grid, round_up
-from qdsl.model.numbers import F32
+from qdsl.model.layouts import LINEAR, Layout
+from qdsl.model.numbers import F32, Number
 from qdsl.model.storage import Stored, plain
 
 MATRIX, MATRICES = symbol("matrix"), symbol("matrices")
@@ -34,9 +35,8 @@ class Memory:
             self.buffers[tensor.name] = self._stored(tensor, tensor.name)
         return addressing.of_plane(self.buffers[tensor.name], tensor, number, self.variant.room)
 
-    def scratch(self, name: str, grid: Grid) -> Addressing:
-        """Room for a grid of float32."""
-        tensor = plain(name, F32, grid)
+    def scratch(self, name: str, grid: Grid, type: Number = F32, layout: Layout = LINEAR) -> Addressing:
+        tensor = plain(name, type, grid, layout)
         nbytes = tensor.nbytes(*self.variant.room)
         if self.variant.stacking is Stacking.OFFSETS:
             nbytes = self.over_groups(nbytes)

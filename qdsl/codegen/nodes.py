@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from qdsl.codegen.addressing import Addressing
 from qdsl.model.graph import Apply, Broadcast, Decode, Encode, Node, Op, Reduction
 from qdsl.model.grids import Block, Grid
-from qdsl.model.numbers import Integer, Number
+from qdsl.model.numbers import Integer, Mode, Number
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,7 @@ class Round(Node):
     """A value rounded to the nearest of a type, where nothing needs its code."""
 
     type: Number
+    mode: Mode
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +91,8 @@ _TRUTHS = {Op.EQUAL, Op.UNEQUAL, Op.LESS, Op.AT_MOST, Op.GREATER, Op.AT_LEAST, O
 
 def c_type(node: Node) -> str:
     match node:
-        case Broadcast():
-            return c_type(node.args[0])
+        case Broadcast() | Gather():
+            return c_type(node.args[-1])
         case Read() | Join() | Invert() | Encode() | Tabulate():
             return "u32"
         case Ordinal():

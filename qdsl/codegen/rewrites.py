@@ -7,6 +7,7 @@ from math import frexp, isfinite, ldexp
 
 import numpy as np
 
+from qdsl.codegen.codecs import rounds_without_codes
 from qdsl.codegen.nodes import Invert, Less, Round
 from qdsl.model.graph import (
     Apply,
@@ -15,6 +16,7 @@ from qdsl.model.graph import (
     Encode,
     Node,
     Op,
+    Pick,
     Position,
     Reduce,
     Reduction,
@@ -22,7 +24,7 @@ from qdsl.model.graph import (
     rebuild,
 )
 from qdsl.model.grids import WHOLE, Block
-from qdsl.model.numbers import BF16, Exponent, Integer, Mode
+from qdsl.model.numbers import Exponent, Integer
 
 ORDERED = Reduction.SUM, Reduction.PEAK
 
@@ -67,11 +69,11 @@ def drop_unit_factor(node: Node) -> Node:
 
 
 def round_without_codes(node: Node) -> Node:
-    """bf16 is the top half of a float32, so a cast to it and back needs no shift."""
+    """A cast whose code is not stored."""
     match node:
-        case Decode(args=(Encode(type=type, mode=Mode.EVEN, args=(value,), label=""),)):
-            if type == BF16:
-                return Round(node.grid, (value,), type, label=node.label)
+        case Decode(args=(Encode(type=type, mode=mode, args=(value,), label=""),)):
+            if rounds_without_codes(type, mode):
+                return Round(node.grid, (value,), type, mode, label=node.label)
     return node
 
 
@@ -90,6 +92,8 @@ def _is_small_integer(node: Node, additions: int = 2) -> bool:
             return abs(value) <= 256 and value.is_integer()
         case Decode(type=Integer(bits=bits)):
             return bits <= 8
+        case Pick(args=(choices, _)):
+            return _is_small_integer(choices, additions)
         case Apply(op=Op.ADD | Op.SUBTRACT) if additions:
             return all(_is_small_integer(arg, additions - 1) for arg in node.args)
     return False

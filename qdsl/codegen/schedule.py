@@ -28,9 +28,13 @@ from qdsl.model.graph import (
     rebuild,
     walk,
 )
-from qdsl.model.grids import TENSOR, Block
+from qdsl.model.grids import TENSOR, WHOLE, Block
 from qdsl.model.jobs import Job
+from qdsl.model.layouts import LINEAR, Axis, Layout
 from qdsl.model.numbers import F32
+
+_DOWN, _ACROSS = (Axis("R"), Axis("r", 32)), (Axis("C"),)
+_BY_COLUMNS = Layout("by_columns", (_DOWN, _ACROSS), (_ACROSS, _DOWN))
 
 
 @dataclass(frozen=True)
@@ -71,11 +75,17 @@ def storing(job: Job, memory: Memory) -> Pass:
     )
 
 
+def relay(write: Write, memory: Memory) -> tuple[Write, Write]:
+    """The write in two steps: to scratch memory, and from there to its place."""
+    at = memory.scratch(write.name, write.at.grid)
+    return Write(at, write.codes, write.name), replace(write, codes=Read(at.grid, (), at, label=write.name))
+
+
 class _Cutter:
     def __init__(self, memory: Memory, reach: Reach) -> None:
         self._memory = memory
         self._reach = reach
-        self._spilled: dict[Node, Node] = {}
+        self._spilled: dict[tuple[Node, Layout], Decode] = {}
         self._depths: dict[Buffer, int] = {}
         self._writes: list[tuple[int, bool, Write]] = []
 
@@ -104,7 +114,8 @@ class _Cutter:
                         return Total(node.grid, node.args, node.kind, label=node.label or node.kind)
                 return self._spill(node, node.label or node.kind, is_fold=True)
             case Pick() if not self._reach.picks(node):
-                return self._gather(node.args[0], node.args[1], node.block, node.label)
+                gather = self._gather_column if self._picks_columns(node) else self._gather
+                return gather(node.args[0], node.args[1], node.block, node.label)
             case Butterfly() if not self._reach.butterflies:
                 return self._butterfly(node)
         return node
@@ -142,6 +153,22 @@ class _Cutter:
         stored = source if is_in_memory(source) else self._spill(source, source.label or "choices")
         return Gather(grid, (ordinal, stored), label=label)
 
+    def _picks_columns(self, node: Pick) -> bool:
+        """Whether every row takes the same of its values."""
+        source, number = (arg.grid for arg in node.args)
+        whole_rows = node.block == (source.block.rows, WHOLE) and source.block.rows < WHOLE
+        return whole_rows and number.block.rows == WHOLE and not self._memory.variant.may_be_empty
+
+    def _gather_column(self, source: Node, number: Node, block: Block, label: str) -> Node:
+        """Codes are gathered, and decoded afterwards. Those that need storing are stored by columns."""
+        if not (isinstance(source, Decode) and isinstance(source.args[0], Read)):
+            source = self._spill(source, source.label or "choices", layout=_BY_COLUMNS)
+        grid = number.grid.per(number.grid.block.finest(block))
+        ordinal = Ordinal(number.grid, (number,), source.grid, block, label="ordinal")
+        return replace(
+            source, grid=grid, args=(Gather(grid, (ordinal, *source.args), label=label),), label=label
+        )
+
     def _butterfly(self, node: Butterfly) -> Node:
         stride = Constant(node.grid.per(TENSOR), (), float(node.stride))
         pick = partial(self._gather, node.args[0], block=Block(1, 2 * node.stride))
@@ -150,14 +177,17 @@ class _Cutter:
         first = apply(Op.LESS, Position(node.grid, (), 2 * node.stride), stride)
         return apply(Op.WHERE, first, apply(Op.ADD, a, b), apply(Op.SUBTRACT, a, b))
 
-    def _spill(self, node: Node, name: str, is_fold: bool = False) -> Node:
+    def _spill(self, node: Node, name: str, is_fold: bool = False, layout: Layout = LINEAR) -> Decode:
         """The node's values, read from scratch memory after an earlier pass has written them."""
-        if node not in self._spilled:
-            at = self._memory.scratch(name, node.grid)
+        if (node, layout) not in self._spilled:
+            if isinstance(node, Decode) and layout != LINEAR:
+                codes, type = node.args[0], node.type
+            else:
+                codes, type = Encode(node.grid, (node,), F32, label=name), F32
+            at = self._memory.scratch(name, node.grid, type, layout)
             needs = (self._depths.get(read.at.buffer, 0) for read in walk([node]) if isinstance(read, Read))
             depth = self._depths[at.buffer] = 1 + max(needs, default=0)
-            self._writes.append(
-                (depth, is_fold, Write(at, Encode(node.grid, (node,), F32, label=name), name))
-            )
-            self._spilled[node] = Decode(node.grid, (Read(node.grid, (), at, label=name),), F32, label=name)
-        return self._spilled[node]
+            self._writes.append((depth, is_fold, Write(at, codes, name, type.bits)))
+            read = Read(node.grid, (), at, label=name)
+            self._spilled[node, layout] = Decode(node.grid, (read,), type, label=name)
+        return self._spilled[node, layout]

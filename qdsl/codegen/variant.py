@@ -44,6 +44,10 @@ class Variant:
         return self.stacking in (Stacking.COUNTS, Stacking.OFFSETS)
 
     @property
+    def may_be_empty(self) -> bool:
+        return self.empty or self.rows_on_device
+
+    @property
     def live(self) -> tuple[Index, Index]:
         """The shape of the matrix at hand."""
         rows = symbol("rows", 1 if self.rows_on_device else self.row_multiple)

@@ -49,16 +49,32 @@ template <int WORDS> DEVICE void copy_in_skewed(u32* words, const u8* address) {
   UNROLL for (int i = 0; i < WORDS; i++) words[i] = funnel_left(whole[i], i ? whole[i - 1] : loose << 16, 8 * skew);
 }
 
+// An odd number of bytes, below 8. Wherever they start, all but one can be read in pairs.
+template <int BYTES> DEVICE void copy_in_odd(u32* words, const u8* address) {
+  const u32 skew = u64(address) & 1, loose = address[skew ? 0 : BYTES - 1];
+  u32 pairs[2] = {};
+  copy_in<BYTES - 1, 2>(pairs, address + skew);
+  deposit<8>(pairs, BYTES - 1, skew ? 0 : loose);
+  UNROLL for (int i = 0; 4 * i < BYTES; i++) words[i] = funnel_left(pairs[i], i ? pairs[i - 1] : loose << 24, 8 * skew);
+}
+
 // The same for global memory.
 template <int BYTES, int PIECE> DEVICE void load(u32* words, const u8* address) {
   CHECK_ACCESS(address, BYTES, PIECE);
   if constexpr (PIECE == 2 && BYTES >= 8 && BYTES % 4 == 0) copy_in_skewed<BYTES / 4>(words, address);
+  else if constexpr (BYTES == 3 || BYTES == 5 || BYTES == 7) copy_in_odd<BYTES>(words, address);
   else copy_in<BYTES, PIECE>(words, address);
 }
 
 template <int BYTES, int PIECE> DEVICE void store(u8* address, const u32* words) {
   CHECK_ACCESS(address, BYTES, PIECE);
   copy_out<BYTES, PIECE>(address, words);
+}
+
+template <int BYTES> DEVICE void forward(u8* address, const u8* shared) {
+  u32 words[BYTES / 4] = {};
+  copy_in<BYTES, BYTES>(words, shared);
+  store<BYTES, BYTES>(address, words);
 }
 
 // For the end of a row, where `room` bytes are left.

@@ -39,8 +39,8 @@ DEVICE float exponential(float v) {
   return p * as_float((half << 23) + 0x3f800000) * as_float((rest << 23) + 0x3f800000);
 }
 
-// a / b from r = 1 / b, rounded correctly (Brisebarre, Muller and Raina, 2004) if both are tame and the
-// quotient is above 2^-40. A smaller one stays that small and keeps its sign, as does a zero.
+// a / b from r = 1 / b, rounded correctly (Brisebarre, Muller and Raina, 2004) if both are tame, and either
+// `a` is not tiny or the quotient is above 2^-40. A smaller one stays that small and keeps its sign.
 DEVICE float quotient(float a, float b, float r) {
   const float estimate = a * r;
   return fused(-fused(estimate, b, -a), r, estimate);
@@ -48,11 +48,25 @@ DEVICE float quotient(float a, float b, float r) {
 
 DEVICE bool is_tame_divisor(float b) { return as_bits(b) - as_bits(0x1p-60f) <= as_bits(0x1p60f) - as_bits(0x1p-60f); }
 DEVICE bool is_tame_dividend(float a) { return magnitude(a) <= 0x1p60f; }
+DEVICE bool is_not_tiny(float a) { return 2 * as_bits(a) - 1 >= 2 * as_bits(0x1p-60f) - 1; }  // 0 is not
+
+// A magnitude to the nearest even with MANTISSA bits. Adding a large power of two leaves room for just those.
+template <int MANTISSA> DEVICE float to_digits(float a, float least_normal) {
+  const float binade = max_number(as_float(as_bits(a) & 0x7f800000), least_normal), large = 1 << (23 - MANTISSA);
+  return fused(binade, -large, fused(binade, large, a));
+}
 
 enum Mode { EVEN, AWAY, TOWARD, ZERO, DOWN, UP, STOCHASTIC };
 
 template <Mode MODE> DEVICE bool truncates(bool negative) {
   return MODE == ZERO || MODE == (negative ? UP : DOWN);
+}
+
+// A neighbour of `v` that is no tie, where ties end in a 0 bit, and whose nearest is the one that MODE wants.
+template <Mode MODE> DEVICE float untie(float v) {
+  if (MODE == AWAY) return magnitude(v) < INFINITE ? as_float(as_bits(v) | 1) : v;
+  if (MODE == TOWARD) return v != 0.0f ? as_float((as_bits(v) - 1) | 1) : v;
+  return v;
 }
 
 // The code of a magnitude that lies `fraction` / 2^32 of the way from `code` to the next.

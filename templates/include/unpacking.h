@@ -2,10 +2,10 @@
 #pragma once
 
 // Integer code i, less `zero`. Left where it is, under the exponent that makes its lowest bit a one, a code
-// needs no shift of its own. BITS divides 16, and `zero` is a small integer, so each step is exact.
+// needs no shift of its own. BITS is at most 8, and `zero` is a small integer, so each step is exact.
 template <int BITS, int LOWEST> DEVICE float extract_integer(const u32* words, int i, float zero) {
-  const int shift = i * BITS % 16;
-  const u32 half = words[i * BITS / 32] >> i * BITS % 32 / 16 * 16;
+  const int word = i * BITS / 32, start = i * BITS % 32, shift = start % 16;
+  const u32 half = start + BITS > 32 ? funnel_left(words[word + 1], words[word], 16) : words[word] >> start / 16 * 16;
   const u32 origin = (150 - shift) << 23 | -LOWEST << shift;
   return as_float(and_xor(half, ((1 << BITS) - 1) << shift, origin)) - (as_float(origin) + zero);
 }

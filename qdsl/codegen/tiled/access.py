@@ -1,14 +1,15 @@
 """An addressing, seen as bits: which are neighbours in memory, and how far a vector can reach."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from math import gcd
 
-from qdsl.codegen.addressing import Addressing, Digit
+from qdsl.codegen.addressing import Addressing, Digit, column
 from qdsl.codegen.index import Index, index
-from qdsl.codegen.nodes import Read
+from qdsl.codegen.nodes import Gather, Read
 from qdsl.codegen.tiled.bits import Bit, Order, UntiledError, leading, log2
-from qdsl.codegen.variant import is_pow2
+from qdsl.codegen.variant import is_fine, is_pow2
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Node
 from qdsl.model.grids import WHOLE, ceil_div
@@ -27,11 +28,12 @@ class Access:
     strides: dict[Bit, Index]  # in bits
     adjacent: int  # the leading bits that make a run of neighbours
     whole: int  # and of those, the ones that never cross an edge
+    gathered: Addressing | None = None  # the grid of which `at` is any one column
 
     @property
     def weight(self) -> float:
-        """Bits moved for each element."""
-        return self.at.bits / self.at.grid.block.rows / self.at.grid.block.cols
+        """Bits moved for each element. What is gathered is mostly in the cache, and counts less."""
+        return self.at.bits / self.at.grid.block.rows / self.at.grid.block.cols / (4 if self.gathered else 1)
 
     @property
     def byte_bits(self) -> tuple[Bit, ...]:
@@ -53,6 +55,10 @@ class Access:
     def span(self, bits: Collection[Bit]) -> float:
         """The bytes of a run of neighbours, for one who holds `bits`."""
         return (self.at.bits << leading(self.order.bits[: self.adjacent], bits.__contains__)) / 8
+
+    def sectors(self, bits: Collection[Bit]) -> float:
+        """How many times the sectors that it fills are touched by one who holds `bits`."""
+        return SECTOR_BYTES * 8 / (self.at.bits << sum(bit in bits for bit in self.run(SECTOR_BYTES)))
 
     def alignment(self, count: int) -> int:
         """In bits, what divides the address of every vector of `count` leading bits."""
@@ -82,8 +88,26 @@ def analyse(at: Addressing, written: bool) -> Access:
     return access
 
 
+def is_odd(at: Addressing, written: bool) -> bool:
+    """Whether tiles cannot follow a layout, but its codes are few enough to be moved one at a time."""
+    try:
+        analyse(at, written)
+    except UntiledError:
+        return not is_fine(at.grid)
+    return False
+
+
 def reads_of(nodes: Iterable[Node]) -> dict[Node, Access]:
-    return {node: analyse(node.at, written=False) for node in nodes if isinstance(node, Read)}
+    """Those that may load vectors."""
+    reads: dict[Node, Access] = {}
+    for node in nodes:
+        match node:
+            case Read(at=at) if not is_odd(at, written=False):
+                reads[node] = analyse(at, written=False)
+            case Gather(args=(_, Read(at=at))):
+                with suppress(UntiledError):
+                    reads[node] = replace(analyse(column(at, node.grid), written=False), gathered=at)
+    return reads
 
 
 def _bits(at: Addressing, digit: Digit) -> list[Bit]:

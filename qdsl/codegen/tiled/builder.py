@@ -48,7 +48,7 @@ class Builder:
         self.tile = tile
         self.lines: list[str] = []
         self.shared_bytes = 0
-        self._corner = corner
+        self.corner = corner
         self._bounds = bounds
         self.cursor = self.locate(tile.fragment, ("row", "col"))
 
@@ -61,7 +61,7 @@ class Builder:
     def locate(self, fragment: Fragment, names: tuple[str, ...]) -> Cursor:
         origin = []
         for axis, name in enumerate(names):
-            value = self._corner[axis] + fragment.threads.coordinate(axis, THREAD)
+            value = self.corner[axis] + fragment.threads.coordinate(axis, THREAD)
             origin.append(
                 index(0) if value == 0 else symbol(name, gcd(value.multiple, self.tile.shape[axis]))
             )

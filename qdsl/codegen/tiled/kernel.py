@@ -1,15 +1,17 @@
 """One pass as a tiled kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from math import inf
 
+from qdsl.codegen.addressing import Buffer
 from qdsl.codegen.expressions import bit_slice
 from qdsl.codegen.index import Index, greater, index, symbol
 from qdsl.codegen.nodes import Write, operands
 from qdsl.codegen.scope import Body, Scope, Unit
 from qdsl.codegen.templates import macro
-from qdsl.codegen.tiled import transfers
+from qdsl.codegen.tiled import stores, strips
 from qdsl.codegen.tiled.access import Access, analyse, reads_of
 from qdsl.codegen.tiled.builder import Builder
 from qdsl.codegen.tiled.lowering import Lowering
@@ -22,37 +24,42 @@ from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Frame, ceil_div
 
 def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> Body:
     nodes = walk((write.codes for write in writes), operands)
-    reads, stores = reads_of(nodes), [analyse(write.at, written=True) for write in writes]
-    accesses = [*reads.values(), *stores]
-    tile = plan(nodes, accesses, unit, tuning)
+    reads, targets = reads_of(nodes), {write: analyse(write.at, written=True) for write in writes}
+    tile = plan(nodes, [*reads.values(), *targets.values()], unit, tuning)
     down, across = (_count_tiles(writes, nodes, axis, tile.shape[axis], unit) for axis in AXES)
     bounds = down * tile.shape.rows, across * tile.shape.cols
     if _one_tile_across(writes, nodes, tile.shape.cols, unit):
         across = index(1)
-    corner = (
-        symbol("tile_row") * tile.shape.rows,
-        index(0) if across == 1 else symbol("tile_col") * tile.shape.cols,
+    builder = Builder(
+        Scope(unit), tile, tile.corner(symbol("tile_row"), 0 if across == 1 else symbol("tile_col")), bounds
     )
-    builder = Builder(Scope(unit), tile, corner, bounds)
-    lowering, allowance = Lowering(builder, nodes, reads), _tolerated_waste(accesses, tuning)
-    for node in lowering.run():
-        for write, access in zip(writes, stores, strict=True):
-            if write.codes is node:
-                staged = transfers.wasted_bits(builder, access) > allowance
-                transfers.store(
-                    builder, access, write.name, partial(_fill, lowering, write, access, unit), staged
-                )
-    registers, threads = tile.fragment.registers.size, tile.fragment.threads.size
-    names = ", ".join(write.name for write in writes)
+    _compute(builder, Lowering(builder, nodes, reads), targets, tuning)
+    threads = tile.fragment.threads.size
     return Body(
         writes[-1].name,
-        f"{names}: tiles of {tile.shape}, {threads} threads of {registers} values",
+        f"{', '.join(dict.fromkeys(write.name for write in writes))}: {tile}",
         builder.scope,
         threads,
-        down * across,
+        down * tile.skipped.size * across,
         "\n".join([macro("tiled.j2", "corner", across=across).rstrip(), *builder.lines]),
         tuning.resident(threads),
     )
+
+
+def _compute(builder: Builder, lowering: Lowering, targets: Mapping[Write, Access], tuning: Tuning) -> None:
+    """Each field is stored as soon as it is known, which frees its registers."""
+    planes: dict[Buffer, list[Access]] = defaultdict(list)
+    for access in targets.values():
+        planes[access.at.buffer].append(access)
+    allowance = _tolerated_waste([*lowering.reads.values(), *targets.values()], tuning)
+    begun = {buffer: strips.begin(builder, accesses, tuning.staged) for buffer, accesses in planes.items()}
+    for node in lowering.run():
+        for write, access in ((write, access) for write, access in targets.items() if write.codes is node):
+            fill = partial(_fill, lowering, write, access, builder.scope.unit)
+            staged = stores.wasted_bits(builder, access) > allowance
+            stores.store(builder, access, write.name, fill, staged, begun[write.at.buffer])
+    for strip in filter(None, begun.values()):
+        strip.copy_out(builder)
 
 
 def _tolerated_waste(accesses: Sequence[Access], tuning: Tuning) -> float:

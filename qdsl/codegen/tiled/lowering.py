@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from qdsl.codegen.codecs import group_size
 from qdsl.codegen.expressions import Text, spell
 from qdsl.codegen.nodes import Gather, Less, Ordinal, Read, Round, Tabulate, Total, c_type, name_of, operands
-from qdsl.codegen.tiled import division, exchanges, transfers, unpacking, words
+from qdsl.codegen.tiled import division, exchanges, loads, unpacking, words
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.bits import Order, log2
 from qdsl.codegen.tiled.builder import Builder, Value
@@ -23,7 +23,7 @@ class Lowering:
     def __init__(self, builder: Builder, nodes: Sequence[Node], reads: Mapping[Node, Access]) -> None:
         self._builder = builder
         self._nodes = nodes
-        self._reads = reads
+        self.reads = reads
         self._codecs = builder.scope.unit.codecs
         self._values: dict[Node, Value] = {}
         self._words: dict[Node, Words] = {}
@@ -43,9 +43,10 @@ class Lowering:
     def _value(self, node: Node) -> Value:
         builder, args = self._builder, [self._values[arg] for arg in operands(node)]
         match node:
-            case Read() if loaded := transfers.load(builder, self._reads[node], node.label):
-                self._words[node] = loaded
-                return loaded.codes
+            case Read() | Gather() if node in self.reads:
+                if loaded := loads.load(builder, self.reads[node], node.label, *args):
+                    self._words[node] = loaded
+                    return loaded.codes
             case graph.Decode() | Less() | Tabulate() if node.args[0] in self._words:
                 if unpacked := unpacking.unpack(builder, node, self._words[node.args[0]], *args[1:]):
                     return unpacked
@@ -65,10 +66,9 @@ class Lowering:
             case graph.Pick():
                 return self._named(node, exchanges.pick(builder, node, *args))
             case graph.Apply(op=Op.DIVIDE, args=(dividend, _)):
-                shared = len(set(args[0].order.bits) - set(args[1].order.bits)) >= 2
-                if shared and division.ignores_tiny_values(self._users[node]):
+                if len(set(args[0].order.bits) - set(args[1].order.bits)) >= 2:
                     name, bound = node.label or "ratio", self._bounds.get(dividend, args[0])
-                    return division.divide(builder, name, args[0], args[1], bound)
+                    return division.divide(builder, name, args[0], args[1], bound, self._users[node])
         return self._named(node, self._cellwise(node, args))
 
     def _cellwise(self, node: Node, args: Sequence[Value]) -> Value:
@@ -137,6 +137,8 @@ def _has_few_digits(node: Node) -> bool:
             case graph.Decode(type=Float(man=man)) | Round(type=Float(man=man)):
                 return man <= 10
             case graph.Apply(op=Op.MULTIPLY, args=(value, graph.Decode(type=Exponent()))):
+                node = value
+            case graph.Apply(op=Op.ADD, args=(value, graph.Constant(value=0))):
                 node = value
             case graph.Transpose(args=(value,)) | graph.Resize(args=(value,)):
                 node = value

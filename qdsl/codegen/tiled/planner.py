@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from types import UnionType
 
+from qdsl.codegen.index import Index, index
 from qdsl.codegen.scope import Unit
 from qdsl.codegen.tiled.access import LINE_BYTES, SECTOR_BYTES, Access
 from qdsl.codegen.tiled.bits import Bit, Fragment, Order, UntiledError, leading, log2
@@ -15,46 +17,81 @@ from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Block, Grid
 # 512 threads of 64 values, which leaves each thread 128 registers.
 LARGEST_TILE = 1 << 15
 
+# A tile grows this far so that its stores fill whole sectors.
+_AMPLE_TILE = 1 << 13
+
 
 @dataclass(frozen=True)
 class Tile:
     shape: Block
     fragment: Fragment
+    skipped: Order  # bits of its rows that are left to other workgroups
+
+    def __str__(self) -> str:
+        share = f"{self.shape.rows // self.skipped.size} rows from " if self.skipped.bits else ""
+        threads, registers = self.fragment.threads.size, self.fragment.registers.size
+        return f"{share}tiles of {self.shape}, {threads} threads of {registers} values"
+
+    def corner(self, down: Index, across: Index | int) -> tuple[Index, Index]:
+        """The first element of a workgroup."""
+        parts = self.skipped.size
+        row = down // parts * self.shape.rows + self.skipped.coordinate(ROWS, down % parts)
+        return row, index(across) * self.shape.cols
 
 
 def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: Tuning) -> Tile:
-    floor = lowest_bits(nodes)
-    heavy = heaviest(accesses)
+    floor, heavy = lowest_bits(nodes), heaviest(accesses)
+    picked, reduced, paired = (combined_bits(nodes, kind, unit) for kind in (Pick, Reduce, Butterfly))
     elements = log2(tuning.elements or _default_elements(heavy, unit))
-    picked = [bit for n in nodes if isinstance(n, Pick) for bit in bits_within(n.args[0].grid, n.block, unit)]
     registers = _vectors(picked, heavy, elements, tuning)
-    reduced = {
-        bit for n in nodes if isinstance(n, Reduce) for bit in bits_within(n.args[0].grid, n.grid.block, unit)
-    }
-    paired = [Bit(COLS ^ n.grid.frame.flipped, log2(n.stride)) for n in nodes if isinstance(n, Butterfly)]
     whole_bytes = [bit for access in accesses if access.written for bit in access.byte_bits]
-    needed = [*registers, *reduced, *paired, *whole_bytes, *heavy[0].run(SECTOR_BYTES)]
-    least = [max([floor[axis], *(bit.level + 1 for bit in needed if bit.axis == axis)]) for axis in AXES]
+    needed = {*registers, *reduced, *paired, *whole_bytes, *heavy[0].run(SECTOR_BYTES)}
+    with_sectors = needed.union(*(access.run(SECTOR_BYTES) for access in heavy if access.written))
+    is_affordable = 1 << sum(_levels(with_sectors, floor)) - sum(floor) <= _AMPLE_TILE
+    least, skipped = _smallest(with_sectors if is_affordable else needed, floor)
 
     elements = max(elements, len(registers))
     threads = log2(max(tuning.threads or _default_waves(heavy) * unit.target.wave, unit.target.wave))
-    size = max(threads + elements, sum(least) - sum(floor))
+    size = max(threads + elements, sum(least) - sum(floor) - len(skipped))
     if 1 << size > LARGEST_TILE:
         raise UntiledError(f"it needs a tile of {Block(*(1 << level for level in least))}")
     threads = min(size - elements, max(threads, 9))
-    levels = _shape(floor, least, size, accesses, unit, tuning)
+    levels = _shape(floor, least, size + len(skipped), accesses, unit, tuning)
     bits = [Bit(axis, level) for axis in (COLS, ROWS) for level in range(floor[axis], levels[axis])]
 
-    free = _ranked([paired, *_by_sectors(heavy), bits], set(bits) - registers)
+    free = _ranked([paired, *_by_sectors(heavy), bits], set(bits) - registers - set(skipped))
     lanes, rest = free[: log2(unit.target.wave)], free[log2(unit.target.wave) :]
     rest.sort(key=lambda bit: (bit not in paired, bit not in reduced))
     spare = size - threads - len(registers)
     if set(paired) & set(rest[spare:]):
         raise UntiledError("its hadamard is wider than a wave holds")
     held = _ranked([heavy[0].order.bits, bits], {*registers, *rest[:spare]})
-    return Tile(
-        Block(*(1 << level for level in levels)), Fragment(Order((*held,)), Order((*lanes, *rest[spare:])))
-    )
+    fragment = Fragment(Order((*held,)), Order((*lanes, *rest[spare:])))
+    return Tile(Block(*(1 << level for level in levels)), fragment, Order(skipped))
+
+
+def _levels(bits: set[Bit], floor: Sequence[int]) -> list[int]:
+    return [max([floor[axis], *(bit.level + 1 for bit in bits if bit.axis == axis)]) for axis in AXES]
+
+
+def _smallest(needed: set[Bit], floor: Sequence[int]) -> tuple[list[int], tuple[Bit, ...]]:
+    """The levels of a tile with those bits. If it is too large, as with whole rows, it skips rows between."""
+    least = _levels(needed, floor)
+    rows = (Bit(ROWS, level) for level in range(floor[ROWS], least[ROWS]))
+    too_large = 1 << sum(least) - sum(floor) > LARGEST_TILE
+    return least, tuple(bit for bit in rows if too_large and bit not in needed)
+
+
+def combined_bits(nodes: Sequence[Node], kind: type | UnionType, unit: Unit) -> list[Bit]:
+    """The bits across which nodes of a kind combine values."""
+    bits = []
+    for node in (node for node in nodes if isinstance(node, kind)):
+        match node:
+            case Butterfly(stride=stride):
+                bits.append(Bit(COLS ^ node.grid.frame.flipped, log2(stride)))
+            case Pick(block=block) | Reduce(grid=Grid(block=block)):
+                bits += _bits_within(node.args[0].grid, block, unit)
+    return bits
 
 
 def lowest_bits(nodes: Sequence[Node]) -> list[int]:
@@ -68,7 +105,7 @@ def lowest_bits(nodes: Sequence[Node]) -> list[int]:
     return [log2(side) for side in sides]
 
 
-def bits_within(grid: Grid, block: Block, unit: Unit) -> list[Bit]:
+def _bits_within(grid: Grid, block: Block, unit: Unit) -> list[Bit]:
     """The bits that tell a grid's cells apart within a block."""
     bits = []
     for axis in AXES:
@@ -108,16 +145,22 @@ def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning
     """
     main = heavy[0]
     wide_output = any(access.written and access.at.bits >= 16 for access in heavy)
-    run = log2(tuning.run) if tuning.run else len(main.run(VECTOR_BYTES)) if wide_output else 4
-    chosen = {*picked, *main.vector(VECTOR_BYTES)}
+    run = (
+        log2(tuning.run)
+        if tuning.run
+        else len(main.run(VECTOR_BYTES))
+        if wide_output or main.at.bits < 8
+        else 4
+    )
+    chosen = {*picked, *main.vector(VECTOR_BYTES if main.at.bits >= 8 else 4)}
     wishes = [access.byte_bits for access in heavy]
     wishes += [access.vector(nbytes) for nbytes in (4, 8, VECTOR_BYTES) for access in heavy]
     wishes.append(main.order.bits[: min(run, main.adjacent)] if tuning.run else ())
     for number, wish in enumerate(wishes):
         more = chosen.union(wish)
         before, after = (leading(main.order.bits, bits.__contains__) for bits in (chosen, more))
-        is_short = number < len(heavy) or after <= max(run, before)
-        if is_short and len(more) <= budget:
+        for_bytes = number < len(heavy)  # without which each code is a load of its own
+        if (for_bytes or after <= max(run, before)) and len(more) <= max(budget, min(budget + for_bytes, 6)):
             chosen = more
     return chosen
 

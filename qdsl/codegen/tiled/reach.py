@@ -7,7 +7,7 @@ from qdsl.codegen.nodes import is_in_memory
 from qdsl.codegen.schedule import Reach
 from qdsl.codegen.tiled.planner import LARGEST_TILE
 from qdsl.codegen.variant import Variant, is_pow2
-from qdsl.model.graph import Pick, Reduce
+from qdsl.model.graph import Pick, Reduce, walk
 from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Frame, Grid
 from qdsl.model.jobs import Job
 
@@ -50,6 +50,9 @@ def _block(variant: Variant, limit: Block, strip: Callable[[Frame], Block], node
     if span.finest(limit) == span and span.rows * span.cols <= LARGEST_TILE:
         return node.grid.block
     part = _SQUARE if span.cols == 1 else strip(node.grid.frame)
+    # A tile that holds only scales has room for more rows.
+    finest = min(n.grid.block.rows * n.grid.block.cols for n in walk(node.args))
+    part = Block(part.rows * (finest if finest < WHOLE and is_pow2(finest) else 1), part.cols)
     return _oriented(part, node.grid).finest(node.grid.block).coarsest(node.args[0].grid.block)
 
 

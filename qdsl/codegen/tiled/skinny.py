@@ -14,14 +14,14 @@ from qdsl.codegen.products import Multiplication
 from qdsl.codegen.scope import Body, Scope, Unit
 from qdsl.codegen.targets import MatrixUnit
 from qdsl.codegen.templates import render
-from qdsl.codegen.tiled import transfers, words
+from qdsl.codegen.tiled import loads, words
 from qdsl.codegen.tiled.access import LINE_BYTES, Access, analyse, reads_of
 from qdsl.codegen.tiled.bits import LOOP, THREAD, Bit, Fragment, Order, UntiledError, log2
 from qdsl.codegen.tiled.builder import Builder
 from qdsl.codegen.tiled.lowering import Lowering
-from qdsl.codegen.tiled.planner import Tile, bits_within, heaviest, lowest_bits
+from qdsl.codegen.tiled.planner import Tile, combined_bits, heaviest, lowest_bits
 from qdsl.codegen.tiled.unpacking import tabulated
-from qdsl.codegen.tiled.words import Words
+from qdsl.codegen.tiled.words import Words, held
 from qdsl.codegen.tuning import Tuning
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Butterfly, Node, Pick, Reduce, walk
@@ -38,7 +38,8 @@ def skinny(job: Job, unit: Unit, tuning: Tuning) -> Body:
     reads = reads_of(nodes)
     if product.type.bits != 16 or not reads:
         raise UntiledError("the matrix instructions take stored weights and 16-bit activations")
-    tile = _plan(nodes, heaviest(list(reads.values()))[0], unit, tuning)
+    main = heaviest(list(reads.values()))[0]
+    tile = _plan(nodes, main, unit, tuning)
     lanes, waves = tile.fragment.threads.split(len(matrix.lanes))
     turn, (height, width) = tile.shape.cols // waves.size, product.shape
     corner = symbol("tile_row") * tile.shape.rows, symbol("tile_col") * tile.shape.cols
@@ -85,14 +86,15 @@ def skinny(job: Job, unit: Unit, tuning: Tuning) -> Body:
     )
     summary = f"out: {tile.shape.rows} rows of weights for {waves.size} waves, {turn} columns at a time"
     threads = tile.fragment.threads.size
-    return Body(
-        "out", summary, scope, threads, ceil_div(height, tile.shape.rows), text, tuning.resident(threads)
-    )
+    # Left alone, the compiler spends registers on these until few waves are left to hide latency.
+    is_hungry = not unit.variant.few_tokens or main.piece(held(main, builder.cursor)[1]) < 4
+    resident = tuning.resident(threads, 128 if is_hungry else None)
+    return Body("out", summary, scope, threads, ceil_div(height, tile.shape.rows), text, resident)
 
 
 def _plan(nodes: Sequence[Node], main: Access, unit: Unit, tuning: Tuning) -> Tile:
     """Registers take a vector of activations and then one of weights; lanes take what is next in memory."""
-    matrix, inner = unit.target.matrix_unit, _combined_bits(nodes, unit)
+    matrix, inner = unit.target.matrix_unit, _inner_bits(nodes, unit)
     lowest_bits(nodes)
     lane_cols = matrix.lanes.count("k")
     lane_rows = len(matrix.lanes) - lane_cols
@@ -118,7 +120,8 @@ def _plan(nodes: Sequence[Node], main: Access, unit: Unit, tuning: Tuning) -> Ti
     threads = tuning.threads or (8 if narrow and rows == 5 else 4) * unit.target.wave
     waves = [Bit(COLS, run + lane_cols + k) for k in range(log2(threads) - len(lanes))]
     shape = Block(1 << rows, 1 << run + lane_cols + len(waves))
-    return Tile(shape, Fragment(Order((*sorted(cols[:run]), *own_rows)), Order((*lanes, *waves))))
+    fragment = Fragment(Order((*sorted(cols[:run]), *own_rows)), Order((*lanes, *waves)))
+    return Tile(shape, fragment, skipped=Order(()))
 
 
 def _split_rows(bits: list[Bit], count: int, main: Access) -> tuple[list[Bit], list[Bit]]:
@@ -128,14 +131,9 @@ def _split_rows(bits: list[Bit], count: int, main: Access) -> tuple[list[Bit], l
     return own, [bit for bit in bits if bit not in own]
 
 
-def _combined_bits(nodes: Sequence[Node], unit: Unit) -> list[Bit]:
+def _inner_bits(nodes: Sequence[Node], unit: Unit) -> list[Bit]:
     """The columns up to the highest bit across which decoding combines values, or any bit of the rows."""
-    bits = [Bit(COLS, log2(node.stride)) for node in nodes if isinstance(node, Butterfly)]
-    for node in nodes:
-        if isinstance(node, Pick | Reduce):
-            bits += bits_within(
-                node.args[0].grid, node.block if isinstance(node, Pick) else node.grid.block, unit
-            )
+    bits = combined_bits(nodes, Butterfly | Pick | Reduce, unit)
     top = max((bit.level + 1 for bit in bits if bit.axis == COLS), default=0)
     return [*(Bit(COLS, level) for level in range(top)), *(bit for bit in bits if bit.axis == ROWS)]
 
@@ -153,7 +151,7 @@ def _operand_order(matrix: MatrixUnit, registers: Order) -> Order:
 def _activations(builder: Builder, product: Multiplication, token: Index, weights: Words) -> Words:
     (read,) = product.activation(token).args
     assert isinstance(read, Read)
-    loaded = transfers.load(builder, analyse(read.at, written=False), "x")
+    loaded = loads.load(builder, analyse(read.at, written=False), "x")
     assert loaded
     operand = weights.order.split(weights.vector_bits)[0].only(lambda bit: bit.axis == COLS)
     order = weights.order.only(lambda bit: bit.axis == COLS)

@@ -29,7 +29,7 @@ def unpack(builder: Builder, node: Node, loaded: Words, other: Value = _NO_ZERO)
     match node:
         case Tabulate() if loaded.vector_bits >= 3 and set(other.order.bits) <= set(loaded.order.bits[3:]):
             return _from_palettes(builder, node, loaded, other)
-        case Decode(type=Integer() as type) | Less(type=type) if type.bits in (1, 2, 4, 8):
+        case Decode(type=Integer() as type) | Less(type=type) if type.bits <= 8:
             order = builder.among({*loaded.order.bits, *other.order.bits})
             function = f"extract_integer<{type.bits}, {type.lowest}>"
             return builder.define(name, order, lambda loop: call(function, loaded.slot(loop), other.at(loop)))

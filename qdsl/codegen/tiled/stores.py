@@ -1,67 +1,53 @@
-"""Loads and stores. A store that the fragment suits badly goes through shared memory."""
+"""Stores. One that the fragment suits badly goes through shared memory."""
 
 from collections.abc import Callable
 
 from qdsl.codegen.index import Index, index, symbol, weigh
-from qdsl.codegen.tiled.access import LINE_BYTES, SECTOR_BYTES, Access
+from qdsl.codegen.tiled.access import LINE_BYTES, Access
 from qdsl.codegen.tiled.bits import LOOP, THREAD, Fragment, Order, leading, log2
 from qdsl.codegen.tiled.builder import Builder, Cursor
+from qdsl.codegen.tiled.strips import Strip
 from qdsl.codegen.tiled.words import Words, byte_offset, held, pack
 from qdsl.codegen.variant import is_pow2
 from qdsl.model.calls import VECTOR_BYTES
-from qdsl.model.grids import AXES, COLS, WHOLE, ceil_div
+from qdsl.model.grids import AXES, COLS, WHOLE, Grid, ceil_div
 
 # Writes the statements that fill an array of vectors with a field's codes.
 Fill = Callable[[Words], None]
-
-
-def load(builder: Builder, access: Access, name: str) -> Words | None:
-    """None where a thread's codes do not make whole bytes."""
-    at, cursor = access.at, builder.cursor
-    order, vector_bits = held(access, cursor)
-    if not access.piece(vector_bits):
-        return None
-    words = Words(builder.scope.names.fresh(f"{name}_words"), at.bits, order, vector_bits)
-    builder.emit(
-        "load",
-        words=words,
-        piece=access.piece(vector_bits),
-        conditions=cursor.place(words.vectors).inside(at.grid, at.extent),
-        address=f"{builder.scope.pointer(at.buffer)} + {byte_offset(access, cursor, words)}",
-    )
-    return words
 
 
 def wasted_bits(builder: Builder, access: Access) -> float:
     """For each element, the traffic that staging would save by filling sectors."""
     fragment, wave = builder.cursor.fragment, log2(builder.scope.unit.target.wave)
     lanes, registers = fragment.threads.bits[:wave], fragment.registers.bits
-    # Each instruction of a longer vector leaves gaps.
-    direct = VECTOR_BYTES if access.span(registers) >= SECTOR_BYTES else access.span({*lanes, *registers})
-    staged = access.span({*fragment.threads.bits, *registers})
-    return access.weight * (max(1, SECTOR_BYTES / direct) - max(1, SECTOR_BYTES / staged))
+    direct = {*lanes, *(bit for bit in access.run(VECTOR_BYTES) if bit in registers)}
+    return access.weight * (access.sectors(direct) - access.sectors({*fragment.threads.bits, *registers}))
 
 
-def store(builder: Builder, access: Access, name: str, fill: Fill, staged: bool) -> None:
-    order, vector_bits = held(access, builder.cursor)
-    if staged or vector_bits < len(access.byte_bits):
-        _store_through_shared(builder, access, name, fill)
-        return
-    words = Words(builder.scope.names.fresh(f"{name}_words"), access.at.bits, order, vector_bits)
-    fill(words)
-    _store_words(builder, access, builder.cursor, words, [])
+def store(builder: Builder, access: Access, name: str, fill: Fill, staged: bool, strip: Strip | None) -> None:
+    """To the tensor, or to its strip if it has one."""
+    cursor, (order, vector_bits) = builder.cursor, held(access, builder.cursor)
+    if (staged and not strip) or vector_bits < len(access.byte_bits):
+        cursor, words, conditions = _through_shared(builder, access, name, fill)
+    else:
+        words, conditions = (
+            Words(builder.scope.names.fresh(f"{name}_words"), access.at.bits, order, vector_bits),
+            [],
+        )
+        fill(words)
+    conditions += _at_corner(cursor, access.at.grid)
+    (strip.put if strip else _put)(builder, access, cursor, words, conditions)
 
 
-def _store_words(
-    builder: Builder, access: Access, cursor: Cursor, words: Words, conditions: list[str]
-) -> None:
+def _at_corner(cursor: Cursor, grid: Grid) -> list[str]:
+    """Of the threads that hold a block's value, the one at its corner stores it."""
+    coordinates = (cursor.place(Order(())).along(grid, axis) for axis in AXES)
+    offsets = (n if side == WHOLE else n % side for n, side in zip(coordinates, grid.block, strict=True))
+    return [f"{offset} == 0" for offset in offsets if offset != 0]
+
+
+def _put(builder: Builder, access: Access, cursor: Cursor, words: Words, conditions: list[str]) -> None:
     at, place = access.at, cursor.place(words.vectors)
-    corner = cursor.place(Order(()))
-    for axis in AXES:
-        # Of the threads that hold a block's value, the one at its corner stores it.
-        coordinate, side = corner.along(at.grid, axis), at.grid.block[axis]
-        if (offset := coordinate if side == WHOLE else coordinate % side) != 0:
-            conditions = [*conditions, f"{offset} == 0"]
     left = ceil_div(at.extent[COLS] * at.bits, 8) - place.cell(at.grid)[COLS] * at.bits // 8
     builder.emit(
         "store",
@@ -73,7 +59,9 @@ def _store_words(
     )
 
 
-def _store_through_shared(builder: Builder, access: Access, name: str, fill: Fill) -> None:
+def _through_shared(
+    builder: Builder, access: Access, name: str, fill: Fill
+) -> tuple[Cursor, Words, list[str]]:
     """Lays the tile's codes out in memory order; threads then take consecutive vectors of that image."""
     fresh, bits, fragment = builder.scope.names.fresh, access.at.bits, builder.cursor.fragment
     image = access.order.only({*fragment.registers.bits, *fragment.threads.bits}.__contains__)
@@ -112,7 +100,7 @@ def _store_through_shared(builder: Builder, access: Access, name: str, fill: Fil
         codes, read = read.codes, Words(fresh(f"{name}_packed"), bits, read.order, vector_bits)
         pack(builder, read, codes, lambda _: ())
     cursor = builder.locate(Fragment(read.order, threads), (fresh(f"{name}_row"), fresh(f"{name}_col")))
-    _store_words(builder, access, cursor, read, readers)
+    return cursor, read, readers
 
 
 def _swizzled(threads: Order, image: Order, written: Words) -> Index:
