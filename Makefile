@@ -22,7 +22,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 generated: .venv/installed
-	$(BIN)/python tests/codegen/test_generated.py
+	$(BIN)/python -m tests.codegen.test_generated
 
 tables: .venv/installed
 	$(BIN)/python -c "from qdsl.lang import tables; tables.save()"

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 from itertools import combinations, cycle, product
+from math import gcd
 
 import numpy as np
 import pytest
@@ -26,7 +27,9 @@ MODEL, WEIGHT = "HuggingFaceTB/SmolLM2-135M-Instruct", "model.layers.11.mlp.down
 
 def pruned():
     """A Latin square gives each format every dtype and every verb. Simulators of both vendors take turns."""
-    verbs, simulators = list(Verb), cycle(SIMULATORS[i * 4 % len(SIMULATORS)] for i in range(len(SIMULATORS)))
+    verbs, many = list(Verb), len(SIMULATORS)
+    stride = next(stride for stride in range(many // 3 + 1, many) if gcd(stride, many) == 1)
+    simulators = cycle(SIMULATORS[i * stride % many] for i in range(many))
     for (i, name), (j, dtype) in product(enumerate(FORMATS), enumerate(DTYPE_NAMES)):
         yield name, dtype, verbs[(i + j) % len(verbs)], next(simulators)
 

@@ -1,0 +1,70 @@
+"""Which path a job takes, and that no choice of the planner changes a bit."""
+
+import pytest
+
+from qdsl import codegen
+from qdsl.api.pairing import repacking
+from qdsl.codegen import Tuning, generate, variant
+from qdsl.model.numbers import BF16
+from qdsl.timing.tuner import CHOICES
+from tests.codegen.support import definition, job_of, program_of
+from tests.verify.support import assert_clean
+
+SERVING = ["fp8_per_token", "fp8_per_group", "fp8_block", "mxfp4", "add_rms_norm | fp8_per_token"]
+ODD_SCALES = (
+    "format f { s: f16 per row in swizzle_128x4 = amax(x)  data: i5 = x / s * 15  decode = data * s }"
+)
+
+# Each is here for a part of the tiled path that the others do not reach.
+VARIED = [
+    "rms_norm | fp8_per_token",  # an ordered sum across waves
+    "primus_mxfp4_shuffled",  # staged stores
+    "gguf_q5_0",  # a record, put together in a strip
+    "allspark_int8",  # a tile that skips rows
+    "gptq_int3_act_order",  # gathered columns, and vectors of three bytes
+    ODD_SCALES,  # scales that another launch puts in place
+]
+
+
+@pytest.mark.parametrize("cols", [1368, 2880, 7168, 65536])
+@pytest.mark.parametrize("spec", [*SERVING, "silu_mul | fp8_per_group", ODD_SCALES])
+def test_odd_and_long_rows_stay_on_the_tiled_path(spec, cols):
+    for target in ("sm_90", "gfx950"):
+        assert program_of(job_of(spec), target, (16384, cols)).general_because is None
+
+
+@pytest.mark.parametrize("spec", SERVING)
+def test_a_serving_format_takes_one_launch(spec):
+    assert len(program_of(job_of(spec)).summary) == 1
+
+
+def test_the_check_before_a_repack_is_tiled():
+    source, target = (definition(name).recipe(BF16) for name in ("gptq_int4", "marlin_int4"))
+    assert program_of(repacking(source, target).proof).general_because is None
+
+
+def test_a_block_that_tiles_cannot_take_is_named():
+    assert "1x24 blocks" in program_of(job_of("mxfp8(block = 1x24)")).general_because
+
+
+def tunings():
+    """`make test` gives each choice one format, in turn."""
+    choices = [{name: value} for name, values in CHOICES.items() for value in values if name != "registers"]
+    for i, choice in enumerate(choices):
+        for j, spec in enumerate(VARIED):
+            marks = () if i % len(VARIED) == j else pytest.mark.full
+            yield pytest.param(spec, Tuning(**choice), marks=marks, id=f"{j}-{choice}")
+
+
+@pytest.mark.parametrize(("spec", "tuning"), list(tunings()))
+def test_no_tuning_changes_a_bit(spec, tuning, monkeypatch):
+    monkeypatch.setattr(codegen, "generate", lambda job, call, target, _: generate(job, call, target, tuning))
+    assert_clean(definition(spec), "sim:sm_90", 11)
+
+
+@pytest.mark.parametrize("backend", ["sim:sm_90", "sim:gfx950"])
+@pytest.mark.parametrize("spec", VARIED, ids=range(len(VARIED)))
+def test_the_plans_for_large_tensors(spec, backend, monkeypatch):
+    """The simulator seldom affords a tensor that would get them."""
+    monkeypatch.setattr(variant, "FEW_ELEMENTS", 0)
+    assert_clean(definition(spec), backend, 20)

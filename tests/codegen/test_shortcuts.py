@@ -1,0 +1,43 @@
+"""Where a kernel takes a shorter way than the language, it is held to the emulator on every 16-bit value."""
+
+import pytest
+import torch
+
+import qdsl
+
+EVERY = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).reshape(256, 256)
+MODES = "even", "away", "toward"
+
+
+def assert_same(statements, x, **given):
+    format = qdsl.parse(f"format f {{ {statements}  decode = data }}")
+    found, expected = format.quantize(x, backend="sim:sm_90", **given), format.quantize(x, **given)
+    assert found.tobytes("data") == expected.tobytes("data")
+
+
+def with_neighbours(dtype):
+    """Every tie of a narrow type, and the float32 on either side of it."""
+    bits = EVERY.view(dtype).float().view(torch.int32)
+    return torch.cat([bits - 1, bits, bits + 1]).view(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("type", ["f32", "e4m3"])
+def test_a_corrected_reciprocal_is_the_quotient(type, dtype):
+    """Each row's divisor is another: tame or not, and with all ones in its significand."""
+    awkward = torch.tensor([0x3FFFFFFF, 0x3F800001, 0x21800000, 0x217FFFFF, 0x5D800000, 0x5D800001, 1, 0])
+    drawn = torch.randint(0x30000000, 0x50000000, (8,), generator=torch.Generator().manual_seed(0))
+    divisors = torch.cat([awkward, drawn]).int().view(torch.float32).repeat_interleave(len(EVERY))[:, None]
+    assert_same(f"d: f32 per row  data: {type} = x / d", EVERY.view(dtype).repeat(16, 1), d=divisors)
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("type", ["i8", "u4", "e4m3", "e2m1"])
+def test_ties_are_moved_off_before_rounding_to_even(type, mode):
+    assert_same(f"data: {type} round {mode} = x", with_neighbours(torch.float16))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("type", ["e2m1", "e3m2"])
+def test_a_cast_that_is_not_stored_needs_no_code(type, mode):
+    assert_same(f"data: f32 = {type}(x, {mode})", with_neighbours(torch.bfloat16))
