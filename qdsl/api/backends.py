@@ -44,19 +44,16 @@ class Backend(NamedTuple):
             from qdsl import emulator  # which a first call on a GPU need not wait for
 
             return Runner(partial(_on_host, partial(emulator.run, job, call), sizes))
-        program = self._generate(job, call, self.simulated, Tuning())
+        program = self.generate(job, call, self.simulated, Tuning())
         run = partial(runtime.simulator(self.simulated).run, program, call)
         return Runner(partial(_on_host, run, sizes), program.in_place)
 
     def _on_device(self, job: Job, call: Call, sizes: Sizes, device: torch.device) -> Runner:
         gpu = gpu_of(device)
-        generate = partial(self._generate, job, call, tuning=tuning_for(job, call, gpu.target))
-        program = selfcheck.trusted(generate, job, call, gpu, device)
-        scratch_bytes = program.scratch_bytes(call)
-        names = [*sizes, SCRATCH] if scratch_bytes else list(sizes)
-        return Runner(gpu.prepare(program, call, names), program.in_place, scratch_bytes)
+        generate = partial(self.generate, job, call, tuning=tuning_for(job, call, gpu.target))
+        return runner_on(gpu, selfcheck.trusted(generate, job, call, gpu, device), call, sizes)
 
-    def _generate(self, job: Job, call: Call, target: Target, tuning: Tuning) -> Program:
+    def generate(self, job: Job, call: Call, target: Target, tuning: Tuning) -> Program:
         target = target.portable if self.portable else target
         return codegen.generate(job, call, target, Tuning(general=True) if self.general else tuning)
 
@@ -80,6 +77,12 @@ def gpu_of(device: torch.device) -> runtime.Device:
     if device.type != "cuda":
         raise QdslError(f"kernels run on CUDA and ROCm GPUs, and the tensors are on '{device}'")
     return runtime.gpu(device.index)
+
+
+def runner_on(gpu: runtime.Device, program: Program, call: Call, sizes: Sizes) -> Runner:
+    scratch_bytes = program.scratch_bytes(call)
+    names = [*sizes, SCRATCH] if scratch_bytes else list(sizes)
+    return Runner(gpu.prepare(program, call, names), program.in_place, scratch_bytes)
 
 
 def float_bits(value: float) -> int:

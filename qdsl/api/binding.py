@@ -15,7 +15,6 @@ from qdsl.api.tasks import READABLE, Operands, Task, require_tensor, spoken
 from qdsl.api.views import Geometry, View
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
-from qdsl.model.grids import COLS, ROWS
 from qdsl.model.jobs import Job
 
 
@@ -67,7 +66,7 @@ def check_shape(job: Job, geometry: Geometry) -> None:
     if geometry.stacking in (Stacking.COUNTS, Stacking.OFFSETS):
         for frame, axis, multiple, construct in job.multiples:
             # Padding may make a multiple of any count of rows; then it does so of one.
-            if axis == (COLS if frame.flipped else ROWS) and frame.shape(1, geometry.cols)[axis] % multiple:
+            if axis == frame.row_axis and frame.shape(1, geometry.cols)[axis] % multiple:
                 raise QdslError(
                     f"{construct} needs a multiple of {multiple} rows, "
                     f"and with {geometry.stacking}= only the device knows how many a group has"

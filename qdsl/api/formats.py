@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -162,6 +163,7 @@ def parse(text: str, name: str | None = None) -> Format:
     return Format(lang.parse(text, name))
 
 
+@lru_cache(maxsize=256)
 def restore(text: str) -> Format:
     """The format whose definition exported `text`."""
     return Format(lang.restore(text))

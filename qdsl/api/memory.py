@@ -101,6 +101,10 @@ def moved(tensor: Tensor, device: torch.device | str) -> Tensor:
     return _copyable(tensor).to(device).view(tensor.dtype)
 
 
+def dense(tensor: Tensor) -> Tensor:
+    return _copyable(tensor).contiguous().view(tensor.dtype)
+
+
 def _is_shaped_as(tensor: Tensor, view: View) -> bool:
     as_bytes = tensor.dtype == torch.uint8 and view.dtype.itemsize == BYTE.itemsize
     return tensor.shape == view.shape and (as_bytes or tensor.dtype == torch_dtype(view))

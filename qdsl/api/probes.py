@@ -13,7 +13,7 @@ from qdsl.api.views import array_view
 from qdsl.codegen.variant import ROW_MULTIPLES, classify
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
 from qdsl.model.graph import Input
-from qdsl.model.grids import COLS, ROWS, round_up
+from qdsl.model.grids import round_up
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import Mode
 
@@ -28,7 +28,7 @@ _SPECIALS = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1e-39, 3.4e38,
 
 def shrunken(job: Job, call: Call) -> Call:
     """Kernels specialise on the width, so only the rows, the matrices and the gaps between them shrink."""
-    period = lcm(*(n for frame, axis, n, _ in job.multiples if axis == (COLS if frame.flipped else ROWS)))
+    period = lcm(*(n for frame, axis, n, _ in job.multiples if axis == frame.row_axis))
     variant = classify(job, call)
     for rows in (round_up(rows, period) for rows in (37, 48, 128)):
         probe = _with_rows(job, call, rows)

@@ -41,7 +41,7 @@ def broadcast(buffer: str, tensor: Tensor, grid: Grid, geometry: Geometry) -> tu
 
 def _targets(grid: Grid, geometry: Geometry) -> Iterator[Target]:
     sizes = list(grid.shape(geometry.rows, geometry.cols))
-    axis = COLS if grid.frame.flipped else ROWS  # the one that runs along the rows of `x`
+    axis = grid.frame.row_axis
     pads = any(isinstance(step, Pad) and 1 < step.block[axis] < WHOLE for step in grid.frame.steps)
     follows_x = grid.block[axis] == 1 and not pads
     batch = geometry.batch

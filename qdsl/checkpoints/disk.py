@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,23 +10,20 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from qdsl.errors import QdslError
+from qdsl.runtime.cache import drafting
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """A draft to write, which replaces `path` once it is whole and on the disk."""
-    draft = path.parent / f".{secrets.token_hex(8)}.draft"
     try:
-        draft.touch()
-        mode = draft.stat().st_mode
-        try:
+        with drafting(path) as draft:
+            draft.touch()
+            mode = draft.stat().st_mode
             yield draft
             draft.chmod(mode)  # safetensors makes its files private, whatever the umask
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise QdslError(f"cannot write {path}: {_cause(error)}") from error
 

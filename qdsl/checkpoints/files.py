@@ -5,7 +5,6 @@ import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from qdsl.api import formats, memory
 from qdsl.api.quantized import Quantized, groups
-from qdsl.api.tasks import FLOATS
+from qdsl.api.tasks import FLOATS, FLOATS_BY_NAME
 from qdsl.checkpoints.disk import atomically, open_tensors
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS
@@ -24,9 +23,6 @@ VERSION = 1
 VERSION_KEY, CONTENTS_KEY, CHECKSUM_KEY = "qdsl.version", "qdsl.contents", "qdsl.crc32"
 
 Tensors = dict[str, Tensor | Quantized]
-
-_DTYPES = {name: dtype for dtype, name in FLOATS.items()}
-_restore = lru_cache(maxsize=64)(formats.restore)
 
 
 def save_file(tensors: Mapping[str, Tensor | Quantized], path: str | os.PathLike[str]) -> None:
@@ -85,7 +81,7 @@ class Contents:
         _require_values(key, tensor)
         if key in self.stored or key == "__metadata__":
             raise QdslError(f"cannot save '{key}': the file has another use for that name")
-        dense = _dense(memory.moved(tensor.resolve_conj().resolve_neg(), "cpu"))
+        dense = memory.dense(memory.moved(tensor.resolve_conj().resolve_neg(), "cpu"))
         # safetensors refuses tensors that share memory, as tied weights do.
         self.stored[key] = dense.clone() if dense.untyped_storage().data_ptr() in self._storages else dense
         self._storages.add(dense.untyped_storage().data_ptr())
@@ -120,15 +116,6 @@ def _require_values(name: str, tensor: object) -> None:
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if tensor.is_meta or tensor.layout != torch.strided or is_wrapper:
         raise QdslError(f"cannot save '{name}': it is not a dense tensor with memory of its own")
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    """torch has no strided copy for some of its narrow dtypes."""
-    return (
-        tensor.view(torch.uint8).contiguous().view(tensor.dtype)
-        if tensor.itemsize == 1
-        else tensor.contiguous()
-    )
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -167,9 +154,9 @@ def _quantized(entry: dict[str, Any], texts: list[str], stored: Mapping[str, Ten
     parts = {part: stored[key] for part, key in entry["keys"].items()}
     counts, offsets = parts.pop(COUNTS, None), parts.pop(OFFSETS, None)
     return Quantized(
-        _restore(texts[entry["format"]]),
+        formats.restore(texts[entry["format"]]),
         torch.Size(entry["shape"]),
-        _DTYPES[entry["dtype"]],
+        FLOATS_BY_NAME[entry["dtype"]],
         {part: _bytes(tensor) for part, tensor in parts.items()},
         entry["batched"],
         counts,

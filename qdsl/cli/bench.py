@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from qdsl import lang
-from qdsl.cli.options import Specs, find_dtype, parse_shape
+from qdsl.cli.options import Dtype, Specs, find_dtype, parse_shape
 from qdsl.errors import QdslError
 
 DEFAULT_SHAPES = [f"{rows},8192" for rows in (1, 128, 2048, 16384)]
@@ -19,7 +19,7 @@ def command(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="R,C", help=f"Default: {' '.join(DEFAULT_SHAPES)}.")
     ] = None,
-    dtype: Annotated[str, typer.Option(help="bf16, f16 or f32.")] = "bf16",
+    dtype: Dtype = "bf16",
     given: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="Pass this field in.")] = None,
     dual: Annotated[bool, typer.Option("--dual", help="Time quantize_dual too.")] = False,
     tune: Annotated[

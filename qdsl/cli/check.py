@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Annotated
 
 import typer
 
 from qdsl import lang
 from qdsl.cli import BAD_INPUT
+from qdsl.cli.options import Specs
 from qdsl.errors import QdslError
 from qdsl.model.grids import round_up
 from qdsl.model.numbers import BF16, DTYPES
@@ -15,9 +15,7 @@ from qdsl.model.numbers import BF16, DTYPES
 TYPICAL_SIDE, TYPICAL_TARGET = 4096, "sm_90"
 
 
-def command(
-    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="Formats, or files of them.")],
-) -> None:
+def command(specs: Specs) -> None:
     """Report errors, finite input that decodes to NaN or Inf, and kernels that will be slow."""
     failed = False
     for spec in specs:

@@ -1,4 +1,4 @@
-"""`qdsl convert`"""
+"""qdsl convert: a model's weights into a quantized checkpoint."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,13 +6,8 @@ from typing import Annotated
 import typer
 
 from qdsl.api.formats import load
+from qdsl.cli.options import Model, Skip
 from qdsl.cli.progress import show_progress
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on Hugging Face.")]
-Skip = Annotated[
-    list[str] | None,
-    typer.Option(metavar="GLOB", help="Layers to leave as they are, such as '*.down_proj'. May be repeated."),
-]
 
 
 def command(

@@ -1,4 +1,4 @@
-"""`qdsl eval`"""
+"""qdsl eval: what formats do to a language model."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,8 +8,7 @@ import typer
 
 from qdsl import lang
 from qdsl.api.formats import Format, load
-from qdsl.cli.convert import Model, Skip
-from qdsl.cli.options import Specs
+from qdsl.cli.options import Model, Skip, Specs
 from qdsl.cli.progress import show_progress
 from qdsl.errors import QdslError
 

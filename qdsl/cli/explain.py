@@ -8,7 +8,7 @@ import typer
 
 from qdsl import lang
 from qdsl.api.views import Geometry, array_view, tensor_view
-from qdsl.cli.options import find_dtype, parse_shape
+from qdsl.cli.options import Dtype, find_dtype, parse_shape
 from qdsl.codegen.targets import Target, find_target
 from qdsl.model.layouts import Axis, Layout
 from qdsl.model.numbers import Float, Integer, Number, Table
@@ -19,7 +19,7 @@ from qdsl.model.storage import Plane
 def command(
     spec: Annotated[str, typer.Argument(metavar="SPEC", help="A format, or a file of them.")],
     shape: Annotated[str, typer.Option(metavar="R,C", help="The shape of x.")] = "4096,4096",
-    dtype: Annotated[str, typer.Option(help="bf16, f16 or f32.")] = "bf16",
+    dtype: Dtype = "bf16",
     target: Annotated[str, typer.Option(help="The GPU to plan for.")] = "sm_90",
 ) -> None:
     """Show a format's bits, range, tensors, layouts and kernel plan."""

@@ -1,4 +1,4 @@
-"""`qdsl list`"""
+"""qdsl list: what the library offers."""
 
 from itertools import groupby
 

@@ -12,7 +12,6 @@ from qdsl.emulator.numbers import decode
 from qdsl.emulator.storage import from_stream, pack, unpack
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, Call, Stacking
 from qdsl.model.graph import Input
-from qdsl.model.grids import COLS, ROWS
 from qdsl.model.jobs import Job
 from qdsl.model.storage import Array
 
@@ -72,7 +71,7 @@ def _read_input(node: Input, call: Call, matrix: _Matrix, buffer: Any) -> Any:
         return np.zeros(shape, np.float32)
     between, *strides = call.strides[node.name]
     start = matrix.number * between
-    axis = COLS if node.grid.frame.flipped else ROWS
+    axis = node.grid.frame.row_axis
     if node.grid.block[axis] == 1:
         start += matrix.first_row * strides[axis]
     word = unsigned(node.type.bits)

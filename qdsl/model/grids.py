@@ -86,6 +86,11 @@ class Frame:
     def flipped(self) -> bool:
         return self.steps.count(Flip()) % 2 == 1
 
+    @property
+    def row_axis(self) -> int:
+        """The one that runs along the rows of `x`."""
+        return COLS if self.flipped else ROWS
+
     def shape(self, rows: Size, cols: Size) -> tuple[Size, Size]:
         """This frame's shape when the caller's `x` is `rows` by `cols`."""
         for step in self.steps:

@@ -5,7 +5,7 @@ from functools import reduce
 from math import lcm
 from operator import add
 
-from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Grid, Pad, Size, round_up
+from qdsl.model.grids import WHOLE, Block, Grid, Pad, Size, round_up
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import Number
 
@@ -63,8 +63,7 @@ class Stored:
 
         None where each group takes the same room whatever its rows.
         """
-        frame = self.grid.frame
-        axis = COLS if frame.flipped else ROWS
+        frame, axis = self.grid.frame, self.grid.frame.row_axis
         sides = [plane.grid.block[axis] * plane.layout.tile[axis] for plane in self.planes]
         if min(sides) >= WHOLE:
             return None

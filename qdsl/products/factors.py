@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from qdsl.api.quantized import Quantized
+from qdsl.api.sums import block_size
 from qdsl.api.views import Geometry
 from qdsl.model import graph, jobs
 from qdsl.model.graph import Apply, Codes, Constant, Decode, Node, Op
@@ -95,4 +96,4 @@ def _is(node: Node, op: Op) -> bool:
 
 
 def _finer_first(node: Node) -> list[Node]:
-    return sorted(node.args, key=lambda arg: arg.grid.block.rows * arg.grid.block.cols)
+    return sorted(node.args, key=block_size)

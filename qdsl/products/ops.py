@@ -4,14 +4,13 @@ The op chooses its path when it runs, so one compiled graph serves every number 
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qdsl.api import formats
 from qdsl.api.eager import NoMemory
+from qdsl.api.formats import restore
 from qdsl.api.ops import is_traced
 from qdsl.api.quantized import Quantized
 from qdsl.errors import QdslError
@@ -32,8 +31,6 @@ _OPERAND = (
 )
 _OTHERS = "Tensor? bias", "Tensor? offsets", "ScalarType? out_dtype", "str? backend"
 _W, _BIAS = len(_OPERAND), 2 * len(_OPERAND)  # where they begin among the arguments
-
-_restore = lru_cache(maxsize=256)(formats.restore)
 
 
 def matmul(
@@ -111,7 +108,7 @@ def _unflatten(arguments: Sequence[Any]) -> Any:
         return leaves[0]
     tensors = dict(zip(names.split(), leaves, strict=True))
     grouping = tensors.pop(COUNTS, None), tensors.pop(OFFSETS, None)
-    return Quantized(_restore(text), torch.Size(shape), dtype, tensors, batched, *grouping, grouped_columns)
+    return Quantized(restore(text), torch.Size(shape), dtype, tensors, batched, *grouping, grouped_columns)
 
 
 def _operands(arguments: Sequence[Any]) -> tuple[Any, ...]:

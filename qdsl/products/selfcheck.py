@@ -14,10 +14,9 @@ from qdsl.api import backends
 from qdsl.api.backends import Backend, Runner
 from qdsl.api.eager import Tensors
 from qdsl.api.quantized import Quantized
-from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target
 from qdsl.errors import QdslError
-from qdsl.model.calls import OFFSETS, SCRATCH
+from qdsl.model.calls import OFFSETS
 from qdsl.model.jobs import BIAS, Job
 from qdsl.products import decoded, grouped
 from qdsl.products.launches import Launch, Site
@@ -38,8 +37,8 @@ def trusted(job: Job, backend: Backend, kind: Weights, site: Site, operands: Ten
     tuning = tuning_for(job, site.call, gpu.target)
 
     def checked(target: Target) -> Runner | None:
-        program = backend._generate(job, site.call, target, tuning)
-        runner = _runner(program, site)
+        program = backend.generate(job, site.call, target, tuning)
+        runner = backends.runner_on(gpu, program, site.call, site.sizes)
         key = target.name, program.source.text
         if not target.run_on_hardware and key not in _verdicts:
             refuse_capture(site.device)
@@ -61,12 +60,6 @@ def refuse_capture(device: torch.device) -> None:
             "the first product of its kind is checked on the device, which a graph capture does not allow; "
             "warm up by making the same call once before capturing"
         )
-
-
-def _runner(program: Program, site: Site) -> Runner:
-    scratch_bytes = program.scratch_bytes(site.call)
-    names = [*site.sizes, SCRATCH] if scratch_bytes else list(site.sizes)
-    return Runner(backends.gpu_of(site.device).prepare(program, site.call, names), False, scratch_bytes)
 
 
 def _picks_columns(launch: Launch, kind: Weights, operands: Tensors) -> bool:

@@ -75,9 +75,16 @@ def compiler_for(build: Build) -> Compiler:
 def publish(path: Path, content: bytes) -> None:
     """Writes a file so that nobody sees a part of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
-    try:
+    with drafting(path) as draft:
         draft.write_bytes(content)
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` unless the body fails."""
+    draft = path.parent / f".{secrets.token_hex(8)}.draft"
+    try:
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from qdsl.codegen.targets import Target
 from qdsl.codegen.variant import FEW_ELEMENTS, ROW_MULTIPLES
 from qdsl.model import jobs
 from qdsl.model.calls import Call, Strides
-from qdsl.model.grids import COLS, ROWS
+from qdsl.model.grids import COLS
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import F32, Float
 from qdsl.model.recipe import Recipe
@@ -52,7 +52,7 @@ def plain_jobs(recipe: Recipe, dtype: Float) -> Iterator[Job]:
 def _row_counts(job: Job, cols: int) -> dict[str, int]:
     """A number of rows of each class, by the suffix of its name. The classes that assume least come first."""
     job.check_shape(0, cols)
-    step = lcm(*(n for frame, axis, n, _ in job.multiples if axis ^ frame.flipped == ROWS))
+    step = lcm(*(n for frame, axis, n, _ in job.multiples if axis == frame.row_axis))
     counts = {}
     for multiple in sorted(ROW_MULTIPLES):
         suffix, least = f"_by{multiple}" if multiple > 1 else "", lcm(multiple, step)

@@ -13,7 +13,7 @@ from qdsl.model.graph import Input
 from qdsl.model.grids import round_up
 from qdsl.model.numbers import Integer, Number
 from qdsl.model.storage import Stored
-from qdsl.verify.cases import Case, Matrix, Memory, row_axis
+from qdsl.verify.cases import Case, Matrix, Memory
 
 Buffers = dict[str, Any]
 
@@ -75,7 +75,7 @@ def codes_of(type: Number, values: Values) -> Values:
 
 def _stacked(case: Case, node: Input) -> Values:
     """An input's grids, one behind another, with huge values in the rows that no matrix has."""
-    setup, axis = case.setup, row_axis(node.grid.frame)
+    setup, axis = case.setup, node.grid.frame.row_axis
     grids = [matrix.grids[node.name] for matrix in case.matrices]
     shape = list(node.grid.shape(setup.rows, setup.cols))
     if _joins_rows(case, node):
@@ -87,7 +87,7 @@ def _stacked(case: Case, node: Input) -> Values:
 
 
 def _joins_rows(case: Case, node: Input) -> bool:
-    return case.setup.stacking is Stacking.OFFSETS and node.grid.block[row_axis(node.grid.frame)] == 1
+    return case.setup.stacking is Stacking.OFFSETS and node.grid.block[node.grid.frame.row_axis] == 1
 
 
 def _strided(case: Case, node: Input, codes: Values) -> tuple[Values, Strides]:

@@ -13,7 +13,7 @@ from qdsl.errors import QdslError
 from qdsl.lang import Definition
 from qdsl.model import jobs
 from qdsl.model.calls import Stacking
-from qdsl.model.grids import COLS, ROWS, WHOLE, Frame, Grid, Pad, Split, round_up
+from qdsl.model.grids import COLS, ROWS, WHOLE, Grid, Pad, Split, round_up
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import DTYPES, TYPES, Float
 from qdsl.model.recipe import Recipe
@@ -122,11 +122,6 @@ def givable(recipe: Recipe) -> dict[str, bool]:
     """The inputs and fields in the order of `Setup.given`, and whether each must be given."""
     inputs = {node.name: node.name not in recipe.defaults for node in recipe.inputs}
     return inputs | {field.name: field.must_be_given for field in recipe.fields}
-
-
-def row_axis(frame: Frame) -> int:
-    """The frame's axis that runs along the rows of `x`."""
-    return COLS if frame.flipped else ROWS
 
 
 def periods(job: Job) -> tuple[int, int]:

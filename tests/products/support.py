@@ -99,13 +99,13 @@ def simulate_gpu(monkeypatch, name):
     def on_device(backend, *arguments):
         return backends.Backend(simulated=target).prepare(*arguments)
 
-    def runner(program, site):
-        run = functools.partial(runtime.simulator(target).run, program, site.call)
-        return backends.Runner(functools.partial(backends._on_host, run, site.sizes))
+    def runner(gpu, program, call, sizes):
+        run = functools.partial(runtime.simulator(target).run, program, call)
+        return backends.Runner(functools.partial(backends._on_host, run, sizes))
 
     monkeypatch.setattr(backends, "gpu_of", lambda _: SimpleNamespace(target=target))
     monkeypatch.setattr(backends.Backend, "_on_device", on_device)
-    monkeypatch.setattr(selfcheck, "_runner", runner)
+    monkeypatch.setattr(backends, "runner_on", runner)
     eager.forget_plans()
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     trials.refusal_of.cache_clear()

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 import qdsl
+from qdsl.api import backends
 from qdsl.products import selfcheck
 from tests.api.tensors import normal
 from tests.products.support import check, load, quantized, values, varied
@@ -158,10 +159,10 @@ def test_a_plan_keeps_no_operand_alive(simulated, spec, rows):
 
 def spoil(monkeypatch, when):
     """The kernels for the targets that `when` picks get one bit of their first result wrong."""
-    make = selfcheck._runner
+    make = backends.runner_on
 
-    def runner(program, site):
-        right = make(program, site)
+    def runner(gpu, program, call, sizes):
+        right = make(gpu, program, call, sizes)
 
         def launch(*addresses):
             right.launch(*addresses)
@@ -169,7 +170,7 @@ def spoil(monkeypatch, when):
 
         return right._replace(launch=launch) if when(program.source.target) else right
 
-    monkeypatch.setattr(selfcheck, "_runner", runner)
+    monkeypatch.setattr(backends, "runner_on", runner)
 
 
 def test_an_untried_gpu_checks_the_kernel_first(simulated, w):
