@@ -23,9 +23,16 @@ def main(args: list[str] | None = None) -> None:
     for found in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{found.name}")
         if hasattr(module, "command"):
-            app.command(found.name)(module.command)
+            summary = module.command.__doc__.partition("\n")[0]  # or else it is cut short
+            app.command(found.name, short_help=summary)(module.command)
     try:
         app(args, prog_name="qdsl")
-    except (QdslError, OSError) as error:
-        print(error, file=sys.stderr)
+    except (QdslError, OSError, MemoryError) as error:
+        print(_message(error), file=sys.stderr)
         sys.exit(BAD_INPUT)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return f"out of memory. {error}" if isinstance(error, MemoryError) else str(error)

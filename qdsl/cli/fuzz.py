@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def command(
-    specs: Annotated[list[str] | None, Argument(metavar="SPEC...", help="Formats, or files of them.")] = None,
+    specs: Annotated[list[str] | None, Argument(metavar="SPEC", help="Formats, or files of them.")] = None,
     backend: Annotated[
         str | None,
         Option(help="gpu or sim:TARGET, and +portable or +general. Default: the GPU, or else sim:sm_90."),

@@ -8,7 +8,7 @@ import typer
 from qdsl.errors import QdslError
 from qdsl.model.numbers import DTYPES, Float
 
-Specs = Annotated[list[str], typer.Argument(metavar="SPEC...", help="Formats, or files of them.")]
+Specs = Annotated[list[str], typer.Argument(metavar="SPEC", help="Formats, or files of them.")]
 Dtype = Annotated[str, typer.Option(help="bf16, f16 or f32.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on Hugging Face.")]
 Skip = Annotated[

@@ -109,7 +109,8 @@ class Report:
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
-    close = get_close_matches(word, set(choices) - {word}, n=1)
+    others = set(choices) - {word}
+    close = get_close_matches(word, others, n=1) or get_close_matches(word.lower(), others, n=1)
     return f"did you mean '{close[0]}'?" if close else otherwise
 
 

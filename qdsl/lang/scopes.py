@@ -184,7 +184,8 @@ class Scope:
                 return Problem(at, f"'{at.text}' is used before it is defined", hint)
         if at.text in _FOREIGN:
             return Problem(at, f"unknown name '{at.text}'", _FOREIGN[at.text])
-        known = [*self.values, *self.entry.file.visible(), *BUILT_IN, "rows", "cols"]
+        others = (name for name in self.entry.file.visible() if name != self.entry.name)
+        known = [*self.values, *others, *BUILT_IN, "rows", "cols"]
         return Problem(at, f"unknown name '{at.text}'", suggest(at.text, known, "define it before this use"))
 
 

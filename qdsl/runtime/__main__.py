@@ -31,6 +31,8 @@ def main(target: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) - 1 in (0, 2, 3):
+        sys.exit(__doc__)
     try:
         main(*sys.argv[1:])
     except (QdslError, OSError) as error:

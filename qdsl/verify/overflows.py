@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import product
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from qdsl.verify.cases import Setup, fitted
 from qdsl.verify.values import rounded
 
 _MOST_COLS = 1024
+_MOST_ELEMENTS = 1 << 18  # once padded; the search runs the emulator hundreds of times
 
 # The first element and all the others, for a value `v`.
 _PATTERNS: tuple[Callable[[float], tuple[float, float]], ...] = (
@@ -58,6 +60,8 @@ def _all_witnesses(definition: Definition) -> Iterator[Witness]:
         return
     widest = max(node.grid.block.cols for node in nodes if node.grid.block.cols != WHOLE)
     setup = fitted(definition, Setup(1, min(max(2 * widest, 64), _MOST_COLS)))
+    if prod(recipe.decode.grid.shape(setup.rows, setup.cols)) > _MOST_ELEMENTS:
+        return
     tried = set()
     for value, dtype, pattern in product(_magnitudes(), DTYPES, _PATTERNS):
         first, rest = rounded(dtype, np.array(pattern(value)))

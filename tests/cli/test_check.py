@@ -57,3 +57,19 @@ def test_a_witness_does_what_it_says(name):
 def test_the_general_path_is_a_note_with_its_reason(check):
     text = check("format f = mxfp8(block = 1x24)")
     assert "f: note: quantize takes the slow general path on [4096, 4096], because " in text
+
+
+def test_a_huge_padding_is_not_searched_for_overflows(check):
+    assert "f: " in check("format f { pad 1048576x1048576  data: u8 = x  decode = data }")
+
+
+@pytest.mark.parametrize(
+    ("spec", "hint"),
+    [
+        ("MXFP8", "did you mean 'mxfp8'?"),
+        ("mx(element = E4M3)", "did you mean 'e4m3'?"),
+        ("mx(element = e4m4)", "did you mean 'e4m3'?"),
+    ],
+)
+def test_a_misspelt_name_gets_the_one_that_was_meant(said, spec, hint):
+    assert hint in said("check", spec, status=2)
