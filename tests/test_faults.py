@@ -16,13 +16,10 @@ from qdsl import codegen, lang, runtime
 from qdsl.codegen.targets import TARGETS
 from qdsl.model.numbers import BF16, F32
 from qdsl.runtime.kernel_sets import dense_call, kernel_sets, plain_jobs
+from tests.api.tensors import stored
 from tests.specs.support import normal, quantize
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
-
-
-def stored(q):
-    return {name: q.tobytes(name) for name in q}
 
 
 @pytest.mark.parametrize("backend", ["sim:sm_90", "sim:gfx950+general", GPU])

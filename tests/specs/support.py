@@ -27,11 +27,17 @@ def rows_of(*starts, cols=32, dtype=torch.bfloat16):
 
 def quantize(spec, x, backend="emulator", dual=False, **given):
     """On any of BACKENDS, with the result on the CPU."""
-    format = qdsl.load(spec)
-    x, backend = (x.cuda(), None) if backend == "gpu" else (x, backend)
+    format = qdsl.load(spec) if isinstance(spec, str) else spec
+    if backend == "gpu":
+        x, backend = x.cuda(), None
+        given = {name: value.to("cuda") if hasattr(value, "to") else value for name, value in given.items()}
     if dual:
         return [half.to("cpu") for half in format.quantize_dual(x, backend=backend, **given)]
     return format.quantize(x, backend=backend, **given).to("cpu")
+
+
+def dequantize(q, backend, dtype=None):
+    return q.to("cuda" if backend == "gpu" else "cpu").dequantize(dtype, backend=backend).cpu()
 
 
 def decoded(spec, x, **given):

@@ -1,5 +1,6 @@
 import re
 from importlib.resources import files
+from itertools import cycle
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ from torch.nn import functional
 import qdsl
 from qdsl import lang
 from qdsl.model.numbers import BF16
+from qdsl.verify.cases import Verb
+from qdsl.verify.limits import Limits
 from tests.specs.support import assert_same, normal
+from tests.verify.support import assert_clean
 
 X, WEIGHT = normal(4, 512), normal(1, 512, seed=1)[0]
 STAGES = {
@@ -37,7 +41,13 @@ def test_every_stage_is_listed():
     assert {name for text in texts for name in re.findall(r"^stage (\w+)", text, re.M)} == set(STAGES)
 
 
-@pytest.mark.parametrize("name", [name for name in qdsl.formats() if missing(name) <= GIVEN.keys()])
+ENCODERS = [name for name in qdsl.formats() if missing(name) <= GIVEN.keys()]
+CHAINS = [f"{stage} | {name}" for name in ENCODERS for stage in STAGES]
+SOME_CHAINS = CHAINS[:: 10 * len(STAGES) + 1]  # the stages take turns
+QUANTIZING = Limits(verbs=(Verb.QUANTIZE,))
+
+
+@pytest.mark.parametrize("name", ENCODERS)
 def test_every_stage_chains_with_every_format_that_encodes(name):
     given = {field: GIVEN[field] for field in missing(name)} | {"seed": 5}
     for stage, inputs in STAGES.items():
@@ -45,6 +55,20 @@ def test_every_stage_chains_with_every_format_that_encodes(name):
         fused = qdsl.load(f"{stage} | {name}").quantize(X.float(), **inputs, **given)
         apart = qdsl.load(name).quantize(yielded(stage, X.float())["y"], **given)
         assert {t: fused.tobytes(t) for t in apart} == {t: apart.tobytes(t) for t in apart}, stage
+
+
+@pytest.mark.parametrize(
+    ("chain", "backend"),
+    [
+        *(
+            pytest.param(chain, backend, marks=() if chain in SOME_CHAINS else pytest.mark.full)
+            for chain, backend in zip(CHAINS, cycle(["sim:sm_90", "sim:gfx950"]))
+        ),
+        *(pytest.param(chain, "gpu", marks=pytest.mark.gpu) for chain in SOME_CHAINS),
+    ],
+)
+def test_a_chains_kernels_equal_the_emulator(chain, backend):
+    assert_clean(lang.load(chain), backend, 2, QUANTIZING)
 
 
 @pytest.mark.parametrize("stage", ["rms_norm", "add_rms_norm"])
