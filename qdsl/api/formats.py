@@ -33,6 +33,8 @@ class Format:
     """A quantization format. Two are equal when their definitions export the same text."""
 
     def __init__(self, definition: lang.Definition) -> None:
+        if not isinstance(definition, lang.Definition):
+            raise QdslError("a Format is made by qdsl.load or qdsl.parse")
         self.definition = definition
         self.name = definition.name
         # torch.compile traces the methods below, so all that they need to know is kept as plain data.

@@ -55,7 +55,8 @@ def task_for(request: Request, shape: Shape, operands: Operands) -> Task:
 
 def float_name(role: str, dtype: Any) -> str:
     if dtype not in FLOATS:
-        raise QdslError(f"{role} must be bfloat16, float16 or float32, and is {dtype}")
+        found = dtype if isinstance(dtype, torch.dtype) else f"{dtype!r}, which is not a torch.dtype"
+        raise QdslError(f"{role} must be bfloat16, float16 or float32, and is {found}")
     return FLOATS[dtype]
 
 

@@ -64,6 +64,8 @@ MISTAKES = {
     "'data' must be float8_e4m3fn [4, 64]": lambda: MXFP8.wrap(X.shape, data=Q["data"].T, scale=Q["scale"]),
     "a shape must be a sequence of sizes": lambda: MXFP8.wrap((-4, 64), **Q),
     "the dtype to dequantize to must be": lambda: Q.dequantize(torch.int8),
+    "is 'float32', which is not a torch.dtype": lambda: Q.dequantize("float32"),
+    "a Format is made by qdsl.load": lambda: qdsl.Format("mxfp8"),
     "mxfp8 has no field 'zero'": lambda: Q.values("zero"),
     "moves only to a device": lambda: Q.to(torch.float16),
     "other must be a Format": lambda: Q.repack("mxfp8_swizzled"),
