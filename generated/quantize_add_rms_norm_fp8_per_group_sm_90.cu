@@ -71,42 +71,32 @@ KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
   UNROLL for (int i = 0; i < 4; i++) amax_part[i] = fold<AMAX, 8>(value2 + i * 8);
   float amax[4];
   UNROLL for (int i = 0; i < 4; i++) amax[i] = across<AMAX, 1, 2, 4, 8>(amax_part[i]);
-  const float reciprocal = 1.0f / 448.0f;
-  bool tame = true;
-  tame &= is_tame_divisor(448.0f);
-  UNROLL for (int i = 0; i < 4; i++) tame &= is_tame_dividend(maximum(amax[i], 1e-10f));
-  UNROLL for (int i = 0; i < 4; i++) tame &= is_not_tiny(maximum(amax[i], 1e-10f));
-  float ratio[4];
-  if (tame) {
-    UNROLL for (int i = 0; i < 4; i++) ratio[i] = quotient(maximum(amax[i], 1e-10f), 448.0f, reciprocal);
-  } else {
-    UNROLL for (int i = 0; i < 4; i++) ratio[i] = maximum(amax[i], 1e-10f) / 448.0f;
-  }
+  const u64 own_row = tile_row;
+  const u64 own_col = thread % 4 * 256 + thread / 4 % 8 * 32 + thread / 32 * 1024;
+  const float own_amax = own_share<2, 1>(amax);
 
   // scale: f32 per 1x128
-  u32 scale_code[4];
-  UNROLL for (int i = 0; i < 4; i++) scale_code[i] = encode_f32(ratio[i]);
-  u32 scale_words[4][1] = {};
-  UNROLL for (int i = 0; i < 4; i++) deposit<32>(scale_words[i], 0, scale_code[i]);
-  UNROLL for (int i = 0; i < 4; i++)
-    if (col % 128 == 0)
-      store<4, 4>(scale_ptr + cols * row / 32 + col / 128 * 4 + i * 8, scale_words[i]);
-  float scale[4];
-  UNROLL for (int i = 0; i < 4; i++) scale[i] = decode_f32(scale_code[i]);
-  float reciprocal2[4];
-  UNROLL for (int i = 0; i < 4; i++) reciprocal2[i] = 1.0f / scale[i];
-  bool tame2 = true;
-  UNROLL for (int i = 0; i < 4; i++) tame2 &= is_tame_divisor(scale[i]);
-  UNROLL for (int i = 0; i < 4; i++) tame2 &= is_tame_dividend(amax[i]);
-  float ratio2[32];
-  if (tame2) {
-    UNROLL for (int i = 0; i < 32; i++) ratio2[i] = quotient(value2[i], scale[i / 8], reciprocal2[i / 8]);
+  const u32 scale_code = encode_f32(maximum(own_amax, 1e-10f) / 448.0f);
+  u32 scale_words[1][1] = {};
+  deposit<32>(scale_words[0], 0, scale_code);
+  if (own_col % 128 == 0) store<4, 4>(scale_ptr + cols * own_row / 32 + own_col / 128 * 4, scale_words[0]);
+  const float scale = decode_f32(scale_code);
+  float all_scale[4];
+  UNROLL for (int i = 0; i < 4; i++) all_scale[i] = from_lane(scale, (thread & 28) + i);
+  float reciprocal[4];
+  UNROLL for (int i = 0; i < 4; i++) reciprocal[i] = 1.0f / all_scale[i];
+  bool tame = true;
+  UNROLL for (int i = 0; i < 4; i++) tame &= is_tame_divisor(all_scale[i]);
+  UNROLL for (int i = 0; i < 4; i++) tame &= is_tame_dividend(amax[i]);
+  float ratio[32];
+  if (tame) {
+    UNROLL for (int i = 0; i < 32; i++) ratio[i] = quotient(value2[i], all_scale[i / 8], reciprocal[i / 8]);
   } else {
-    UNROLL for (int i = 0; i < 32; i++) ratio2[i] = value2[i] / scale[i / 8];
+    UNROLL for (int i = 0; i < 32; i++) ratio[i] = value2[i] / all_scale[i / 8];
   }
 
   // data: e4m3
   u32 data_words[4][2] = {};
-  UNROLL for (int i = 0; i < 8; i++) deposit<32>(data_words[i / 2], i % 2, pack_e4m3(ratio2 + i * 4));
+  UNROLL for (int i = 0; i < 8; i++) deposit<32>(data_words[i / 2], i % 2, pack_e4m3(ratio + i * 4));
   UNROLL for (int i = 0; i < 4; i++) store<8, 8>(data_ptr + cols * row + col + i * 256, data_words[i]);
 }

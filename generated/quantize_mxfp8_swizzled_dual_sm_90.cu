@@ -34,17 +34,21 @@ KERNEL(256) void quantize_mxfp8_swizzled_dual(
   UNROLL for (int i = 0; i < 8; i++) amax_x_part[i] = fold<AMAX, 8>(x + i * 8);
   float amax_x[8];
   UNROLL for (int i = 0; i < 8; i++) amax_x[i] = across<AMAX, 1, 2>(amax_x_part[i]);
+  const u64 own_row = tile_row * 128 + thread % 4 + thread / 4 % 4 * 8 + thread / 64 * 32;
+  const u64 own_col = tile_col * 128 + thread / 16 % 4 * 32;
+  float own_amax_x[2];
+  UNROLL for (int i = 0; i < 2; i++) own_amax_x[i] = own_share<2, 1>(amax_x + i * 4);
 
   // scale: e8m0 round down per 1x32
-  u32 scale_code[8];
-  UNROLL for (int i = 0; i < 8; i++) scale_code[i] = encode_e8m0_down(pow2_floor(amax_x[i]) * 0.00390625f);
-  u32 scale_words[8][1] = {};
-  UNROLL for (int i = 0; i < 8; i++) deposit<8>(scale_words[i], 0, scale_code[i]);
+  u32 scale_code[2];
+  UNROLL for (int i = 0; i < 2; i++)
+    scale_code[i] = encode_e8m0_down(pow2_floor(own_amax_x[i]) * 0.00390625f);
+  u32 scale_words[2][1] = {};
+  UNROLL for (int i = 0; i < 2; i++) deposit<8>(scale_words[i], 0, scale_code[i]);
   alignas(16) SHARED u8 scale_image[512];
-  const auto scale_swizzle = [](u32 n) { return (n ^ n / 128 % 4 * 16); };
-  UNROLL for (int i = 0; i < 8; i++)
-    if ((thread & 3) == 0)
-      copy_out<1, 1>(scale_image + (scale_swizzle(thread / 4 % 4 * 128 + thread / 16) ^ scale_swizzle(i * 16)), scale_words[i]);
+  const auto scale_swizzle = [](u32 n) { return (n ^ n / 128 % 2 * 64); };
+  UNROLL for (int i = 0; i < 2; i++)
+    copy_out<1, 1>(scale_image + (scale_swizzle(thread % 4 * 16 + thread / 4 % 4 * 128 + thread / 16) ^ scale_swizzle(i * 64)), scale_words[i]);
   barrier();
   u32 scale_staged[1][4] = {};
   if (thread < 32)
@@ -53,12 +57,15 @@ KERNEL(256) void quantize_mxfp8_swizzled_dual(
   const u64 scale_col = tile_col * 128;
   if (thread < 32)
     store<16, 16>(scale_ptr + scale_row / 128 * cols * 4 + scale_col * 4 + scale_row % 32 * 16 + scale_row / 32 % 4 * 4, scale_staged[0]);
-  float scale_inverse[8];
-  UNROLL for (int i = 0; i < 8; i++) scale_inverse[i] = decode_e8m0(invert_exponent(scale_code[i]));
+  float scale_inverse[2];
+  UNROLL for (int i = 0; i < 2; i++) scale_inverse[i] = decode_e8m0(invert_exponent(scale_code[i]));
+  float all_scale_inverse[8];
+  UNROLL for (int i = 0; i < 8; i++)
+    all_scale_inverse[i] = from_lane(scale_inverse[i / 4], (thread & 28) + i % 4);
 
   // data: e4m3
   float data_unrounded[64];
-  UNROLL for (int i = 0; i < 64; i++) data_unrounded[i] = x[i] * scale_inverse[i / 8];
+  UNROLL for (int i = 0; i < 64; i++) data_unrounded[i] = x[i] * all_scale_inverse[i / 8];
   u32 data_words[8][2] = {};
   UNROLL for (int i = 0; i < 16; i++)
     deposit<32>(data_words[i / 2], i % 2, pack_e4m3(data_unrounded + i * 4));
@@ -69,17 +76,21 @@ KERNEL(256) void quantize_mxfp8_swizzled_dual(
   UNROLL for (int i = 0; i < 8; i++) amax_part[i] = fold<AMAX, 8>(amax_terms + i * 8);
   float amax[8];
   UNROLL for (int i = 0; i < 8; i++) amax[i] = across<AMAX, 4, 8>(amax_part[i]);
+  const u64 own_row2 = tile_row * 128 + thread / 64 * 32;
+  const u64 own_col2 = tile_col * 128 + thread % 4 * 8 + thread / 4 % 4 + thread / 16 % 4 * 32;
+  float own_amax[2];
+  UNROLL for (int i = 0; i < 2; i++) own_amax[i] = own_share<8, 4>(amax + i * 4);
 
   // scale.T: e8m0 round down per 1x32
-  u32 scale_T_code[8];
-  UNROLL for (int i = 0; i < 8; i++) scale_T_code[i] = encode_e8m0_down(pow2_floor(amax[i]) * 0.00390625f);
-  u32 scale_T_words[8][1] = {};
-  UNROLL for (int i = 0; i < 8; i++) deposit<8>(scale_T_words[i], 0, scale_T_code[i]);
+  u32 scale_T_code[2];
+  UNROLL for (int i = 0; i < 2; i++)
+    scale_T_code[i] = encode_e8m0_down(pow2_floor(own_amax[i]) * 0.00390625f);
+  u32 scale_T_words[2][1] = {};
+  UNROLL for (int i = 0; i < 2; i++) deposit<8>(scale_T_words[i], 0, scale_T_code[i]);
   alignas(16) SHARED u8 scale_T_image[512];
-  const auto scale_T_swizzle = [](u32 n) { return (n ^ n / 128 % 4 * 16); };
-  UNROLL for (int i = 0; i < 8; i++)
-    if ((thread & 12) == 0)
-      copy_out<1, 1>(scale_T_image + (scale_T_swizzle(thread % 4 * 128 + thread / 16 % 4 * 4 + thread / 64) ^ scale_T_swizzle(i * 16)), scale_T_words[i]);
+  const auto scale_T_swizzle = [](u32 n) { return (n ^ n / 128 % 2 * 64); };
+  UNROLL for (int i = 0; i < 2; i++)
+    copy_out<1, 1>(scale_T_image + (scale_T_swizzle(thread % 4 * 128 + thread / 4 % 4 * 16 + thread / 16 % 4 * 4 + thread / 64) ^ scale_T_swizzle(i * 64)), scale_T_words[i]);
   barrier();
   u32 scale_T_staged[1][4] = {};
   if (thread < 32)
@@ -88,12 +99,16 @@ KERNEL(256) void quantize_mxfp8_swizzled_dual(
   const u64 scale_T_col = tile_col * 128 + thread;
   if (thread < 32)
     store<16, 16>(scale_T_ptr + scale_T_col / 128 * rows * 4 + scale_T_row * 4 + scale_T_col % 32 * 16 + scale_T_col / 32 % 4 * 4, scale_T_staged[0]);
-  float scale_T_inverse[8];
-  UNROLL for (int i = 0; i < 8; i++) scale_T_inverse[i] = decode_e8m0(invert_exponent(scale_T_code[i]));
+  float scale_T_inverse[2];
+  UNROLL for (int i = 0; i < 2; i++) scale_T_inverse[i] = decode_e8m0(invert_exponent(scale_T_code[i]));
+  float all_scale_T_inverse[8];
+  UNROLL for (int i = 0; i < 8; i++)
+    all_scale_T_inverse[i] = from_lane(scale_T_inverse[i / 4], (thread & 19) + i % 4 * 4);
 
   // data.T: e4m3
   float data_T_unrounded[64];
-  UNROLL for (int i = 0; i < 64; i++) data_T_unrounded[i] = x[i % 8 * 8 + i / 8] * scale_T_inverse[i / 8];
+  UNROLL for (int i = 0; i < 64; i++)
+    data_T_unrounded[i] = x[i % 8 * 8 + i / 8] * all_scale_T_inverse[i / 8];
   u32 data_T_words[8][2] = {};
   UNROLL for (int i = 0; i < 16; i++)
     deposit<32>(data_T_words[i / 2], i % 2, pack_e4m3(data_T_unrounded + i * 4));

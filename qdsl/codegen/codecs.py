@@ -20,7 +20,7 @@ class Codecs:
     def __init__(self, target: Target, names: Names) -> None:
         self.definitions: list[str] = []
         self._native = {type: type.name for type in target.native}
-        self._has_halves = target.family is Family.CUDA and bool(target.native)
+        self.has_halves = target.family is Family.CUDA and bool(target.native)
         self._names = names
         self._functions: dict[tuple[str, Number, Mode | Number], str] = {}
 
@@ -28,7 +28,7 @@ class Codecs:
         """`u32 f(const float* group)`. With `few_digits` the values have at most 11 significant bits."""
         if mode is Mode.EVEN and type in self._native:
             return f"pack_{self._native[type]}"
-        if mode is Mode.EVEN and few_digits and self._has_halves and type == TYPES["e2m1"]:
+        if mode is Mode.EVEN and few_digits and self.has_halves and type == TYPES["e2m1"]:
             return "pack_e2m1_by_halves"
         return None
 
@@ -47,8 +47,10 @@ class Codecs:
     def unpacker(self, type: Number) -> str | None:
         return f"unpack_{self._native[type]}" if type in self._native else None
 
-    def encoder(self, type: Number, mode: Mode) -> str:
+    def encoder(self, type: Number, mode: Mode, is_whole: bool = False) -> str:
         """`u32 f(float v)`, with a further `u32 random` if the mode is stochastic."""
+        if is_whole and isinstance(type, Integer) and not type.signed and mode is Mode.EVEN:
+            return self._define("clamp", "saturate", type, mode, None)
         if mode in (Mode.AWAY, Mode.TOWARD) and _has_coarse_ties(type):
             return self._define("encode", "untied", type, mode, self.encoder(type, Mode.EVEN))
         pack = self.packer(type, mode)

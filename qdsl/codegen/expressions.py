@@ -5,8 +5,9 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from qdsl.codegen.addressing import Addressing
+from qdsl.codegen.facts import integer_bound
 from qdsl.codegen.index import Index, greater, symbol, total
-from qdsl.codegen.nodes import Gather, Invert, Join, Less, Ordinal, Read, Round, Tabulate
+from qdsl.codegen.nodes import Gather, Invert, Join, Less, Ordinal, Read, Round, Scale, Tabulate
 from qdsl.codegen.places import Place
 from qdsl.codegen.scope import Scope
 from qdsl.codegen.templates import literal
@@ -94,7 +95,8 @@ def spell(node: Node, args: Sequence[Text], place: Place, scope: Scope) -> Text:
             return _operation(op, args)
         case graph.Encode(type=type, mode=mode):
             random = [_random(node, place, scope)] if mode is Mode.STOCHASTIC else []
-            return call(codecs.encoder(type, mode), *args, *random)
+            is_whole = integer_bound(node.args[0]) is not None
+            return call(codecs.encoder(type, mode, is_whole), *args, *random)
         case graph.Decode(type=type):
             return call(codecs.decoder(type), *args)
         case graph.Broadcast() | graph.Transpose():
@@ -110,6 +112,9 @@ def spell(node: Node, args: Sequence[Text], place: Place, scope: Scope) -> Text:
         case Tabulate(element=element, type=type):
             scaled = _operation(Op.MULTIPLY, [call(codecs.decoder(element), args[0]), args[1]])
             return call(codecs.encoder(type, Mode.EVEN), scaled)
+        case Scale(element=element, type=type):
+            steps = _operation(Op.SUBTRACT, [call(codecs.decoder(element), args[0]), args[1]])
+            return call(codecs.encoder(type, Mode.EVEN), _operation(Op.MULTIPLY, [steps, args[2]]))
         case Invert():
             return call("invert_exponent", *args)
         case Join(lows=lows, bits=bits):

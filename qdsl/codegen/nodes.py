@@ -49,6 +49,18 @@ class Tabulate(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Scale(Node):
+    """The codes in `type` of the first argument, codes of `element`, less the second and times the third.
+
+    The second is an integer of at most 16, and the third a value of f16 or `type`. The signs of zeros and of
+    NaNs are unspecified.
+    """
+
+    element: Integer
+    type: Number
+
+
+@dataclass(frozen=True, eq=False)
 class Less(Node):
     """The value of the first argument, codes of `type`, less the second, which is a small integer."""
 
@@ -93,7 +105,7 @@ def c_type(node: Node) -> str:
     match node:
         case Broadcast() | Gather():
             return c_type(node.args[-1])
-        case Read() | Join() | Invert() | Encode() | Tabulate():
+        case Read() | Join() | Invert() | Encode() | Tabulate() | Scale():
             return "u32"
         case Ordinal():
             return "u64"

@@ -8,6 +8,7 @@ from math import frexp, isfinite, ldexp
 import numpy as np
 
 from qdsl.codegen.codecs import rounds_without_codes
+from qdsl.codegen.facts import is_integer_within
 from qdsl.codegen.nodes import Invert, Less, Round
 from qdsl.model.graph import (
     Apply,
@@ -16,7 +17,6 @@ from qdsl.model.graph import (
     Encode,
     Node,
     Op,
-    Pick,
     Position,
     Reduce,
     Reduction,
@@ -81,22 +81,9 @@ def subtract_while_decoding(node: Node) -> Node:
     """Decoding an integer ends in a subtraction, which can take a zero point along."""
     match node:
         case Apply(op=Op.SUBTRACT, args=(Decode(type=Integer() as type, args=(codes,)), zero)):
-            if type.bits <= 8 and _is_small_integer(zero):
+            if type.bits <= 8 and is_integer_within(zero, 1024):
                 return Less(node.grid, (codes, zero), type, label=node.label)
     return node
-
-
-def _is_small_integer(node: Node, additions: int = 2) -> bool:
-    match node:
-        case Constant(value=value):
-            return abs(value) <= 256 and value.is_integer()
-        case Decode(type=Integer(bits=bits)):
-            return bits <= 8
-        case Pick(args=(choices, _)):
-            return _is_small_integer(choices, additions)
-        case Apply(op=Op.ADD | Op.SUBTRACT) if additions:
-            return all(_is_small_integer(arg, additions - 1) for arg in node.args)
-    return False
 
 
 def first_position(node: Node) -> Node:

@@ -47,7 +47,8 @@ DEVICE float min_number(float a, float b) { return fminf(a, b); }
 DEVICE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 DEVICE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 
-// Two f16 at a time. The second gives abs(a) * b + c, saturated as above.
+// Two values at a time. The third gives abs(a) * b + c, saturated as above.
+DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) { asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
 DEVICE u32 fma_f16x2(u32 a, u32 b, u32 c) { asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
 DEVICE u32 fma_abs_sat_f16x2(u32 a, u32 b, u32 c) {
   asm("{.reg .b32 t; abs.f16x2 t, %0; fma.rn.sat.f16x2 %0, t, %1, %2;}" : "+r"(a) : "r"(b), "r"(c));

@@ -31,6 +31,18 @@ template <Reduction KIND, int LANE, int... FURTHER> DEVICE float across(float v)
   else return across<KIND, FURTHER...>(v);
 }
 
+// Of values that some lanes all have, the one that this lane's bits number, the slowest first.
+template <int LANE, int... FURTHER> DEVICE float own_share(const float* v) {
+  constexpr int HALF = 1 << sizeof...(FURTHER);
+  float low = v[0], high = v[1];
+  if constexpr (HALF > 1) low = own_share<FURTHER...>(v), high = own_share<FURTHER...>(v + HALF);
+  return thread_index() & LANE ? high : low;
+}
+
+DEVICE float from_lane(float v, u32 lane) { return as_float(shuffle(as_bits(v), lane)); }
+DEVICE u32 from_lane(u32 v, u32 lane) { return shuffle(v, lane); }
+DEVICE bool from_lane(bool v, u32 lane) { return shuffle(v, lane); }
+
 // The first of a pair gets the sum, and the second the difference. The product by 1 or -1 is exact.
 DEVICE float butterfly(float own, float partner, bool is_second) {
   return fused(own, is_second ? -1.0f : 1.0f, partner);

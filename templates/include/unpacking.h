@@ -10,9 +10,6 @@ template <int BITS, int LOWEST> DEVICE float extract_integer(const u32* words, i
   return as_float(and_xor(half, ((1 << BITS) - 1) << shift, origin)) - (as_float(origin) + zero);
 }
 
-// The entry of a table that the lanes hold, one entry each.
-DEVICE float from_lane(float entry, u32 lane) { return as_float(shuffle(as_bits(entry), lane)); }
-
 // Eight 16-bit codes, with their low bytes and their high bytes apart so that prmt can choose among them.
 struct Palette { u32 low[2], high[2]; };
 

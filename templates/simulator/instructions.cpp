@@ -64,17 +64,20 @@ float extreme(bool greatest, float a, float b) {
   return a_is_less == greatest ? b : a;
 }
 
-// Rounded to odd, so that a second rounding to f16 is as if it were the only one.
-static float fused_halves(u32 a, u32 b, u32 c) {
-  const long double exact = (long double)widen(F16, a) * widen(F16, b) + widen(F16, c);
+// Rounded to odd, so that a second rounding to 16 bits is as if it were the only one.
+static float fused_halves(Type type, u32 a, u32 b, u32 c) {
+  const long double exact = (long double)widen(type, a) * widen(type, b) + widen(type, c);
   const float nearest = exact;
   const bool is_done = nearest == exact || nearest != nearest || __builtin_bit_cast(u32, nearest) & 1;
   return is_done ? nearest : nextafterf(nearest, exact > nearest ? INFINITY : -INFINITY);
 }
 
-u32 fma_f16x2(u32 a, u32 b, u32 c) {
-  return narrow(NVIDIA, F16, 16, fused_halves(a, b, c), fused_halves(a >> 16, b >> 16, c >> 16));
+static u32 fused_pairs(Type type, u32 a, u32 b, u32 c) {
+  return narrow(NVIDIA, type, 16, fused_halves(type, a, b, c), fused_halves(type, a >> 16, b >> 16, c >> 16));
 }
+
+u32 fma_bf16x2(u32 a, u32 b, u32 c) { return fused_pairs(BF16, a, b, c); }
+u32 fma_f16x2(u32 a, u32 b, u32 c) { return fused_pairs(F16, a, b, c); }
 
 u32 fma_abs_sat_f16x2(u32 a, u32 b, u32 c) {
   const u32 pair = fma_f16x2(a & 0x7fff7fff, b, c);

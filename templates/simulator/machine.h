@@ -24,6 +24,7 @@ float widen(Type type, u32 code);
 float extreme(bool greatest, float a, float b);
 i32 nearest_int(float v);
 u32 prmt(u32 low, u32 high, u32 selector);
+u32 fma_bf16x2(u32 a, u32 b, u32 c);
 u32 fma_f16x2(u32 a, u32 b, u32 c);
 u32 fma_abs_sat_f16x2(u32 a, u32 b, u32 c);
 u32 min_f16x2(u32 a, u32 b);

@@ -10,7 +10,7 @@ DEVICE u32 shuffle(u32 v, u32 lane) { return Simulator::exchange(v, lane % 32); 
 
 DEVICE u32 and_xor(u32 v, u32 mask, u32 bits) { return (v & mask) ^ bits; }
 
-using Simulator::fma_f16x2, Simulator::fma_abs_sat_f16x2, Simulator::min_f16x2;
+using Simulator::fma_bf16x2, Simulator::fma_f16x2, Simulator::fma_abs_sat_f16x2, Simulator::min_f16x2;
 
 DEVICE float maximum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : max_number(a, b); }
 DEVICE float minimum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : min_number(a, b); }

@@ -19,6 +19,7 @@ ODD_SCALES = (
 VARIED = [
     "rms_norm | fp8_per_token",  # an ordered sum across waves
     "primus_mxfp4_shuffled",  # staged stores
+    "awq_int4",  # scales that are spread over lanes
     "gguf_q5_0",  # a record, put together in a strip
     "allspark_int8",  # a tile that skips rows
     "gptq_int3_act_order",  # gathered columns, and vectors of three bytes

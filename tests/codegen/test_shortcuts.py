@@ -41,3 +41,26 @@ def test_ties_are_moved_off_before_rounding_to_even(type, mode):
 @pytest.mark.parametrize("type", ["e2m1", "e3m2"])
 def test_a_cast_that_is_not_stored_needs_no_code(type, mode):
     assert_same(f"data: f32 = {type}(x, {mode})", with_neighbours(torch.bfloat16))
+
+
+@pytest.mark.parametrize("type", ["u1", "u3", "u8", "u16"])
+def test_a_whole_number_is_clamped_by_saturating(type):
+    assert_same(
+        f"data: {type} = rint(x) + 3", torch.cat([EVERY.view(torch.float16).float(), EVERY + 32765.0])
+    )
+
+
+@pytest.mark.parametrize("backend", ["sim:sm_90", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("element", ["u4", "i4"])
+@pytest.mark.parametrize(("scale", "dtype"), [("f16", "bfloat16"), ("bf16", "bfloat16"), ("f16", "float16")])
+def test_integers_that_are_scaled_in_pairs_equal_the_decoded_weights(scale, dtype, element, backend):
+    """Each row has every code, and a scale and a zero point of its own."""
+    statements = f"s: {scale} per row  z: u4 per row  data: {element} = x  decode = (data - (z + 1)) * s"
+    format, dtype = qdsl.parse(f"format f {{ {statements} }}"), getattr(torch, dtype)
+    scales = EVERY.view(torch.float16 if scale == "f16" else torch.bfloat16).flatten()
+    scales = scales[scales.abs() < 2048][:: 1 if backend == "gpu" else 61, None]
+    codes = (torch.arange(16.0) - 8 * (element == "i4")).expand(len(scales), 16)
+    w = format.quantize(codes, s=scales, z=torch.arange(len(scales))[:, None].float() % 16)
+    device = "cuda" if backend == "gpu" else "cpu"
+    found = qdsl.matmul(torch.eye(16, dtype=dtype, device=device), w.to(device), backend=backend)
+    assert torch.equal(found.cpu(), w.dequantize(dtype).T)

@@ -29,15 +29,20 @@ def _ignore_tiny_values(users: Sequence[Node]) -> bool:
 
 
 def divide(
-    builder: Builder, name: str, dividend: Value, divisor: Value, bound: Value, users: Sequence[Node]
+    builder: Builder,
+    name: str,
+    dividend: Value,
+    divisor: Value,
+    bounds: Sequence[Value],
+    users: Sequence[Node],
 ) -> Value:
-    """No dividend is larger in magnitude than the largest of `bound`."""
+    """No dividend is larger in magnitude than the largest of `bounds`."""
     fresh = builder.scope.names.fresh
     order = builder.among({*dividend.order.bits, *divisor.order.bits})
     inverse = builder.define(
         "reciprocal", divisor.order, lambda loop: Text(f"1.0f / {divisor.at(loop).within(PRODUCT + 1)}")
     )
-    tests = [("is_tame_divisor", divisor), ("is_tame_dividend", bound)]
+    tests = [("is_tame_divisor", divisor), *(("is_tame_dividend", bound) for bound in bounds)]
     tests += [] if _ignore_tiny_values(users) else [("is_not_tiny", dividend)]
     a, b, name = dividend.at(order), divisor.at(order), fresh(name)
     builder.emit(

@@ -56,8 +56,9 @@ def _compute(builder: Builder, lowering: Lowering, targets: Mapping[Write, Acces
     for node in lowering.run():
         for write, access in ((write, access) for write, access in targets.items() if write.codes is node):
             fill = partial(_fill, lowering, write, access, builder.scope.unit)
-            staged = stores.wasted_bits(builder, access) > allowance
-            stores.store(builder, access, write.name, fill, staged, begun[write.at.buffer])
+            with lowering.values.storing(node, access.at.bits):
+                staged = stores.wasted_bits(builder, access) > allowance
+                stores.store(builder, access, write.name, fill, staged, begun[write.at.buffer])
     for strip in filter(None, begun.values()):
         strip.copy_out(builder)
 

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from qdsl.codegen.codecs import group_size
 from qdsl.codegen.expressions import Text, spell
-from qdsl.codegen.nodes import Gather, Less, Ordinal, Read, Round, Tabulate, Total, c_type, name_of, operands
+from qdsl.codegen.facts import has_few_digits
+from qdsl.codegen.nodes import Gather, Less, Ordinal, Read, Scale, Tabulate, Total, c_type, name_of, operands
 from qdsl.codegen.tiled import division, exchanges, loads, unpacking, words
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.bits import Order, log2
 from qdsl.codegen.tiled.builder import Builder, Value
+from qdsl.codegen.tiled.registers import Registers
 from qdsl.codegen.tiled.words import Words
 from qdsl.model import graph
 from qdsl.model.graph import Node, Op, Reduction
-from qdsl.model.numbers import Exponent, Float, Mode
+from qdsl.model.numbers import Float, Mode
 
 # An expression longer than this gets a name.
 _INLINE_CHARACTERS = 64
@@ -25,9 +27,9 @@ class Lowering:
         self._nodes = nodes
         self.reads = reads
         self._codecs = builder.scope.unit.codecs
-        self._values: dict[Node, Value] = {}
+        self.values = Registers(builder)
         self._words: dict[Node, Words] = {}
-        self._bounds: dict[Node, Value] = {}
+        self._extremes: dict[Node, dict[Reduction, Value]] = defaultdict(dict)
         self._users: dict[Node, list[Node]] = defaultdict(list)
         for node in nodes:
             for arg in operands(node):
@@ -37,17 +39,17 @@ class Lowering:
         """Yields each node once it is computed. The loads come first, so that all are in flight together."""
         self._builder.lines.append("")
         for node in sorted(self._nodes, key=lambda node: not isinstance(node, Read)):
-            self._values[node] = self._value(node)
+            self.values.compute(node, self._value)
             yield node
 
     def _value(self, node: Node) -> Value:
-        builder, args = self._builder, [self._values[arg] for arg in operands(node)]
+        builder, args = self._builder, [self.values[arg] for arg in operands(node)]
         match node:
             case Read() | Gather() if node in self.reads:
                 if loaded := loads.load(builder, self.reads[node], node.label, *args):
                     self._words[node] = loaded
                     return loaded.codes
-            case graph.Decode() | Less() | Tabulate() if node.args[0] in self._words:
+            case graph.Decode() | Less() | Tabulate() | Scale() if node.args[0] in self._words:
                 if unpacked := unpacking.unpack(builder, node, self._words[node.args[0]], *args[1:]):
                     return unpacked
             case graph.Resize(args=(source,)) if _is_zero_outside(source) or _is_cropped(node):
@@ -56,8 +58,7 @@ class Lowering:
                 return args[0]
             case graph.Reduce(args=(source,)):
                 value = exchanges.Reducer(builder, node).reduce(args[0], _is_zero_outside(source))
-                if node.kind is Reduction.AMAX:
-                    self._bounds[source] = value
+                self._extremes[source][node.kind] = value
                 return value
             case Total():
                 return exchanges.total(builder, node)
@@ -67,18 +68,24 @@ class Lowering:
                 return self._named(node, exchanges.pick(builder, node, *args))
             case graph.Apply(op=Op.DIVIDE, args=(dividend, _)):
                 if len(set(args[0].order.bits) - set(args[1].order.bits)) >= 2:
-                    name, bound = node.label or "ratio", self._bounds.get(dividend, args[0])
-                    return division.divide(builder, name, args[0], args[1], bound, self._users[node])
+                    name, bounds = node.label or "ratio", self._bounds(dividend) or args[:1]
+                    return division.divide(builder, name, args[0], args[1], bounds, self._users[node])
         return self._named(node, self._cellwise(node, args))
 
+    def _bounds(self, node: Node) -> list[Value]:
+        """Reductions of the node that are at hand, and that no value exceeds in magnitude."""
+        known = self._extremes[node]
+        enough = [Reduction.AMAX], [Reduction.PEAK], [Reduction.HIGHEST, Reduction.LOWEST]
+        return next(([known[kind] for kind in kinds] for kinds in enough if known.keys() >= set(kinds)), [])
+
     def _cellwise(self, node: Node, args: Sequence[Value]) -> Value:
-        builder = self._builder
+        builder, cursor = self._builder, self._builder.cursor
         bits = {bit for arg in args for bit in arg.order.bits}
         if _depends_on_place(node):
-            bits.update(builder.cursor.registers(node.grid).bits)
+            bits.update(cursor.registers(node.grid).bits)
 
         def at(loop: Order) -> Text:
-            return spell(node, [arg.at(loop) for arg in args], builder.cursor.place(loop), builder.scope)
+            return spell(node, [arg.at(loop) for arg in args], cursor.place(loop), builder.scope)
 
         return Value(builder.among(bits), at)
 
@@ -106,14 +113,14 @@ class Lowering:
 
         if isinstance(node, graph.Encode) and not self._users[node]:
             self._describe(node)
-            packer = self._codecs.packer(node.type, node.mode, _has_few_digits(node.args[0]))
+            packer = self._codecs.packer(node.type, node.mode, has_few_digits(node.args[0]))
             group = log2(group_size(node.type))
             together = (bit for bit in packed.order.bits[:group] if bit.axis ^ grid.frame.flipped in padded)
             fits = not part and packed.bits == node.type.bits and packed.vector_bits >= group
             if packer and fits and all(bit.never_crosses(grid, shape) for bit in together):
-                words.convert_and_pack(builder, packed, node.type, packer, self._values[node.args[0]], live)
+                words.convert_and_pack(builder, packed, node.type, packer, self.values[node.args[0]], live)
                 return
-        codes = self._values[node]
+        codes = self.values[node]
         words.pack(
             builder, packed, Value(codes.order, lambda loop: part(codes.at(loop))) if part else codes, live
         )
@@ -128,22 +135,6 @@ def _depends_on_place(node: Node) -> bool:
     if isinstance(node, graph.Encode):
         return node.mode is Mode.STOCHASTIC
     return isinstance(node, graph.Position | graph.Resize | Read | Ordinal | Gather)
-
-
-def _has_few_digits(node: Node) -> bool:
-    """Whether the values have at most f16's 11 significant bits."""
-    while True:
-        match node:
-            case graph.Decode(type=Float(man=man)) | Round(type=Float(man=man)):
-                return man <= 10
-            case graph.Apply(op=Op.MULTIPLY, args=(value, graph.Decode(type=Exponent()))):
-                node = value
-            case graph.Apply(op=Op.ADD, args=(value, graph.Constant(value=0))):
-                node = value
-            case graph.Transpose(args=(value,)) | graph.Resize(args=(value,)):
-                node = value
-            case _:
-                return False
 
 
 def _is_cropped(node: graph.Resize) -> bool:
