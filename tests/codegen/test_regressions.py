@@ -11,6 +11,14 @@ CASES = {
         "data: f32 per 1x3 = peak(x)",
         torch.tensor([[-0.0, 0, 0, 0, -0.0, 0]]),
     ),
+    "a staged plane of more than 16 bits keeps them all": (
+        "data: f32 = x  plane low = data[0:11]  plane high = data[11:32]",
+        -torch.rand(9, 2050, generator=torch.Generator().manual_seed(0)),
+    ),
+    "the planes of a record for the whole tensor lie apart": (
+        "s: f16 per 1x16 = amax(x)  data: e4m3 = x / s  record all per tensor = s, data",
+        torch.rand(67, 224, generator=torch.Generator().manual_seed(0)),
+    ),
 }
 
 

@@ -8,7 +8,7 @@ from qdsl.codegen.tiled.bits import LOOP, THREAD, Fragment, Order, leading, log2
 from qdsl.codegen.tiled.builder import Builder, Cursor
 from qdsl.codegen.tiled.strips import Strip
 from qdsl.codegen.tiled.words import Words, byte_offset, held, pack
-from qdsl.codegen.variant import is_pow2
+from qdsl.codegen.variant import ceil_pow2, is_pow2
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.grids import AXES, COLS, WHOLE, Grid, ceil_div
 
@@ -66,7 +66,7 @@ def _through_shared(
     fresh, bits, fragment = builder.scope.names.fresh, access.at.bits, builder.cursor.fragment
     image = access.order.only({*fragment.registers.bits, *fragment.threads.bits}.__contains__)
     in_registers = leading(image.bits, fragment.registers.bits.__contains__)
-    slot = bits if is_pow2(bits) and bits << in_registers >= 8 else 8 if bits <= 8 else 16
+    slot = bits if is_pow2(bits) and bits << in_registers >= 8 else max(ceil_pow2(bits), 8)
     widest = log2(8 * VECTOR_BYTES // slot)
 
     order = image.only(fragment.registers.bits.__contains__)
