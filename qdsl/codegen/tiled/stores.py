@@ -73,7 +73,7 @@ def _through_shared(
     written = Words(fresh(f"{name}_words"), slot, order, min(in_registers, widest))
     fill(written)
     whole_tile = Cursor(Fragment(image, Order(())), builder.cursor.origin, builder.cursor.bounds)
-    vector_bits = min(held(access, whole_tile)[1], widest)
+    vector_bits = min(held(access, whole_tile)[1], max(widest, len(access.byte_bits)))
     vector, rest = image.split(vector_bits)
     threads, vectors = rest.split(len(fragment.threads.bits))
     read = Words(fresh(f"{name}_staged"), slot, Order(vector.bits + vectors.bits, image.flipped), vector_bits)
@@ -88,11 +88,12 @@ def _through_shared(
         image=builder.share(f"{name}_image", image.size * slot // 8),
         nbytes=image.size * slot // 8,
         swizzle=fresh(f"{name}_swizzle"),
-        swizzled=_swizzled(fragment.threads, image, written),
+        swizzled=_swizzled(fragment.threads, image, written, read),
         written=written,
         writers=[f"(thread & {repeats}) == 0"] * bool(repeats),
         written_at=(place(fragment.threads, THREAD), place(written.vectors, LOOP)),
         read=read,
+        piece=min(read.nbytes, VECTOR_BYTES),
         readers=readers,
         read_at=(place(threads, THREAD), place(vectors, LOOP)),
     )
@@ -103,11 +104,12 @@ def _through_shared(
     return cursor, read, readers
 
 
-def _swizzled(threads: Order, image: Order, written: Words) -> Index:
+def _swizzled(threads: Order, image: Order, written: Words, read: Words) -> Index:
     """Moves the image's byte `n` so that the lanes that write together meet different banks."""
     together = threads.bits[: log2(LINE_BYTES // max(written.nbytes, 4))]
     levels = [log2(image.mask([bit]) * written.bits // 8) for bit in together if bit in image.bits]
-    spare = [level for level in range(log2(VECTOR_BYTES), log2(LINE_BYTES)) if level not in levels]
+    unbroken = max(VECTOR_BYTES, read.nbytes)
+    spare = [level for level in range(log2(unbroken), log2(LINE_BYTES)) if level not in levels]
     moves = dict(zip((level for level in levels if level >= log2(LINE_BYTES)), spare, strict=False))
     weights = [
         index(1 << moves[level] if level in moves else 0) for level in range(max(moves, default=0) + 1)
