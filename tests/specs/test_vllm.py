@@ -179,6 +179,14 @@ def test_differs_on_the_codes_of_a_constant_row():
     assert (q["data"][0, 0].item(), theirs["data"][0, 0].item()) == (127, -1)
 
 
+def test_differs_on_the_codes_of_a_row_whose_scale_cannot_be_inverted():
+    x = torch.zeros(4, 128, dtype=torch.bfloat16).cuda()
+    x[:, -1] = -(2.0**-133)
+    q, theirs = ours("int8_per_token_azp", x), int8_per_token(x, azp=True)
+    assert_tensors(q, scale=theirs["scale"], zero=theirs["zero"])
+    assert (q["data"][0, 0].item(), theirs["data"][0, 0].item()) == (0, 127)
+
+
 def test_static_formats_differ_on_nan_and_past_int32():
     x, scale, zero = torch.zeros(4, 128).cuda(), on_gpu(1.0), on_gpu(5, torch.int32)
     x[0, 0], x[0, 1] = torch.nan, 2.0**32
