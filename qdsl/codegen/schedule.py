@@ -8,7 +8,7 @@ from itertools import groupby
 from qdsl.codegen import addressing
 from qdsl.codegen.addressing import Buffer
 from qdsl.codegen.memory import Memory
-from qdsl.codegen.nodes import Gather, Join, Ordinal, Read, Total, Write, is_in_memory
+from qdsl.codegen.nodes import Gather, Join, Ordinal, Read, Total, Write, is_in_memory, operands
 from qdsl.codegen.rewrites import ORDERED, reduce_something, simplify
 from qdsl.model.graph import (
     Butterfly,
@@ -81,6 +81,11 @@ def relay(write: Write, memory: Memory) -> tuple[Write, Write]:
     return Write(at, write.codes, write.name), replace(write, codes=Read(at.grid, (), at, label=write.name))
 
 
+def _needs_a_tile(node: Node) -> bool:
+    """Whether the node combines values in registers, which a fold cannot do."""
+    return any(isinstance(each, Reduce | Pick | Butterfly | Total) for each in walk([node], operands))
+
+
 class _Cutter:
     def __init__(self, memory: Memory, reach: Reach) -> None:
         self._memory = memory
@@ -108,7 +113,7 @@ class _Cutter:
                 return self._part(node)
             case Reduce() if (block := self._reach.block(node)) != node.grid.block:
                 parts = reduce_something(replace(node, grid=node.grid.per(block), label=""))
-                if block != node.args[0].grid.block:
+                if block != node.args[0].grid.block or _needs_a_tile(parts):
                     node = replace(node, args=(self._spill(parts, f"partial_{node.kind}"),))
                     if self._reach.totals and node.grid.block == TENSOR and node.kind not in ORDERED:
                         return Total(node.grid, node.args, node.kind, label=node.label or node.kind)

@@ -16,7 +16,9 @@ from qdsl.runtime.arena import Bytes
 from qdsl.runtime.builds import Build, Command, MissingCompiler, shipped
 from qdsl.runtime.cache import fetch
 
-FLAGS = ("-std=c++17", "-pipe", "-w", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-exceptions")
+# Without -frounding-math, GCC 12 turns `0.0f - float(n)` into a negation, which gives -0 for n = 0.
+_EXACT = ("-ffp-contract=off", "-frounding-math")
+FLAGS = ("-std=c++17", "-pipe", "-w", "-fPIC", *_EXACT, "-fno-strict-aliasing", "-fno-exceptions")
 SIMULATOR_FLAGS = ("-O2", "-fno-omit-frame-pointer", "-fno-semantic-interposition", "-Wl,--no-as-needed,-ldl")
 # A kernel's library links nothing: the simulator's symbols, and libm's, are in the process before it.
 KERNEL_FLAGS = ("-O0", "-shared", "-nostdlib", "-fno-use-linker-plugin", "-fno-asynchronous-unwind-tables")

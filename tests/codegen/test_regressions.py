@@ -15,6 +15,11 @@ CASES = {
         "data: f32 = x  plane low = data[0:11]  plane high = data[11:32]",
         -torch.rand(9, 2050, generator=torch.Generator().manual_seed(0)),
     ),
+    "zero less a position of zero is positive": ("data: f32 = x * (0 - pos(4))", torch.ones(2, 8)),
+    "a fold takes a reduction that a tile has made": (
+        "s: f32 per 128x1 = amax(x)  t: f32 per column = amax(s)  data: e4m3 = x / s",
+        torch.rand(130, 300, generator=torch.Generator().manual_seed(0)),
+    ),
     "the planes of a record for the whole tensor lie apart": (
         "s: f16 per 1x16 = amax(x)  data: e4m3 = x / s  record all per tensor = s, data",
         torch.rand(67, 224, generator=torch.Generator().manual_seed(0)),
