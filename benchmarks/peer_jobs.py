@@ -114,11 +114,14 @@ def triton(name, row_multiple=1):
 
 
 def compiled(function):
-    """torchao's MX and NVFP4 casts refuse f16."""
+    """torchao's MX and NVFP4 casts refuse f16. Tunings are not cached: warming shares the GPU."""
+    options = {"autotune_local_cache": False}
 
     def make(x):
         torch.compiler.reset()
-        return torch.compile(function(x), dynamic=False) if x.dtype == torch.bfloat16 else None
+        return (
+            torch.compile(function(x), dynamic=False, options=options) if x.dtype == torch.bfloat16 else None
+        )
 
     return make
 

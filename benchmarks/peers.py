@@ -34,7 +34,8 @@ def run_once(name, rows, cols, dtype):
 
 
 def device_times(names):
-    for rows, cols, dtype in itertools.product(ROWS, COLS, DTYPES):
+    """Most rows first: Triton tunes torchao's 1x128 kernel once for a width, on the first tensor it sees."""
+    for rows, cols, dtype in itertools.product(reversed(ROWS), COLS, DTYPES):
         xs = activations((rows, cols), DTYPES[dtype])
         for name in names:
             times = {who: device_us(call, xs) for who, call in contenders(name, xs[0]).items()}
