@@ -1,7 +1,7 @@
 // What kernels are built from, on any target. Include the target's header first.
 #pragma once
 
-#define INFINITE as_float(0x7f800000)
+#define INFINITE __builtin_bit_cast(float, 0x7f800000)  // a constant to every compiler, so tables may hold it
 
 DEVICE u64 lesser(u64 a, u64 b) { return a < b ? a : b; }
 DEVICE u64 greater(u64 a, u64 b) { return a > b ? a : b; }

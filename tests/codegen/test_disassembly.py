@@ -1,7 +1,9 @@
 """What the real compilers make of the library's kernels for a large tensor."""
 
 import re
+import struct
 from itertools import cycle, product
+from math import inf
 
 import pytest
 
@@ -69,6 +71,16 @@ def test_a_product_is_on_the_matrix_instructions_with_no_scratch_memory(name, ta
     program = multiplying(name, target, tokens=16)
     assert re.search(MATRIX_INSTRUCTION[TARGETS[target].family], disassembly(program))
     assert {kernel.scratch_bytes for kernel in usage(program)} == {0}
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+def test_tables_of_constants_may_hold_infinity(target):
+    """Three levels are padded with it for the search, and 1e39 overflows to it."""
+    statements = "array ends = [1, 1e39, -1e39]  data: three = x  decode = ends[data]"
+    spec = f"type three = table(0, 1, 2)  format f {{ {statements} }}"
+    for verb in ("quantize", "dequantize"):
+        source = program_of(job_of(spec, verb), target).source
+        assert "INFINITE" in source.text and struct.pack("f", inf) in compile_source(source)
 
 
 @pytest.mark.parametrize("name", examples())

@@ -3,12 +3,17 @@ from collections import Counter
 import pytest
 
 from qdsl import lang
+from qdsl.codegen import generate
+from qdsl.codegen.targets import TARGETS
 from qdsl.model import graph
 from qdsl.model.grids import Pad, Split
 from qdsl.model.numbers import BF16, Exponent, Float, Integer, Mode, Table
-from qdsl.verify import specs
+from qdsl.runtime import compile_source
+from qdsl.verify import fuzzing, specs
+from qdsl.verify.buffers import lay_out
 from qdsl.verify.strategies import drawn
-from tests.verify.support import assert_clean
+from qdsl.verify.subjects import Kernels
+from tests.verify.support import ANYTHING, assert_clean
 
 SIMULATORS = ["sim:sm_90", "sim:gfx950", "sim:sm_100a", "sim:gfx942", "sim:gfx1201"]
 
@@ -36,11 +41,22 @@ def test_random_specs_use_the_whole_language():
     assert (expected | {"odd block", "record", "plane", "backwards", "given array"}) - set(seen) == set()
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.full) for n in range(10, 300))]
-)
+def seeds(quick):
+    return [pytest.param(n, marks=() if n < quick else pytest.mark.full) for n in range(300)]
+
+
+@pytest.mark.parametrize("seed", seeds(quick=10))
 def test_simulated(seed):
     assert_clean(lang.parse(drawn(specs(), seed)), SIMULATORS[seed % len(SIMULATORS)], 15)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+@pytest.mark.parametrize("seed", seeds(quick=16))
+def test_the_gpus_compilers_take_them(seed, target):
+    """The host's compiler, which the simulator uses, accepts more."""
+    for case in fuzzing.cases(lang.parse(drawn(specs(), seed)), Kernels(f"sim:{target}"), 15, 0, ANYTHING):
+        program = generate(case.job, lay_out(case)[0], TARGETS[target])
+        assert compile_source(program.source).startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
