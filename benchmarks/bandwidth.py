@@ -105,12 +105,14 @@ def measure(chosen):
 
 
 def scaling():
-    """How much longer ten times the rows take."""
-    for spec in ("mxfp8", "mxfp4", "fp8_per_token", "fp8_per_tensor", "rms_norm | fp8_per_group"):
-        sets = (activations((rows, SHAPE[1]), torch.bfloat16) for rows in (SHAPE[0], 10 * SHAPE[0]))
-        once, tenfold = (
-            device_us(w.call, w.inputs, 5) for w in (prepare(spec, "quantize", (), xs) for xs in sets)
-        )
+    """How much longer ten times the rows take. Small inputs go first: after large ones they time high."""
+    specs = "mxfp8", "mxfp4", "fp8_per_token", "fp8_per_tensor", "rms_norm | fp8_per_group"
+
+    def times(rows):
+        xs = activations((rows, SHAPE[1]), torch.bfloat16)
+        return [device_us(w.call, w.inputs, 5) for w in (prepare(s, "quantize", (), xs) for s in specs)]
+
+    for spec, once, tenfold in zip(specs, times(SHAPE[0]), times(10 * SHAPE[0]), strict=True):
         yield {"format": spec, "ratio": tenfold / once}
 
 
