@@ -26,6 +26,7 @@ EXAMPLES = 140  # enough to go through all the kinds of shape
 
 # A small budget cannot leave these to chance, so they are dealt like cards.
 _SHAPES = (*(RAGGED, BLOCKED, ALIGNED, TALL) * 4, *(TINY, LONG, WIDE) * 3, VERY_WIDE, EMPTY)
+_STACKINGS = (*(Stacking.SINGLE,) * 3, *Stacking)
 
 # In elements of one matrix.
 _MOST_STACKED = 1 << 15
@@ -47,26 +48,35 @@ class _Dealer:
     random: Random
 
     def endless(self, deck: Sequence[Shapes]) -> Iterator[Case]:
-        """A kind of shape that one verb cannot afford is offered to the next."""
+        """A kind of shape that one verb cannot afford is offered to the next.
+
+        Each verb has its own stackings, and one waits for a shape that is small enough to stack.
+        """
         cards, passed_on = self._dealt(deck), list[Shapes]()
+        stackings = {verb: self._dealt(_STACKINGS) for verb in self.limits.verbs}
+        waiting: dict[Verb, Stacking] = {}
         for verb, dtype in zip(cycle(self.limits.verbs), self._dealt(self.limits.dtypes)):
+            stacking = waiting.pop(verb, None) or next(stackings[verb])
             offered, passed_on = passed_on[:1], []
             for shapes in chain(offered, islice(cards, _ATTEMPTS)):
-                cases = self._cases(shapes, verb, dtype)
+                cases = self._cases(shapes, verb, dtype, stacking)
                 if self.subject.affords(cases[0]):
                     break
                 passed_on += [] if shapes in offered else [shapes]
+            if stacking is not Stacking.SINGLE and cases[0].setup.stacking is Stacking.SINGLE:
+                waiting[verb] = stacking
             yield from cases
 
     def _dealt(self, deck: Sequence[T]) -> Iterator[T]:
         while True:
             yield from self.random.sample(deck, len(deck))
 
-    def _cases(self, shapes: Shapes, verb: Verb, dtype: str) -> list[Case]:
+    def _cases(self, shapes: Shapes, verb: Verb, dtype: str, stacking: Stacking) -> list[Case]:
         textures = st.tuples(*[strategies.textures] * INPUTS_PER_SETUP)
         draws = st.tuples(shapes, strategies.setups, textures)
         (rows, cols), setup, inputs = strategies.drawn(draws, self.random.getrandbits(64))
-        setup = Setup(0, 0) if self.subject.takes_plain_calls_only else replace(setup, verb=verb)
+        setup = replace(setup, verb=verb, stacking=stacking)
+        setup = Setup(0, 0) if self.subject.takes_plain_calls_only else setup
         setup = self._fitted(replace(setup, dtype=dtype), rows, cols)
         repeats = INPUTS_PER_SETUP if 0 < setup.rows * setup.cols <= _MOST_REPEATED else 1
         return [example(self.definition, setup, texture, self.limits) for texture in inputs[:repeats]]

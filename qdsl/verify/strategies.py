@@ -5,7 +5,6 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
-from qdsl.model.calls import Stacking
 from qdsl.verify.cases import ABSENT, NUMBER, Memory, Setup
 from qdsl.verify.values import Texture
 
@@ -65,7 +64,6 @@ setups = st.builds(
     Setup,
     rows=st.just(0),
     cols=st.just(0),
-    stacking=weighted((Stacking.SINGLE, 7), (Stacking.BATCH, 1), (Stacking.COUNTS, 1), (Stacking.OFFSETS, 1)),
     memory=weighted((Memory.CONTIGUOUS, 7), (Memory.TRANSPOSED, 1), *((memory, 1) for memory in Memory)),
     misaligned=weighted(((False, False), 10), ((True, False), 1), ((False, True), 1)),
     given=weighted((False, 4), (True, 1)).flatmap(

@@ -34,7 +34,8 @@ def test_a_default_run_has_every_kind_of_call():
     assert len(setups) < 40  # each costs a build
     assert {(s.verb, s.dtype) for s in setups} >= {(Verb.QUANTIZE, dtype) for dtype in DTYPE_NAMES}
     assert {s.verb for s in setups} == set(Verb)
-    assert len({s.stacking for s in setups}) > 2 and len({s.memory for s in setups}) > 2
+    assert {s.stacking for s in setups if s.verb is Verb.QUANTIZE} == set(Stacking)
+    assert len({s.memory for s in setups}) > 2
     assert any(s.memory is Memory.CONTIGUOUS and s.stacking is Stacking.SINGLE for s in setups)
     assert {0} < {s.rows * s.cols for s in setups} and max(s.rows * s.cols for s in setups) > FEW_ELEMENTS
     assert max(s.rows for s in setups) > 256 and max(s.cols for s in setups) >= 32768
