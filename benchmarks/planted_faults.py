@@ -1,8 +1,6 @@
-"""Plants faults in copies of the package, and counts those that `qdsl fuzz` catches on its default budget.
+"""Plants faults in copies of the package, and counts those that `qdsl fuzz` catches on its default budget."""
 
-Usage: python benchmarks/planted_faults.py [WORD...], where the words choose faults by their descriptions.
-"""
-
+import argparse
 import os
 import re
 import shlex
@@ -27,14 +25,18 @@ class Fault(NamedTuple):
     backend: str = "sim:sm_90"
 
 
-def main(words: list[str]) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", default=[""], help="choose faults by their descriptions")
+    parser.add_argument("--seed", type=int, default=0, help="the fuzzer's")
+    options = parser.parse_args()
     listed = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())["fault"]
-    faults = [Fault(**entry) for entry in listed if not words or any(word in entry["what"] for word in words)]
+    faults = [Fault(**entry) for entry in listed if any(word in entry["what"] for word in options.words)]
     with tempfile.TemporaryDirectory() as folder:
         sound = copy_package(Path(folder, "sound"))
         if stale := [fault.what for fault in faults if place(sound, fault).read_text().count(fault.old) != 1]:
             sys.exit("\n  ".join(["The text that these faults replace is gone, or is there twice:", *stale]))
-        caught = sum(is_caught(fault, sound, Path(folder, str(n))) for n, fault in enumerate(faults))
+        caught = sum(is_caught(f, options.seed, sound, Path(folder, str(n))) for n, f in enumerate(faults))
     print(f"{caught} of {len(faults)} caught")
     return int(caught < len(faults))
 
@@ -50,11 +52,11 @@ def place(package: Path, fault: Fault) -> Path:
     return package / "qdsl" / fault.file.removeprefix("qdsl/")
 
 
-def is_caught(fault: Fault, sound: Path, faulty: Path) -> bool:
+def is_caught(fault: Fault, seed: int, sound: Path, faulty: Path) -> bool:
     """A catch counts only if the kernels were built, and the sound package passes the same case."""
     file, start = place(shutil.copytree(sound, faulty), fault), time.monotonic()
     file.write_text(file.read_text().replace(fault.old, fault.new))
-    report = fuzz(faulty, fault.spec, "--backend", fault.backend, "--no-shrink")
+    report = fuzz(faulty, fault.spec, "--backend", fault.backend, "--seed", str(seed), "--no-shrink")
     replay = re.search("replay: qdsl fuzz (.*)", report)
     if not replay:
         verdict = "MISSED" if "cases clean" in report else f"BROKEN\n{report}"
@@ -81,4 +83,4 @@ def fuzz(package: Path, *arguments: str) -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

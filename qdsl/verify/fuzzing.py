@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from qdsl.lang import Definition
 from qdsl.model.calls import Stacking
 from qdsl.verify import strategies
-from qdsl.verify.cases import Case, Setup, Verb, fitted
+from qdsl.verify.cases import Case, Memory, Setup, Verb, fitted
 from qdsl.verify.examples import example
 from qdsl.verify.limits import Limits
 from qdsl.verify.strategies import ALIGNED, BLOCKED, EMPTY, LARGE, LONG, RAGGED, TALL, TINY, VERY_WIDE, WIDE
@@ -27,12 +27,14 @@ EXAMPLES = 140  # enough to go through all the kinds of shape
 # A small budget cannot leave these to chance, so they are dealt like cards.
 _SHAPES = (*(RAGGED, BLOCKED, ALIGNED, TALL) * 4, *(TINY, LONG, WIDE) * 3, VERY_WIDE, EMPTY)
 _STACKINGS = (*(Stacking.SINGLE,) * 3, *Stacking)
+_MEMORIES = (*(Memory.CONTIGUOUS,) * 5, Memory.TRANSPOSED, Memory.RAGGED, *Memory)
+_MISALIGNMENTS = (*((False, False),) * 8, (True, False), (False, True))
 
 # In elements of one matrix.
 _MOST_STACKED = 1 << 15
 _MOST_REPEATED = 1 << 18  # a larger setup gets one input
 
-_ATTEMPTS = 4  # at a setup that the subject can afford
+_ATTEMPTS = 4  # at a shape that the subject can afford, before a tiny one is taken
 
 
 def cases(definition: Definition, subject: Subject, count: int, seed: int, limits: Limits) -> Iterator[Case]:
@@ -50,16 +52,18 @@ class _Dealer:
     def endless(self, deck: Sequence[Shapes]) -> Iterator[Case]:
         """A kind of shape that one verb cannot afford is offered to the next.
 
-        Each verb has its own stackings, and one waits for a shape that is small enough to stack.
+        Each verb has its own decks for the rest. A stacking waits for a shape that is small enough to stack.
         """
         cards, passed_on = self._dealt(deck), list[Shapes]()
-        stackings = {verb: self._dealt(_STACKINGS) for verb in self.limits.verbs}
+        stackings, memories = self._by_verb(_STACKINGS), self._by_verb(_MEMORIES)
+        misalignments = self._by_verb(_MISALIGNMENTS)
         waiting: dict[Verb, Stacking] = {}
         for verb, dtype in zip(cycle(self.limits.verbs), self._dealt(self.limits.dtypes)):
             stacking = waiting.pop(verb, None) or next(stackings[verb])
+            dealt = Setup(0, 0, verb, dtype, stacking, next(memories[verb]), next(misalignments[verb]))
             offered, passed_on = passed_on[:1], []
-            for shapes in chain(offered, islice(cards, _ATTEMPTS)):
-                cases = self._cases(shapes, verb, dtype, stacking)
+            for shapes in chain(offered, islice(cards, _ATTEMPTS), [TINY]):
+                cases = self._cases(shapes, dealt)
                 if self.subject.affords(cases[0]):
                     break
                 passed_on += [] if shapes in offered else [shapes]
@@ -67,17 +71,21 @@ class _Dealer:
                 waiting[verb] = stacking
             yield from cases
 
+    def _by_verb(self, deck: Sequence[T]) -> dict[Verb, Iterator[T]]:
+        return {verb: self._dealt(deck) for verb in self.limits.verbs}
+
     def _dealt(self, deck: Sequence[T]) -> Iterator[T]:
         while True:
             yield from self.random.sample(deck, len(deck))
 
-    def _cases(self, shapes: Shapes, verb: Verb, dtype: str, stacking: Stacking) -> list[Case]:
-        textures = st.tuples(*[strategies.textures] * INPUTS_PER_SETUP)
-        draws = st.tuples(shapes, strategies.setups, textures)
-        (rows, cols), setup, inputs = strategies.drawn(draws, self.random.getrandbits(64))
-        setup = replace(setup, verb=verb, stacking=stacking)
-        setup = Setup(0, 0) if self.subject.takes_plain_calls_only else setup
-        setup = self._fitted(replace(setup, dtype=dtype), rows, cols)
+    def _cases(self, shapes: Shapes, dealt: Setup) -> list[Case]:
+        textures = st.tuples(*[strategies.textures] * (INPUTS_PER_SETUP - 1), strategies.revealing)
+        draws = st.tuples(shapes, strategies.details, textures)
+        (rows, cols), details, inputs = strategies.drawn(draws, self.random.getrandbits(64))
+        plain = self.subject.takes_plain_calls_only
+        setup = self._fitted(
+            Setup(0, 0, dtype=dealt.dtype) if plain else replace(dealt, **details), rows, cols
+        )
         repeats = INPUTS_PER_SETUP if 0 < setup.rows * setup.cols <= _MOST_REPEATED else 1
         return [example(self.definition, setup, texture, self.limits) for texture in inputs[:repeats]]
 

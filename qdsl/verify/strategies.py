@@ -1,11 +1,11 @@
 """Hypothesis strategies. They draw a few small choices, from which NumPy makes the arrays."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import hypothesis
 from hypothesis import strategies as st
 
-from qdsl.verify.cases import ABSENT, NUMBER, Memory, Setup
+from qdsl.verify.cases import ABSENT, NUMBER
 from qdsl.verify.values import Texture
 
 T = TypeVar("T")
@@ -60,12 +60,9 @@ shapes = st.one_of(TINY, RAGGED, BLOCKED, ALIGNED, TALL, LONG, EMPTY)
 
 _kinds = weighted((ABSENT, 4), ("f32", 3), (NUMBER, 2), ("bf16", 1), ("f16", 1), ("i32", 1))
 
-setups = st.builds(
-    Setup,
-    rows=st.just(0),
-    cols=st.just(0),
-    memory=weighted((Memory.CONTIGUOUS, 7), (Memory.TRANSPOSED, 1), *((memory, 1) for memory in Memory)),
-    misaligned=weighted(((False, False), 10), ((True, False), 1), ((False, True), 1)),
+# The fields of a setup that the fuzzer does not deal.
+details: st.SearchStrategy[dict[str, Any]] = st.builds(
+    dict,
     given=weighted((False, 4), (True, 1)).flatmap(
         lambda gives: st.tuples(_kinds, _kinds, _kinds) if gives else st.just((ABSENT,))
     ),
@@ -83,6 +80,10 @@ textures = st.builds(
     negative=weighted((0.5, 6), (0.0, 1), (1.0, 1)),
     zeros=weighted((0.0, 4), (0.1, 2), (0.6, 1)),
     specials=weighted((0.0, 5), (1e-9, 1), (0.004, 2), (0.1, 1)),
-    outlier=st.booleans(),
+    edge=weighted((None, 4), (0, 1), (-1, 1)),
     aims=st.sampled_from([0, 1, 2, 4]),
 )
+
+# Every setup gets one of these. No NaN hides a block, products meet ties, and the maxima come last: one shows
+# that a value was lost only if it was the largest.
+revealing = textures.map(lambda texture: Texture(texture.seed, digits=None, edge=-1))

@@ -21,11 +21,11 @@ class Texture:
     patch: tuple[int, int] = (1, 32)  # neighbours that share a magnitude
     binades: tuple[float, float] | None = None  # of the patches, from 0 (the least value) to 1 (the largest)
     spread: int = 0  # binades inside a patch
-    digits: int = 24  # with few of them, quotients land on ties
+    digits: int | None = 24  # with few, quotients and products land on ties; None varies them by value
     negative: float = 0.5  # the share of values
     zeros: float = 0.0  # the share of values, and of whole patches
     specials: float = 0.0  # the share of values
-    outlier: bool = False  # one value on an edge is the largest of all
+    edge: int | None = None  # 0 or -1: there every row and column has its largest value
     aims: int = 0  # at how many of the format's roundings
 
 
@@ -40,10 +40,12 @@ def textured(texture: Texture, shape: tuple[int, int], type: Float, random: Gene
     values = np.abs(random.standard_normal(shape)) * spread(sizes, patch, shape)
     values = np.ldexp(values, -random.integers(0, texture.spread, shape, endpoint=True))
     values *= random.random(shape) >= texture.zeros
-    if texture.outlier and values.size:
-        values[_on_an_edge(shape, random)] = values.max() * 1.75
+    if texture.edge is not None and values.size:
+        values[:, texture.edge] = values.max(axis=1) * 1.75
+        values[texture.edge] = values.max(axis=0) * 1.75
     fraction, exponent = np.frexp(values)
-    values = np.ldexp(np.rint(np.ldexp(fraction, texture.digits)), exponent - texture.digits)
+    digits = texture.digits or random.integers(2, 12, shape, endpoint=True)
+    values = np.ldexp(np.rint(np.ldexp(fraction, digits)), exponent - digits)
     return rounded(type, np.where(random.random(shape) < texture.negative, -values, values))
 
 
@@ -64,7 +66,3 @@ def with_specials(values: Values, share: float, type: Float, random: Generator) 
 def rounded(type: Float, values: Values) -> Values:
     """The nearest finite values of the type."""
     return emulator.decode(type, emulator.encode(type, np.clip(values, -type.largest, type.largest)))
-
-
-def _on_an_edge(shape: tuple[int, int], random: Generator) -> tuple[int, ...]:
-    return tuple(random.choice([0, size - 1, size - 1, int(random.integers(size))]) for size in shape)

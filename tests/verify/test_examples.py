@@ -1,5 +1,6 @@
 """The fuzzer's inputs have what they are meant to have."""
 
+from collections import Counter
 from functools import cache
 
 import numpy as np
@@ -34,8 +35,9 @@ def test_a_default_run_has_every_kind_of_call():
     assert len(setups) < 40  # each costs a build
     assert {(s.verb, s.dtype) for s in setups} >= {(Verb.QUANTIZE, dtype) for dtype in DTYPE_NAMES}
     assert {s.verb for s in setups} == set(Verb)
-    assert {s.stacking for s in setups if s.verb is Verb.QUANTIZE} == set(Stacking)
-    assert len({s.memory for s in setups}) > 2
+    quantizing = [s for s in setups if s.verb is Verb.QUANTIZE]
+    assert {s.stacking for s in quantizing} == set(Stacking) and {s.memory for s in quantizing} == set(Memory)
+    assert {s.misaligned for s in quantizing} == {(False, False), (True, False), (False, True)}
     assert any(s.memory is Memory.CONTIGUOUS and s.stacking is Stacking.SINGLE for s in setups)
     assert {0} < {s.rows * s.cols for s in setups} and max(s.rows * s.cols for s in setups) > FEW_ELEMENTS
     assert max(s.rows for s in setups) > 256 and max(s.cols for s in setups) >= 32768
@@ -46,6 +48,16 @@ def test_a_default_run_has_every_kind_of_value():
     x = np.concatenate([matrix.grids["x"].ravel()[:50_000] for case in cases for matrix in case.matrices])
     for kind in (np.isnan(x), np.isinf(x), x == 0, (x != 0) & (abs(x) < 2.0**-126), abs(x) > 2.0**127):
         assert set(np.signbit(x[kind])) == {False, True}
+
+
+def test_every_small_setup_has_an_input_whose_rows_peak_at_their_ends():
+    def peaks_last(case):
+        sizes = [abs(m.grids["x"]) for m in case.matrices if m.rows]
+        return all((x[:, -1] > x[:, :-1].max(axis=1, initial=0)).all() for x in sizes)
+
+    cases = [c for c in default_cases() if c.setup.verb is not Verb.DEQUANTIZE]
+    small = {s for s, n in Counter(c.setup for c in cases).items() if n == fuzzing.INPUTS_PER_SETUP}
+    assert len(small) > 10 and small == {c.setup for c in cases if c.setup in small and peaks_last(c)}
 
 
 def test_a_seed_decides_everything():
