@@ -53,5 +53,6 @@ class Call:
         if self.stacking is Stacking.OFFSETS:
             rows = tensor.grouped_rows(self.rows, self.matrices)
             if rows is not None:
-                return tensor.nbytes(rows, self.cols)
+                # A group without rows still takes bytes if a record spans the rows, and has a scale in it.
+                return tensor.nbytes(rows, self.cols) + (self.matrices - 1) * tensor.nbytes(0, self.cols)
         return self.matrices * tensor.nbytes(self.rows, self.cols)

@@ -5,7 +5,7 @@ from functools import reduce
 from math import lcm
 from operator import add
 
-from qdsl.model.grids import WHOLE, Block, Grid, Pad, Size, round_up
+from qdsl.model.grids import WHOLE, Block, Grid, Pad, Size
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import Number
 
@@ -59,7 +59,7 @@ class Stored:
         return size * down * across if self.record else size
 
     def grouped_rows(self, rows: int, groups: int) -> int | None:
-        """Rows of `x` whose storage would hold any `groups` matrices of `rows` rows in all.
+        """The most rows that `groups` matrices of `rows` rows in all can have, once each is padded.
 
         None where each group takes the same room whatever its rows.
         """
@@ -71,8 +71,6 @@ class Stored:
         period = lcm(*(side for side in sides if side < WHOLE))
         if any(plane.bits % 8 and (frame.flipped or plane.layout != LINEAR) for plane in self.planes):
             period *= 8
-        if self.grid.block[axis] == WHOLE:
-            return round_up(rows, period) * groups
         return (rows + groups * (period - 1)) // period * period
 
 

@@ -48,6 +48,17 @@ def test_the_column_half_of_groups_is_each_groups_transpose(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_a_record_that_spans_the_rows_has_room_for_every_groups_scale(backend):
+    fmt = qdsl.parse("""format f {
+      scale: f32 per row = amax(x)  data: i2 = x / scale
+      record blocks per row = scale, data  decode = data * scale
+    }""")
+    x, sizes = normal(4, 8), [1, 0, 2, 1]
+    _, colwise = fmt.quantize_dual(x, offsets=torch.tensor(sizes).cumsum(0).int(), backend=backend)
+    assert_groups(colwise, [fmt.quantize(group.T) for group in x.split(sizes)])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_rows_past_a_count_change_nothing_and_decode_to_zero(backend):
     x, fmt = normal(4, 8, 32), qdsl.load("nvfp4")
     dead = torch.arange(8)[:, None] >= COUNTS[:, None, None]

@@ -1,4 +1,6 @@
 from collections import Counter
+from itertools import product
+from random import Random
 
 import pytest
 
@@ -6,11 +8,13 @@ from qdsl import lang
 from qdsl.codegen import generate
 from qdsl.codegen.targets import TARGETS
 from qdsl.model import graph
+from qdsl.model.calls import Call, Stacking
 from qdsl.model.grids import Pad, Split
 from qdsl.model.numbers import BF16, Exponent, Float, Integer, Mode, Table
 from qdsl.runtime import compile_source
 from qdsl.verify import fuzzing, specs
 from qdsl.verify.buffers import lay_out
+from qdsl.verify.cases import Setup, Verb, is_legal, job_of, periods
 from qdsl.verify.strategies import drawn
 from qdsl.verify.subjects import Kernels
 from tests.verify.support import ANYTHING, assert_clean
@@ -39,6 +43,16 @@ def test_random_specs_use_the_whole_language():
     nodes -= {graph.Transpose, graph.Codes}  # only jobs have these
     expected = {*nodes, *graph.Op, *graph.Reduction, *Mode, Float, Exponent, Integer, Table, Pad, Split}
     assert (expected | {"odd block", "record", "plane", "backwards", "given array"}) - set(seen) == set()
+
+
+def test_any_division_into_groups_has_room():
+    random = Random(0)
+    jobs = (job_of(lang.parse(drawn(specs(), seed)), Setup(0, 0, Verb.DUAL)) for seed in range(150))
+    for job in (job for job in jobs if is_legal(job, 1, periods(job)[1])):
+        for tensor, most in product((output.tensor for output in job.outputs), [0, 1, 2, 9, 70, 300]):
+            sizes, cols = [random.randint(0, most) for _ in range(random.randint(1, 9))], 3 * periods(job)[1]
+            room = Call(sum(sizes), cols, stacking=Stacking.OFFSETS, matrices=len(sizes)).nbytes(tensor)
+            assert sum(tensor.nbytes(rows, cols) for rows in sizes) <= room, (tensor, sizes)
 
 
 def seeds(quick):
