@@ -13,6 +13,7 @@ from qdsl.verify.buffers import POISON
 from qdsl.verify.cases import Case, Memory, Verb
 from qdsl.verify.examples import operands
 from qdsl.verify.mismatches import Mismatch, WrongCode, WrongPadding
+from qdsl.verify.subjects import Fault
 
 _MOST_SHOWN = 12
 
@@ -29,7 +30,8 @@ def report(mismatch: Mismatch) -> str:
         ]
     else:
         lines = str(difference).splitlines()
-    heading = f"{case.definition.name}: {subject} differs from the emulator"
+    verdict = "fails" if isinstance(difference, Fault) else "differs from the emulator"
+    heading = f"{case.definition.name}: {subject} {verdict}"
     return "\n  ".join([heading, _call(case), *_inputs(case), *lines])
 
 

@@ -71,9 +71,8 @@ def test_a_wrong_kernel_of_ours_is_shrunk_and_replayed(fuzz, monkeypatch):
 
 def test_a_right_function_is_clean_within_its_limits_only(fuzz):
     fuzz("tiny.qdsl", "--against", "mine.py:right", "--examples", "30", *MODERATE)
-    assert "it raised RuntimeError" in fuzz(
-        "tiny.qdsl", "--against", "mine.py:right", *MODERATE[2:], status=1
-    )
+    text = fuzz("tiny.qdsl", "--against", "mine.py:right", *MODERATE[2:], status=1)
+    assert "mine.py:right fails\n" in text and "it raised RuntimeError" in text
 
 
 def test_a_mismatch_is_small_explained_and_tried_first_next_time(fuzz):
