@@ -151,5 +151,5 @@ def fitted(definition: Definition, setup: Setup) -> Setup:
     if not is_legal(job, rows, cols):
         rows, cols = round_up(rows, down), round_up(cols, across)
     ragged = setup.stacking in (Stacking.COUNTS, Stacking.OFFSETS)
-    stacking = Stacking.BATCH if ragged and down > 1 else setup.stacking
+    stacking = Stacking.BATCH if ragged and not is_legal(job, 1, across) else setup.stacking
     return replace(setup, rows=rows, cols=cols, stacking=stacking)
