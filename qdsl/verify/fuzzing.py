@@ -62,14 +62,24 @@ class _Dealer:
             stacking = waiting.pop(verb, None) or next(stackings[verb])
             dealt = Setup(0, 0, verb, dtype, stacking, next(memories[verb]), next(misalignments[verb]))
             offered, passed_on = passed_on[:1], []
-            for shapes in chain(offered, islice(cards, _ATTEMPTS), [TINY]):
+            for shapes in chain(offered, islice(cards, _ATTEMPTS)):
                 cases = self._cases(shapes, dealt)
                 if self.subject.affords(cases[0]):
+                    if stacking is not Stacking.SINGLE and cases[0].setup.stacking is Stacking.SINGLE:
+                        waiting[verb] = stacking
                     break
                 passed_on += [] if shapes in offered else [shapes]
-            if stacking is not Stacking.SINGLE and cases[0].setup.stacking is Stacking.SINGLE:
-                waiting[verb] = stacking
+            else:
+                cases = self._cheapest(dealt)
             yield from cases
+
+    def _cheapest(self, dealt: Setup) -> list[Case]:
+        """Even a tiny dual or stack can cost too much, since each multiplies the padding that tiles cover."""
+        cases = self._cases(TINY, dealt)
+        if self.subject.affords(cases[0]):
+            return cases
+        verb = Verb.QUANTIZE if dealt.verb is Verb.DUAL else dealt.verb
+        return self._cases(TINY, Setup(0, 0, verb, dealt.dtype))
 
     def _by_verb(self, deck: Sequence[T]) -> dict[Verb, Iterator[T]]:
         return {verb: self._dealt(deck) for verb in self.limits.verbs}

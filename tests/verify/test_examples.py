@@ -60,6 +60,19 @@ def test_every_small_setup_has_an_input_whose_rows_peak_at_their_ends():
     assert len(small) > 10 and small == {c.setup for c in cases if c.setup in small and peaks_last(c)}
 
 
+def test_a_subject_that_affords_nothing_gets_tiny_plain_calls():
+    class Nothing(Kernels):
+        def affords(self, case):
+            return False
+
+    setups = {case.setup for case in fuzzing.cases(lang.load("mxfp8"), Nothing("sim:sm_90"), 20, 0, Limits())}
+    assert {(s.verb, s.stacking) for s in setups} == {
+        (Verb.QUANTIZE, Stacking.SINGLE),
+        (Verb.DEQUANTIZE, Stacking.SINGLE),
+    }
+    assert max(s.rows * s.cols for s in setups) < 1000
+
+
 def test_a_seed_decides_everything():
     def first(seed):
         cases = fuzzing.cases(lang.load("mxfp8"), Anything("sim:sm_90"), 7, seed, Limits())
