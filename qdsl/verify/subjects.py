@@ -15,7 +15,7 @@ from qdsl.codegen.program import Program
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import FEW_ELEMENTS
 from qdsl.errors import QdslError
-from qdsl.model.calls import SCRATCH, SEED, Call
+from qdsl.model.calls import SCRATCH, SEED, Call, Stacking
 from qdsl.runtime.builds import MissingCompiler
 from qdsl.runtime.simulation import SCRATCH_POISON
 from qdsl.runtime.tunings import tuning_for
@@ -77,7 +77,8 @@ class Kernels:
         with suppress(Fault), _faults():  # `run` reports them
             call, _ = lay_out(case)
             program = self._program(case, call)
-            threads = sum(prod(launch.workgroups) * launch.threads for launch in program.launches(call))
+            first = 1 if call.stacking is Stacking.OFFSETS else 0  # locating the groups costs next to nothing
+            threads = sum(prod(one.workgroups) * one.threads for one in program.launches(call)[first:])
             most = _GENERAL_THREADS if program.general_because else _TILED_THREADS
             return threads <= max(most, call.rows * call.cols // 8)
         return True

@@ -43,6 +43,11 @@ def test_a_default_run_has_every_kind_of_call():
     assert max(s.rows for s in setups) > 256 and max(s.cols for s in setups) >= 32768
 
 
+def test_a_simulator_affords_every_stacking():
+    cases = fuzzing.cases(lang.load("mxfp8_swizzled"), Kernels("sim:sm_90"), fuzzing.EXAMPLES, 0, Limits())
+    assert {c.setup.stacking for c in cases if c.setup.rows * c.setup.cols > 1000} == set(Stacking)
+
+
 def test_a_default_run_has_every_kind_of_value():
     cases = [c for c in default_cases() if c.setup.verb is not Verb.DEQUANTIZE and c.setup.dtype != "f16"]
     x = np.concatenate([matrix.grids["x"].ravel()[:50_000] for case in cases for matrix in case.matrices])
