@@ -84,6 +84,6 @@ textures = st.builds(
     aims=st.sampled_from([0, 1, 2, 4]),
 )
 
-# Every setup gets one of these. No NaN hides a block, products meet ties, and the maxima come last: one shows
-# that a value was lost only if it was the largest.
+# The last input of a setup that gets several. No NaN hides a block, products meet ties, and the maxima come
+# last, since a maximum shows that a value was lost only if it was the largest.
 revealing = textures.map(lambda texture: Texture(texture.seed, digits=None, edge=-1))
