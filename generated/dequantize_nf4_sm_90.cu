@@ -27,10 +27,10 @@ KERNEL(128) void dequantize_nf4(
 
   u32 data_words[4][1] = {};
   UNROLL for (int i = 0; i < 4; i++)
-    load<4, 4>(data_words[i], data_ptr + cols * row / 2 + col / 2 + i * 128);
+    load<4, 4>(data_words[i], data_ptr + cols / 2 * row + col / 2 + i * 128);
   u32 absmax_words[4][1] = {};
   UNROLL for (int i = 0; i < 4; i++)
-    load<4, 4>(absmax_words[i], absmax_ptr + cols * row / 16 + col / 64 * 4 + i * 16);
+    load<4, 4>(absmax_words[i], absmax_ptr + cols / 16 * row + col / 64 * 4 + i * 16);
   const float nf4_level_entry = decode_nf4_level(thread % 16);
   float data[32];
   UNROLL for (int i = 0; i < 32; i++)

@@ -29,7 +29,7 @@ DEVICE Palette palette_e2m1_bf16(float scale) {
   return make_palette(pairs);
 }
 
-// out: 16 rows of weights for 4 waves, 128 columns at a time
+// out: 32 rows of weights for 4 waves, 256 columns at a time
 KERNEL(128) void multiply_mxfp4(
     u8* out_ptr, const u8* data_ptr, const u8* scale_ptr, const u8* x_ptr, u64 x_row_stride, u64 tokens,
     u64 rows, u64 cols) {
@@ -37,50 +37,51 @@ KERNEL(128) void multiply_mxfp4(
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup;
   const u32 wave = shuffle(thread / 32, 0);  // which tells the compiler that the lanes agree
-  SHARED float partial[4][8][20];
+  SHARED float partial[4][8][36];
   const u64 begin = 0, end = tokens;
   for (u64 first = begin; first < end; first += 8) {
     // Lanes without a token repeat the last, which costs less than a mask.
     const u64 own_token = lesser(first + thread / 4 % 8, end - 1);
-    float sums[1][1][4] = {};
-    _Pragma("unroll 1")
-    for (u64 tile_col = 0; tile_col * 512 + wave * 128 < cols; tile_col++) {
-      const u64 row = tile_row * 16 + thread / 4 % 8;
-      const u64 col = tile_col * 512 + thread % 4 * 32 + thread / 32 * 128;
+    float sums[1][2][4] = {};
+    _Pragma("unroll 2")
+    for (u64 tile_col = 0; tile_col * 1024 + wave * 256 < cols; tile_col++) {
+      const u64 row = tile_row * 32 + thread / 4 % 8;
+      const u64 col = tile_col * 1024 + thread % 4 * 64 + thread / 32 * 256;
 
-      u32 data_words[2][4] = {};
-      UNROLL for (int i = 0; i < 2; i++)
-        load<16, 16>(data_words[i], data_ptr + cols * row / 2 + col / 2 + cols * i * 4);
-      u32 scale_words[2][1] = {};
-      UNROLL for (int i = 0; i < 2; i++)
-        load<1, 1>(scale_words[i], scale_ptr + cols * row / 32 + col / 32 + cols * i / 4);
-      float scale[2];
-      UNROLL for (int i = 0; i < 2; i++) scale[i] = decode_e8m0(extract<8>(scale_words[i], 0));
-      Palette palette[2];
-      UNROLL for (int i = 0; i < 2; i++) palette[i] = palette_e2m1_bf16(scale[i]);
-      u32 weight_words[8][4] = {};
+      u32 data_words[4][8] = {};
+      UNROLL for (int i = 0; i < 4; i++)
+        load<32, 16>(data_words[i], data_ptr + cols / 2 * row + col / 2 + cols * i * 4);
+      u32 scale_words[4][1] = {};
+      UNROLL for (int i = 0; i < 4; i++)
+        load<2, 2>(scale_words[i], scale_ptr + cols / 32 * row + col / 32 + cols / 4 * i);
+      float scale[8];
       UNROLL for (int i = 0; i < 8; i++)
-        look_up(palette[i / 4], extract<32>(data_words[i / 4], i % 4), weight_words[i]);
-      u32 weights[8][4] = {};
-      UNROLL for (int i = 0; i < 64; i++)
-        deposit<16>(weights[i / 8], i % 8, extract<16>(weight_words[i / 2 % 2 * 4 + i / 16], i % 2 + i / 4 % 4 * 2));
-      u32 x_words[1][16] = {};
-      load<64, 16>(x_words[0], x_ptr + col * 2 + own_token * x_row_stride * 2);
-      u32 x[8][2] = {};
-      UNROLL for (int i = 0; i < 32; i++) deposit<16>(x[i / 4], i % 4, extract<16>(x_words[0], i));
-      UNROLL for (int i = 0; i < 8; i++) {
-        multiply_add_bf16(sums[0][0], weights[i], x[i]);
+        scale[i] = decode_e8m0(extract<8>(scale_words[i / 2 % 2 * 2 + i / 4], i % 2));
+      Palette palette[8];
+      UNROLL for (int i = 0; i < 8; i++) palette[i] = palette_e2m1_bf16(scale[i]);
+      u32 weight_words[32][4] = {};
+      UNROLL for (int i = 0; i < 32; i++)
+        look_up(palette[i / 4 % 2 + i / 8 % 2 * 4 + i / 16 * 2], extract<32>(data_words[i / 8], i % 8), weight_words[i]);
+      u32 weights[32][4] = {};
+      UNROLL for (int i = 0; i < 256; i++)
+        deposit<16>(weights[i / 8], i % 8, extract<16>(weight_words[i / 2 % 2 * 16 + i / 8 % 2 * 8 + i / 32], i % 2 + i / 4 % 2 * 2 + i / 16 % 2 * 4));
+      u32 x_words[1][32] = {};
+      load<128, 16>(x_words[0], x_ptr + col * 2 + own_token * x_row_stride * 2);
+      u32 x[16][2] = {};
+      UNROLL for (int i = 0; i < 64; i++) deposit<16>(x[i / 4], i % 4, extract<16>(x_words[0], i));
+      UNROLL for (int i = 0; i < 32; i++) {
+        multiply_add_bf16(sums[0][i % 2], weights[i], x[i / 2]);
       }
     }
 
     UNROLL for (int n = 0; n < 1; n++)
-      UNROLL for (int i = 0; i < 4; i++)
-        partial[wave][n * 8 + thread % 4 * 2 + i % 2][thread / 4 % 8 + i / 2 * 8] = sums[n][i / 4][i % 4];
+      UNROLL for (int i = 0; i < 8; i++)
+        partial[wave][n * 8 + thread % 4 * 2 + i % 2][thread / 4 % 8 + i / 2 % 2 * 16 + i / 4 * 8] = sums[n][i / 4][i % 4];
     barrier();
-    for (u32 n = thread; n < 128; n += 128) {
-      const u64 token = first + n / 16, row = tile_row * 16 + n % 16;
+    for (u32 n = thread; n < 256; n += 128) {
+      const u64 token = first + n / 32, row = tile_row * 32 + n % 32;
       float result = 0.0f;
-      UNROLL for (int i = 0; i < 4; i++) result += partial[i][n / 16][n % 16];
+      UNROLL for (int i = 0; i < 4; i++) result += partial[i][n / 32][n % 32];
       if (token < end && row < rows) {
         const u32 word = encode_bf16(result);
         store<2, 2>(out_ptr + rows * token * 2 + row * 2, &word);

@@ -79,7 +79,7 @@ KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
   const u32 scale_code = encode_f32(maximum(own_amax, 1e-10f) / 448.0f);
   u32 scale_words[1][1] = {};
   deposit<32>(scale_words[0], 0, scale_code);
-  if (own_col % 128 == 0) store<4, 4>(scale_ptr + cols * own_row / 32 + own_col / 128 * 4, scale_words[0]);
+  if (own_col % 128 == 0) store<4, 4>(scale_ptr + cols / 32 * own_row + own_col / 128 * 4, scale_words[0]);
   const float scale = decode_f32(scale_code);
   float all_scale[4];
   UNROLL for (int i = 0; i < 4; i++) all_scale[i] = from_lane(scale, (thread & 28) + i);

@@ -53,7 +53,7 @@ KERNEL(512) void quantize_fp8_block(
   u32 scale_words[1][1] = {};
   deposit<32>(scale_words[0], 0, scale_code);
   if (row % 128 == 0 && col % 128 == 0)
-    store<4, 4>(scale_ptr + row / 128 * cols / 32 + col / 128 * 4, scale_words[0]);
+    store<4, 4>(scale_ptr + cols / 32 * (row / 128) + col / 128 * 4, scale_words[0]);
   const float scale = decode_f32(scale_code);
   const float divide = 1.0f / scale;
 

@@ -58,6 +58,6 @@ KERNEL(128) void quantize_gguf_q4_0(
   UNROLL for (int i = 0; i < 2; i++) {
     const u32 n = thread * 16 + i * 2048;
     if (n < 2304 && tile_row < rows && tile_col * 2304 + n < cols * 9 / 16)
-      forward<16>(blocks_ptr + cols * tile_row * 9 / 16 + tile_col * 2304 + n, blocks_strip + n);
+      forward<16>(blocks_ptr + cols / 16 * tile_row * 9 + tile_col * 2304 + n, blocks_strip + n);
   }
 }

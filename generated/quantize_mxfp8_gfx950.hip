@@ -41,7 +41,7 @@ KERNEL(256) void quantize_mxfp8(
   UNROLL for (int i = 0; i < 2; i++) deposit<8>(scale_words[i], 0, scale_code[i]);
   UNROLL for (int i = 0; i < 2; i++)
     if (col % 32 == 0)
-      store<1, 1>(scale_ptr + cols * row / 32 + col / 32 + i * 32, scale_words[i]);
+      store<1, 1>(scale_ptr + cols / 32 * row + col / 32 + i * 32, scale_words[i]);
   float scale_inverse[2];
   UNROLL for (int i = 0; i < 2; i++) scale_inverse[i] = decode_e8m0(invert_exponent(scale_code[i]));
 

@@ -50,7 +50,7 @@ KERNEL(256) void quantize_nvfp4_swizzled_partial_amax(
   u32 partial_amax_words[1][1] = {};
   deposit<32>(partial_amax_words[0], 0, encode_f32(amax_x));
   if (col % 8192 == 0)
-    store<4, 4>(partial_amax_ptr + cols * row / 2048 + col / 8192 * 4, partial_amax_words[0]);
+    store<4, 4>(partial_amax_ptr + cols / 2048 * row + col / 8192 * 4, partial_amax_words[0]);
 }
 
 // amax: amax per tensor, by teams of 1024
@@ -60,10 +60,10 @@ KERNEL(1024) void quantize_nvfp4_swizzled_amax(
   const u32 workgroup = workgroup_x();
   const u64 cell = (workgroup * 1024ull + thread) / 1024, member = thread % 1024;
   const u64 cell_row = cell / (1), cell_col = cell % (1);
-  const u64 count = cell_row < 1 && cell_col < 1 ? cols * rows / 8192 : 0;
+  const u64 count = cell_row < 1 && cell_col < 1 ? cols / 8192 * rows : 0;
   float result = identity<AMAX>();
   _Pragma("unroll 4") for (u64 n = member; n < count; n += 1024) {
-    const u32 partial_amax_code = n / (cols / 8192) < rows && n % (cols / 8192) < cols / 8192 ? read_bytes<4, 4>(partial_amax_ptr + n / (cols / 8192) * cols / 2048 + n % (cols / 8192) * 4) : 0u;
+    const u32 partial_amax_code = n / (cols / 8192) < rows && n % (cols / 8192) < cols / 8192 ? read_bytes<4, 4>(partial_amax_ptr + cols / 2048 * (n / (cols / 8192)) + n % (cols / 8192) * 4) : 0u;
     const float partial_amax = decode_f32(partial_amax_code);
     result = combine<AMAX>(result, partial_amax);
   }
@@ -127,5 +127,5 @@ KERNEL(128) void quantize_nvfp4_swizzled_data(
     deposit<32>(data_words[i / 2], i % 2, pack_e2m1(data_unrounded + i * 8));
   UNROLL for (int i = 0; i < 2; i++)
     if (row + i * 8 < rows)
-      store<8, 8>(data_ptr + cols * row / 2 + col / 2 + cols * i * 4, data_words[i]);
+      store<8, 8>(data_ptr + cols / 2 * row + col / 2 + cols * i * 4, data_words[i]);
 }

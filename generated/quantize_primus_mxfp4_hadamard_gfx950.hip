@@ -77,7 +77,7 @@ KERNEL(256) void quantize_primus_mxfp4_hadamard(
   UNROLL for (int i = 0; i < 2; i++) deposit<8>(scale_words[i], 0, scale_code[i]);
   UNROLL for (int i = 0; i < 2; i++)
     if (col % 32 == 0)
-      store<1, 1>(scale_ptr + cols * row / 32 + col / 32 + i * 32, scale_words[i]);
+      store<1, 1>(scale_ptr + cols / 32 * row + col / 32 + i * 32, scale_words[i]);
   float scale_inverse[2];
   UNROLL for (int i = 0; i < 2; i++) scale_inverse[i] = decode_e8m0(invert_exponent(scale_code[i]));
 
@@ -88,5 +88,5 @@ KERNEL(256) void quantize_primus_mxfp4_hadamard(
   UNROLL for (int i = 0; i < 4; i++)
     deposit<32>(data_words[i / 2], i % 2, pack_e2m1(data_unrounded + i * 8));
   UNROLL for (int i = 0; i < 2; i++)
-    store<8, 8>(data_ptr + cols * row / 2 + col / 2 + i * 512, data_words[i]);
+    store<8, 8>(data_ptr + cols / 2 * row + col / 2 + i * 512, data_words[i]);
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from math import gcd, prod
@@ -156,10 +156,18 @@ def _multiple(factors: _Product, coefficient: Fraction) -> int:
 
 
 def _spell(factors: _Product, coefficient: Fraction) -> str:
+    """A factor that can take the division does, as in `cols / 8 * row`: compilers then see a stride."""
+    numerator, denominator = coefficient.as_integer_ratio()
+    division = f" / {denominator}" if denominator != 1 else ""
+    stride = max(factors, key=lambda factor: factor.multiple, default=None)
+    if division and len(factors) > 1 and stride and stride.multiple % denominator == 0:
+        others = list(factors)
+        others.remove(stride)
+        factors, division = (replace(stride, text=stride.text + division), *others), ""
     parts = [f"({f.text})" if f.is_quotient and place else f.text for place, f in enumerate(factors)]
-    if coefficient.numerator != 1 or not parts:
-        parts.append(str(coefficient.numerator))
-    return " * ".join(parts) + (f" / {coefficient.denominator}" if coefficient.denominator != 1 else "")
+    if numerator != 1 or not parts:
+        parts.append(str(numerator))
+    return " * ".join(parts) + division
 
 
 def _opaque(

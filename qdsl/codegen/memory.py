@@ -71,6 +71,11 @@ class Memory:
         self.sizes[name] = find
         return symbol(name, multiple)
 
+    def grain(self, buffer: Buffer) -> int:
+        """In bytes, what is known to divide the addresses of both ends of a matrix."""
+        tensor = self.tensors.get(buffer)
+        return gcd(buffer.alignment, tensor.nbytes(*self.variant.room).multiple) if tensor else 1
+
     def _alignment(self, key: str, advance: Index | int = 0) -> int:
         return gcd(dict(self.variant.alignment).get(key, VECTOR_BYTES), index(advance).multiple)
 

@@ -37,33 +37,22 @@ template <int BYTES, int PIECE> DEVICE void copy_out(u8* address, const u32* wor
   }
 }
 
-// Words that may start half way through one of memory's, as in a record of 18 bytes. Wherever they start, all
-// but two halves can be read as whole words, which takes about half the instructions.
-template <int WORDS> DEVICE void copy_in_skewed(u32* words, const u8* address) {
-  const u32 skew = u64(address) & 2;
-  u32 whole[WORDS] = {}, loose = 0, last = 0;
-  copy_in<4 * WORDS - 4, 4>(whole, address + skew);
-  copy_in<2, 2>(&loose, address + (skew ? 0 : 4 * WORDS - 4));
-  copy_in<2, 2>(&last, address + 4 * WORDS - 2);
-  whole[WORDS - 1] = skew ? last : loose | last << 16;
-  UNROLL for (int i = 0; i < WORDS; i++) words[i] = funnel_left(whole[i], i ? whole[i - 1] : loose << 16, 8 * skew);
-}
-
-// An odd number of bytes, below 8. Wherever they start, all but one can be read in pairs.
-template <int BYTES> DEVICE void copy_in_odd(u32* words, const u8* address) {
-  const u32 skew = u64(address) & 1, loose = address[skew ? 0 : BYTES - 1];
-  u32 pairs[2] = {};
-  copy_in<BYTES - 1, 2>(pairs, address + skew);
-  deposit<8>(pairs, BYTES - 1, skew ? 0 : loose);
-  UNROLL for (int i = 0; 4 * i < BYTES; i++) words[i] = funnel_left(pairs[i], i ? pairs[i - 1] : loose << 24, 8 * skew);
-}
-
 // The same for global memory.
 template <int BYTES, int PIECE> DEVICE void load(u32* words, const u8* address) {
   CHECK_ACCESS(address, BYTES, PIECE);
-  if constexpr (PIECE == 2 && BYTES >= 8 && BYTES % 4 == 0) copy_in_skewed<BYTES / 4>(words, address);
-  else if constexpr (BYTES == 3 || BYTES == 5 || BYTES == 7) copy_in_odd<BYTES>(words, address);
-  else copy_in<BYTES, PIECE>(words, address);
+  copy_in<BYTES, PIECE>(words, address);
+}
+
+// The bytes at `aligned + skew`, where only PIECE divides the skew, as in a record of 18 bytes. It takes fewer
+// instructions to read the aligned pieces of WIDE bytes around them. The buffer must consist of whole ones.
+template <int BYTES, int PIECE, int WIDE> DEVICE void load_around(u32* words, const u8* aligned, u32 skew) {
+  constexpr int PIECES = (BYTES + 2 * WIDE - PIECE - 1) / WIDE, WORDS = PIECES * WIDE / 4;
+  u32 around[WORDS + WIDE / 4] = {};
+  UNROLL for (int i = 0; i < PIECES; i++)
+    if (i * WIDE < skew + BYTES) load<WIDE, WIDE>(around + i * WIDE / 4, aligned + i * WIDE);
+  UNROLL for (int step = WIDE / 8; step; step /= 2)
+    UNROLL for (int i = 0; i < WORDS; i++) around[i] = skew & 4 * step ? around[i + step] : around[i];
+  UNROLL for (int i = 0; 4 * i < BYTES; i++) words[i] = prmt(around[i], around[i + 1], 0x3210 + skew % 4 * 0x1111);
 }
 
 template <int BYTES, int PIECE> DEVICE void store(u8* address, const u32* words) {

@@ -23,7 +23,9 @@ DEVICE u32 as_bits(float v) { return __float_as_uint(v); }
 DEVICE double as_double(u64 bits) { return __longlong_as_double(bits); }
 DEVICE int leading_zeros(u32 v) { return __clz(v); }
 DEVICE u32 funnel_left(u32 high, u32 low, int count) { return __funnelshift_l(low, high, count); }
-DEVICE u32 prmt(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+// The selector's four digits are below 8. __byte_perm would spend an instruction on making them so.
+DEVICE u32 prmt(u32 low, u32 high, u32 selector) { asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector)); return low; }
 
 // One instruction, where the compiler would spend two on the two constants.
 DEVICE u32 and_xor(u32 v, u32 mask, u32 bits) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(v) : "r"(mask), "r"(bits)); return v; }

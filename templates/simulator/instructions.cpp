@@ -92,9 +92,13 @@ u32 min_f16x2(u32 a, u32 b) {
 
 i32 nearest_int(float v) { return v != v ? 0 : i32(fmin(fmax(rint(double(v)), -0x1p31), 0x1p31 - 1)); }
 
+// A digit of 8 or more takes the byte's sign, eight times over.
 u32 prmt(u32 low, u32 high, u32 selector) {
   u32 word = 0;
-  for (int i = 0; i < 4; i++) word |= u32((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  for (int i = 0; i < 4; i++) {
+    const u32 digit = selector >> 4 * i, byte = (u64(high) << 32 | low) >> 8 * (digit & 7) & 0xff;
+    word |= (digit & 8 ? byte / 128 * 0xff : byte) << 8 * i;
+  }
   return word;
 }
 

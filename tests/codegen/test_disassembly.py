@@ -67,10 +67,17 @@ def test_a_native_type_is_converted_by_its_instruction(target, type):
 
 
 @pytest.mark.parametrize(("name", "target"), list(zip(cycle(["gptq_int4", "mxfp4", "mxfp8"]), TARGETS)))
-def test_a_product_is_on_the_matrix_instructions_with_no_scratch_memory(name, target):
-    program = multiplying(name, target, tokens=16)
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_product_is_on_the_matrix_instructions_with_no_scratch_memory(name, target, tokens):
+    program = multiplying(name, target, tokens)
     assert re.search(MATRIX_INSTRUCTION[TARGETS[target].family], disassembly(program))
     assert {kernel.scratch_bytes for kernel in usage(program)} == {0}
+
+
+def test_a_product_reads_records_of_18_bytes_with_no_narrow_load_but_the_scales():
+    """A thread takes a record from each of four rows in a turn."""
+    loads = re.findall(r"LDG\S*", disassembly(multiplying("gguf_q4_0", "sm_90")))
+    assert sum(not re.match(WIDE_LOAD[Family.CUDA], load) for load in loads) == 4
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])

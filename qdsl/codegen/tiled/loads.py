@@ -1,5 +1,7 @@
 """Loads of a thread's codes, as vectors."""
 
+from functools import partial
+
 from qdsl.codegen.index import symbol
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.bits import Order
@@ -23,11 +25,17 @@ def load(builder: Builder, access: Access, name: str, columns: Value | None = No
         )
     else:
         offset = byte_offset(access, cursor, words)
-    builder.emit(
-        "load",
-        words=words,
-        piece=access.piece(vector_bits),
-        conditions=place.inside(at.grid, at.extent, [ROWS] if columns else AXES),
-        address=f"{builder.scope.pointer(at.buffer)} + {offset}",
-    )
+    piece, pointer = access.piece(vector_bits), builder.scope.pointer(at.buffer)
+    conditions = place.inside(at.grid, at.extent, [ROWS] if columns else AXES)
+    emit = partial(builder.emit, words=words, piece=piece, conditions=conditions)
+    if wide := _wide_piece(words.nbytes, piece, builder.scope.unit.memory.grain(at.buffer)):
+        emit("load_around", wide=wide, aligned=f"{pointer} + {offset // wide * wide}", skew=offset % wide)
+    else:
+        emit("load", address=f"{pointer} + {offset}")
     return words
+
+
+def _wide_piece(nbytes: int, piece: int, grain: int) -> int | None:
+    """For a vector that words cannot move, the size of the aligned pieces around it that are read instead."""
+    wide = min(grain, 16 if nbytes >= 16 else 8 if nbytes > 8 else 4)
+    return wide if piece < 4 <= wide and nbytes > 2 * piece else None

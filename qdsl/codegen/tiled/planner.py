@@ -133,9 +133,12 @@ def _default_elements(heavy: Sequence[Access], unit: Unit) -> int:
 
 
 def _default_waves(heavy: Sequence[Access]) -> int:
-    """Small workgroups overlap better. Outputs of bytes that cross need a large square to fill lines."""
+    """Small workgroups overlap better, above all where a gather waits for its indices.
+
+    Outputs of bytes that cross need a large square to fill lines.
+    """
     crossing = {access.order.bits[0].axis for access in heavy if access.written and access.at.bits >= 8}
-    return 8 if len(crossing) > 1 else 4
+    return 8 if len(crossing) > 1 else 2 if any(access.gathered for access in heavy) else 4
 
 
 def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning: Tuning) -> set[Bit]:
@@ -153,7 +156,7 @@ def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning
         else 4
     )
     chosen = {*picked, *main.vector(VECTOR_BYTES if main.at.bits >= 8 else 4)}
-    wishes = [access.byte_bits for access in heavy]
+    wishes = [access.byte_bits or access.vector(2) for access in heavy]
     wishes += [access.vector(nbytes) for nbytes in (4, 8, VECTOR_BYTES) for access in heavy]
     wishes.append(main.order.bits[: min(run, main.adjacent)] if tuning.run else ())
     for number, wish in enumerate(wishes):

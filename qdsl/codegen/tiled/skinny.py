@@ -33,7 +33,7 @@ def skinny(job: Job, unit: Unit, tuning: Tuning) -> Body:
     reads = reads_of(nodes)
     if product.type.bits != 16 or not reads:
         raise UntiledError("the matrix instructions take stored weights and 16-bit activations")
-    tile, registers = plan(nodes, reads, unit, tuning)
+    tile, habits = plan(nodes, reads, unit, tuning)
     threads, waves = tile.fragment.threads.size, tile.fragment.threads.size // unit.target.wave
     turn, (height, width) = tile.shape.cols // waves, product.shape
     corner = tile.corner(symbol("tile_row"), symbol("tile_col"))
@@ -52,6 +52,7 @@ def skinny(job: Job, unit: Unit, tuning: Tuning) -> Body:
         threads=threads,
         wave=unit.target.wave,
         turn=turn,
+        turns=habits.turns,
         chunk=chunk,
         tokens=tokens,
         decoding=indent("\n".join(builder.lines), "    ").strip(),
@@ -61,7 +62,7 @@ def skinny(job: Job, unit: Unit, tuning: Tuning) -> Body:
     )
     summary = f"out: {tile.shape.rows} rows of weights for {waves} waves, {turn} columns at a time"
     workgroups = ceil_div(height, tile.shape.rows)
-    return Body("out", summary, scope, threads, workgroups, text, tuning.resident(threads, registers))
+    return Body("out", summary, scope, threads, workgroups, text, tuning.resident(threads, habits.registers))
 
 
 def _weights(builder: Builder, lowering: Lowering, codes: Node) -> Words:

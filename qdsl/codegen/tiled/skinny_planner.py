@@ -5,8 +5,9 @@ follow the fragment.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from qdsl.codegen.nodes import Gather, Join
+from qdsl.codegen.nodes import Gather, Join, Tabulate
 from qdsl.codegen.scope import Unit
 from qdsl.codegen.tiled.access import LINE_BYTES, Access
 from qdsl.codegen.tiled.bits import Bit, Fragment, Order, UntiledError, log2
@@ -20,24 +21,40 @@ _MOST_VALUES = 256  # that a thread decodes in a turn
 _MOST_ROWS = 64  # in a tile; more would leave too few workgroups
 
 
+class Habits(NamedTuple):
+    """The sizes that suit a kind of weights."""
+
+    rows: int = 32  # in a tile, which share each load of the activations
+    waves: int = 4
+    run: int = 32  # columns that a thread decodes in a turn
+    turns: int = 1  # that are unrolled, so that their loads are in flight together
+    registers: int | None = None  # to which a thread is held
+
+
 def plan(
     nodes: Sequence[Node], reads: Mapping[Node, Access], unit: Unit, tuning: Tuning
-) -> tuple[Tile, int | None]:
-    """The tile, and the registers to which a thread is held."""
+) -> tuple[Tile, Habits]:
     lowest_bits(nodes)
     main = heaviest(list(reads.values()))[0]
-    is_narrow, is_simple = main.at.bits < 8, _is_simple(nodes, reads)
-    # More rows share each load of the activations. That pays with many tokens, and where loads are skewed.
-    is_busy = not unit.variant.few_tokens or main.piece(len(main.vector(VECTOR_BYTES))) < 4
-    down = max((2 << bit.level for bit in main.run(LINE_BYTES) if bit.axis == ROWS), default=1)
-    # Narrow codes are bound by decoding, and want many waves.
-    wanted = min(max(16 if is_narrow and not is_busy else 32, down), _MOST_ROWS) if is_simple else 16
-    rows = max(tuning.tile_rows or wanted, 16)
-    threads = tuning.threads or (8 if is_narrow and rows == 32 else 4) * unit.target.wave
-    tile = _arrange(main, _inner_bits(nodes, unit), unit, log2(rows), log2(tuning.run or 32), log2(threads))
-    # Left alone, the compiler spends registers on a busy kernel until too few waves hide the latency.
-    limit = 128 if is_narrow and rows <= 32 else 256
-    return tile, limit if is_busy and is_simple else None
+    habits = _habits(nodes, main, unit) if _is_simple(nodes, reads) else Habits(rows=16)
+    rows, run = max(tuning.tile_rows or habits.rows, 16), tuning.run or habits.run
+    threads = tuning.threads or habits.waves * unit.target.wave
+    return _arrange(main, _inner_bits(nodes, unit), unit, log2(rows), log2(run), log2(threads)), habits
+
+
+def _habits(nodes: Sequence[Node], main: Access, unit: Unit) -> Habits:
+    is_narrow, is_skewed = main.at.bits < 8, main.piece(len(main.vector(VECTOR_BYTES))) < 4
+    rows_in_a_line = max((2 << bit.level for bit in main.run(LINE_BYTES) if bit.axis == ROWS), default=1)
+    if not unit.variant.few_tokens:
+        # Left alone, the compiler spends registers on a busy kernel until too few waves hide the latency.
+        if rows_in_a_line > 32:
+            return Habits(rows=_MOST_ROWS, registers=256)
+        return Habits(waves=8 if is_skewed else 4, registers=128 if is_narrow else 256)
+    if any(isinstance(node, Tabulate) for node in nodes):
+        return Habits(run=64, turns=2)
+    if is_narrow or is_skewed:  # these are bound by decoding, and want many waves
+        return Habits(waves=8, turns=2 if rows_in_a_line > 1 else 1)
+    return Habits(turns=2)
 
 
 def _is_simple(nodes: Sequence[Node], reads: Mapping[Node, Access]) -> bool:
