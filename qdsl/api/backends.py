@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from qdsl import codegen, runtime
-from qdsl.api import selfcheck
+from qdsl.api import memory, selfcheck
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target, find_target
 from qdsl.codegen.tuning import Tuning
@@ -28,7 +28,6 @@ _KERNELS = re.compile(r"(?:gpu|sim:(?P<target>\w+))(?P<options>(?:\+portable|\+g
 class Runner(NamedTuple):
     launch: Callable[..., None]
     in_place: bool = False
-    scratch_bytes: int = 0  # if there are any, their address is the last argument
 
 
 class Backend(NamedTuple):
@@ -51,7 +50,7 @@ class Backend(NamedTuple):
     def _on_device(self, job: Job, call: Call, sizes: Sizes, device: torch.device) -> Runner:
         gpu = gpu_of(device)
         generate = partial(self.generate, job, call, tuning=tuning_for(job, call, gpu.target))
-        return runner_on(gpu, selfcheck.trusted(generate, job, call, gpu, device), call, sizes)
+        return runner_on(gpu, selfcheck.trusted(generate, job, call, gpu, device), call, sizes, device)
 
     def generate(self, job: Job, call: Call, target: Target, tuning: Tuning) -> Program:
         target = target.portable if self.portable else target
@@ -79,10 +78,12 @@ def gpu_of(device: torch.device) -> runtime.Device:
     return runtime.gpu(device.index)
 
 
-def runner_on(gpu: runtime.Device, program: Program, call: Call, sizes: Sizes) -> Runner:
-    scratch_bytes = program.scratch_bytes(call)
-    names = [*sizes, SCRATCH] if scratch_bytes else list(sizes)
-    return Runner(gpu.prepare(program, call, names), program.in_place, scratch_bytes)
+def runner_on(
+    gpu: runtime.Device, program: Program, call: Call, sizes: Sizes, device: torch.device
+) -> Runner:
+    nbytes = program.scratch_bytes(call)
+    launch = gpu.prepare(program, call, [SCRATCH, *sizes] if nbytes else list(sizes))
+    return Runner(memory.with_scratch(launch, nbytes, device) if nbytes else launch, program.in_place)
 
 
 def float_bits(value: float) -> int:

@@ -72,9 +72,6 @@ def run(request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensor
     for name, allocate in launch.fresh:
         tensor = results[name] = allocate()
         words.append(tensor.data_ptr())
-    if launch.scratch:
-        scratch = launch.scratch()
-        words.append(scratch.data_ptr())
     launch.run(*words)
     if (launches := watcher.get()) is not None:
         launches.append(Launched(launch, plan.padded, values, results))

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 
 from qdsl.api.tasks import require_tensor, spoken
 from qdsl.api.views import BYTE, Shape, View, row_major
 from qdsl.errors import QdslError
 
-_guards: Any = torch._C._dynamo.guards  # its stub leaves out what Inductor allocates with
+_guards: Any = _C._dynamo.guards  # its stub leaves out what Inductor allocates with
 
 
 def torch_dtype(view: View) -> torch.dtype:
@@ -35,8 +35,34 @@ def _empty(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.devic
     anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if device.type != "cuda":
         return anywhere
-    on_current, current, index = _guards._empty_strided_cuda, torch._C._cuda_getDevice, device.index
+    on_current, current, index = _guards._empty_strided_cuda, _C._cuda_getDevice, device.index
     return lambda: on_current(shape, strides, dtype) if current() == index else anywhere()
+
+
+def with_scratch(launch: Callable[..., None], nbytes: int, device: torch.device) -> Callable[..., None]:
+    """The launch, less its first argument, which is the address of memory that it has for each call."""
+    allocate = _empty((nbytes,), (1,), torch.uint8, device)
+
+    def in_a_tensor(*words: int) -> None:
+        scratch = allocate()
+        launch(scratch.data_ptr(), *words)
+
+    if device.type != "cuda":
+        return in_a_tensor
+    take, give_back = _C._cuda_cudaCachingAllocator_raw_alloc, _C._cuda_cudaCachingAllocator_raw_delete
+    current, stream, index = _C._cuda_getDevice, _C._cuda_getCurrentRawStream, device.index
+
+    def bare(*words: int) -> None:
+        """torch's allocator serves the current device for half the time that a tensor takes."""
+        if current() != index:
+            return in_a_tensor(*words)
+        address = take(nbytes, stream(index))
+        try:
+            return launch(address, *words)
+        finally:
+            give_back(address)
+
+    return bare
 
 
 def span(tensor: Tensor) -> int:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from qdsl.api import memory
@@ -13,7 +12,7 @@ from qdsl.api.backends import Backend, Sizes, find_backend, float_bits
 from qdsl.api.binding import Binding, bind
 from qdsl.api.requests import Request
 from qdsl.api.tasks import Operands, Task, task_for
-from qdsl.api.views import BYTE, Shape, View, contiguous
+from qdsl.api.views import Shape, View
 from qdsl.model.calls import SEED, Call, Stacking
 from qdsl.model.grids import ELEMENT
 from qdsl.model.jobs import Job
@@ -26,13 +25,12 @@ Hazard = tuple[int, int, int, int, bool]
 
 @dataclass(frozen=True)
 class Launch:
-    """It takes the caller's operands and outputs, the constants, the fresh outputs and the scratch."""
+    """It takes the caller's operands and outputs, the constants and the fresh outputs."""
 
     run: Callable[..., None]
     hazards: tuple[Hazard, ...]
     constants: tuple[int, ...]
     fresh: tuple[tuple[str, Callable[[], Tensor]], ...]
-    scratch: Callable[[], Tensor] | None
 
 
 class Detour(NamedTuple):
@@ -81,12 +79,7 @@ def _launch(
         tuple(_hazards(binding.sizes, outs, _twins(task.job, call) if runner.in_place else set())),
         tuple(constants.values()),
         tuple((name, memory.allocator(view, binding.device)) for name, view in fresh.items()),
-        _scratch(runner.scratch_bytes, binding.device),
     )
-
-
-def _scratch(nbytes: int, device: torch.device) -> Callable[[], Tensor] | None:
-    return memory.allocator(contiguous(BYTE, (nbytes,)), device) if nbytes else None
 
 
 def _hazards(sizes: Sizes, outs: Mapping[str, Tensor], twins: set[tuple[str, str]]) -> Iterator[Hazard]:

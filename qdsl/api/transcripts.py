@@ -185,8 +185,6 @@ def _check_memory(script: _Script, launched: Launched) -> list[str]:
 def _launch(script: _Script, launched: Launched, words: list[str]) -> None:
     launch = launched.launch
     fresh = [script.follow(f"{script.constant(new)}()", launched.results[name]) for name, new in launch.fresh]
-    if launch.scratch:
-        fresh.append(script.assign(f"{script.constant(launch.scratch)}()"))
     words = [*words, *map(script.constant, launch.constants), *map(script.address, fresh)]
     script.lines.append(f"{script.constant(launch.run)}({', '.join(words)})")
 

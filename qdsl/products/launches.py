@@ -14,7 +14,7 @@ from qdsl.api.eager import Tensors
 from qdsl.api.quantized import Quantized
 from qdsl.api.requests import recipe_of
 from qdsl.api.tasks import FLOATS, Task
-from qdsl.api.views import BYTE, View, contiguous
+from qdsl.api.views import View
 from qdsl.model.calls import VECTOR_BYTES, Call
 from qdsl.model.recipe import Recipe
 
@@ -30,14 +30,11 @@ class Site(NamedTuple):
     out: View
 
     def launch(self, runner: Runner, cleared: bool = False) -> Launch:
-        run, scratch_bytes = runner.launch, runner.scratch_bytes
-        allocate = memory.allocator(self.out, self.device)
-        make_scratch = memory.allocator(contiguous(BYTE, (scratch_bytes,)), self.device)
+        run, allocate = runner.launch, memory.allocator(self.out, self.device)
 
         def launch(operands: Tensors) -> Tensor:
             out = allocate().zero_() if cleared else allocate()
-            scratch = (make_scratch(),) if scratch_bytes else ()
-            run(*map(Tensor.data_ptr, (*operands.values(), out, *scratch)))
+            run(*map(Tensor.data_ptr, (*operands.values(), out)))
             return out
 
         return launch

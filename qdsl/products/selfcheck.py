@@ -38,7 +38,7 @@ def trusted(job: Job, backend: Backend, kind: Weights, site: Site, operands: Ten
 
     def checked(target: Target) -> Runner | None:
         program = backend.generate(job, site.call, target, tuning)
-        runner = backends.runner_on(gpu, program, site.call, site.sizes)
+        runner = backends.runner_on(gpu, program, site.call, site.sizes, site.device)
         key = target.name, program.source.text
         if not target.run_on_hardware and key not in _verdicts:
             refuse_capture(site.device)

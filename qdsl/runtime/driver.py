@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from qdsl.codegen.program import Launch
 from qdsl.errors import QdslError
@@ -16,6 +16,12 @@ Context = c_void_p | c_int  # what a thread makes current to use a device: a CUc
 CAPTURE_MODE_RELAXED = 2
 INVALID_DEVICE = 101
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
+
+
+class Kernel(NamedTuple):
+    function: c_void_p
+    launch: Launch
+    parameters: Any  # an array of the addresses of its arguments
 
 
 class LaunchConfig(ctypes.Structure):
@@ -45,9 +51,7 @@ class Driver(ABC):
     def context(self, index: int) -> Context: ...
 
     @abstractmethod
-    def starter(
-        self, context: Context, function: c_void_p, launch: Launch, parameters: Any
-    ) -> tuple[Callable[[], int], c_void_p]:
+    def starter(self, context: Context, kernel: Kernel) -> tuple[Callable[[], int], c_void_p]:
         """A function that makes the launch and returns a status, and where it reads the stream from.
 
         Where `context` is not the current one, it either launches in it all the same, or fails harmlessly.
@@ -94,6 +98,8 @@ class Cuda(Driver):
     def __init__(self, library: ctypes.CDLL) -> None:
         super().__init__(library)
         self.get_context, self.set_context = library.cuCtxGetCurrent, library.cuCtxSetCurrent
+        # For functions that never wait for the GPU, which are quicker if they keep the interpreter's lock.
+        self.brief = ctypes.PyDLL(library._name)
         self.call("Init", 0)
 
     def context(self, index: int) -> Context:
@@ -102,10 +108,9 @@ class Cuda(Driver):
         self.call("DevicePrimaryCtxRetain", byref(context), self._device(index))
         return context
 
-    def starter(
-        self, context: Context, function: c_void_p, launch: Launch, parameters: Any
-    ) -> tuple[Callable[[], int], c_void_p]:
+    def starter(self, context: Context, kernel: Kernel) -> tuple[Callable[[], int], c_void_p]:
         """The driver itself refuses a function that does not belong to the stream's context."""
+        function, launch, parameters = kernel
         config = LaunchConfig(launch.workgroups, (launch.threads, 1, 1))
         handle = c_void_p.from_param(function.value)
         start = partial(self.library.cuLaunchKernelEx, byref(config), handle, byref(parameters), None)
@@ -149,10 +154,9 @@ class Hip(Driver):
     def context(self, index: int) -> Context:
         return c_int(index)
 
-    def starter(
-        self, context: Context, function: c_void_p, launch: Launch, parameters: Any
-    ) -> tuple[Callable[[], int], c_void_p]:
+    def starter(self, context: Context, kernel: Kernel) -> tuple[Callable[[], int], c_void_p]:
         """HIP does not promise to refuse another device's function, so the device is asked for first."""
+        function, launch, parameters = kernel
         stream, current = c_void_p(), c_int()
         get_device = partial(self.get_context, byref(current))
         shape = (*launch.workgroups, launch.threads, 1, 1, 0)

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from qdsl.codegen.program import Address, Launch
-from qdsl.runtime.driver import Context, Driver
+from qdsl.runtime.driver import Context, Cuda, Driver, Kernel
+from qdsl.runtime.sequences import LaunchSequence
 
 WORD_BYTES = 8
 
@@ -34,11 +35,15 @@ def launcher(
         """Words for the variables and the constants, what fills them, and the launches that read them."""
         words = (c_uint64 * len(slots))(*[0] * len(variables), *constants)
         places = {slot: ctypes.addressof(words) + WORD_BYTES * i for i, slot in enumerate(slots)}
-        starts = []
+        kernels = []
         for launch in launches:
             parameters = (c_void_p * len(launch.args))(*(places[arg] for arg in launch.args))
-            starts.append((*driver.starter(context, functions[launch.kernel], launch, parameters), launch))
-        return partial(struct.Struct(f"{len(variables)}P").pack_into, words, 0), starts
+            kernels.append(Kernel(functions[launch.kernel], launch, parameters))
+        starts = [(*driver.starter(context, kernel), kernel.launch) for kernel in kernels]
+        as_one = None
+        if len(kernels) > 1 and isinstance(driver, Cuda):
+            as_one = LaunchSequence(driver, context, kernels).start
+        return partial(struct.Struct(f"{len(variables)}P").pack_into, words, 0), starts, as_one
 
     def start_in_context(start: Callable[[], int], launch: Launch) -> None:
         with driver.using(context):
@@ -53,14 +58,16 @@ def launcher(
             block = idle.pop()
         except IndexError:
             block = new_block()
-        fill, starts = block
+        fill, starts, as_one = block
         if shifts:
             values = _with_shifted(values, shifts)
         fill(*values)
-        for start, stream, launch in starts:
-            stream.value = current_stream()
-            if start():
-                start_in_context(start, launch)
+        stream = current_stream()
+        if not (as_one and as_one(stream, values)):
+            for start, slot, launch in starts:
+                slot.value = stream
+                if start():
+                    start_in_context(start, launch)
         idle.append(block)
 
     return run

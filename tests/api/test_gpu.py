@@ -9,6 +9,7 @@ import torch
 
 import qdsl
 from qdsl.api import backends, eager, selfcheck
+from qdsl.runtime.sequences import PATIENCE
 from tests.api.tensors import bits, normal, stored
 
 pytestmark = pytest.mark.gpu
@@ -96,6 +97,24 @@ def test_a_replay_sees_new_input_and_a_new_seed(fmt):
         seed.fill_(step)
         graph.replay()
         assert stored(q) == stored(fmt.quantize(x.cpu(), seed=step))
+
+
+@pytest.mark.parametrize("on_a_side_stream", [False, True])
+def test_repeated_calls_of_two_launches_keep_their_own_tensors_and_never_wait(on_a_side_stream):
+    fmt, xs = qdsl.load("fp8_per_tensor"), [normal(5, 384, seed=i) for i in range(4 * PATIENCE)]
+    stream = torch.cuda.Stream() if on_a_side_stream else torch.cuda.default_stream()
+    on_gpu, graph = [x.cuda() for x in xs], torch.cuda.CUDAGraph()
+    eager.forget_plans()
+    with torch.cuda.stream(stream):
+        fmt.quantize(on_gpu[0])
+        torch.cuda._sleep(2_000_000_000)
+        found = [fmt.quantize(x) for x in on_gpu]
+    assert not stream.query()
+    with torch.cuda.graph(graph, stream=stream if on_a_side_stream else None):
+        captured = fmt.quantize(on_gpu[1])
+        eager.forget_plans()  # which must not harm the capture
+    graph.replay()
+    assert list(map(stored, [*found, captured])) == [stored(fmt.quantize(x)) for x in [*xs, xs[1]]]
 
 
 FIRST_CALL = """

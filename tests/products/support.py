@@ -99,7 +99,7 @@ def simulate_gpu(monkeypatch, name):
     def on_device(backend, *arguments):
         return backends.Backend(simulated=target).prepare(*arguments)
 
-    def runner(gpu, program, call, sizes):
+    def runner(gpu, program, call, sizes, device):
         run = functools.partial(runtime.simulator(target).run, program, call)
         return backends.Runner(functools.partial(backends._on_host, run, sizes))
 

@@ -161,8 +161,8 @@ def spoil(monkeypatch, when):
     """The kernels for the targets that `when` picks get one bit of their first result wrong."""
     make = backends.runner_on
 
-    def runner(gpu, program, call, sizes):
-        right = make(gpu, program, call, sizes)
+    def runner(gpu, program, *rest):
+        right = make(gpu, program, *rest)
 
         def launch(*addresses):
             right.launch(*addresses)

@@ -8,11 +8,16 @@
 #include <string.h>
 #include <unistd.h>
 
+#include <vector>
+
 enum { INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_IMAGE = 200, NO_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500, CAPTURING = 900 };
 
 struct Module { int device; };
 struct Config { unsigned x, y, z, threads, block_y, block_z, shared; uint64_t stream; void* attributes; unsigned count; };
 struct Function { int device; const char* name; };
+struct NodeFields { Function* f; unsigned x, y, z, threads, block_y, block_z, shared; void **args, **extra; };
+struct Node { NodeFields fields; std::vector<uint64_t> values; };
+using Graph = std::vector<Node>;  // a chain, whose nodes' handles count from 1
 
 static int contexts[2] = {0, 1};
 static thread_local int* context;  // CUDA's threads start with none
@@ -49,6 +54,12 @@ static int launch(int device, Function* f, unsigned x, unsigned y, unsigned z, u
   return 0;
 }
 
+static Node copy_node(const NodeFields* fields) {
+  Node node{*fields};
+  for (int i = 0; i < count_args(fields->f->name); i++) node.values.push_back(*(uint64_t*)fields->args[i]);
+  return node;
+}
+
 #define LAUNCH(name, device)                                                                                     \
   int name(Function* f, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned block_y, unsigned block_z, \
            unsigned shared, uint64_t stream, void** args, void** extra) {                                        \
@@ -71,6 +82,25 @@ LAUNCH(cuLaunchKernel, context ? *context : -1)
 int cuLaunchKernelEx(const Config* c, Function* f, void** args, void** extra) {
   return c->count ? INVALID_VALUE : cuLaunchKernel(f, c->x, c->y, c->z, c->threads, c->block_y, c->block_z, c->shared, c->stream, args, extra);
 }
+int cuStreamIsCapturing(uint64_t, int* status) { return *status = !!getenv("STAND_IN_CAPTURING"), 0; }
+int cuGraphCreate(Graph** graph, unsigned flags) { return *graph = new Graph, flags ? INVALID_VALUE : 0; }
+int cuGraphAddKernelNode(size_t* node, Graph* graph, const size_t* after, size_t count, const NodeFields* fields) {
+  if (count != !graph->empty() || (count && *after != graph->size())) return INVALID_VALUE;
+  return graph->push_back(copy_node(fields)), *node = graph->size(), 0;
+}
+int cuGraphInstantiateWithFlags(Graph** instance, Graph* graph, uint64_t flags) { return *instance = new Graph(*graph), flags ? INVALID_VALUE : 0; }
+int cuGraphExecKernelNodeSetParams(Graph* instance, size_t node, const NodeFields* fields) { return instance->at(node - 1) = copy_node(fields), 0; }
+int cuGraphLaunch(Graph* instance, uint64_t stream) {
+  dprintf(1, "graph\n");
+  for (auto& [n, values] : *instance) {
+    std::vector<void*> args;
+    for (auto& value : values) args.push_back(&value);
+    if (int status = cuLaunchKernel(n.f, n.x, n.y, n.z, n.threads, n.block_y, n.block_z, n.shared, stream, args.data(), n.extra)) return status;
+  }
+  return 0;
+}
+int cuGraphDestroy(Graph* graph) { return delete graph, 0; }
+int cuGraphExecDestroy(Graph* instance) { return dprintf(1, "destroy\n"), delete instance, 0; }
 
 int hipGetDevice(int* current) { return *current = device, 0; }
 int hipSetDevice(int next) { return next < 2 ? (device = next, 0) : INVALID_DEVICE; }
