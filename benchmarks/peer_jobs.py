@@ -31,9 +31,10 @@ def outer(x):
 
 
 def ours(spec, method="quantize", **makers):
-    def make(x):
-        fmt = qdsl.parse(spec) if "{" in spec else qdsl.load(spec)
-        return functools.partial(getattr(fmt, method), **{name: f(x) for name, f in makers.items()})
+    def make(x, into=None):
+        call = getattr(qdsl.parse(spec) if "{" in spec else qdsl.load(spec), method)
+        given = {name: maker(x) for name, maker in makers.items()}
+        return (lambda x: call(x, out=into, **given)) if given else lambda x: call(x, out=into)
 
     return make
 

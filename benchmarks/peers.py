@@ -7,7 +7,6 @@ import argparse
 import itertools
 import re
 import statistics
-from functools import partial
 
 import torch
 from harness import save, warm
@@ -46,11 +45,11 @@ def device_times(names):
 
 
 def host_times(names):
-    x = torch.randn(16, 4096, dtype=torch.bfloat16, device="cuda")
+    x, *_ = xs = activations((128, 8192), torch.bfloat16)
     for name in (name for name in names if "vLLM" in JOBS[name].peers):
         ours, theirs = JOBS[name].ours(x), JOBS[name].peers["vLLM"](x)
-        calls = {"us": ours, "out_us": partial(ours, out=ours(x)), "vllm_us": theirs}
-        yield {"job": name} | {key: host_us(call, x, rounds=31) for key, call in calls.items()}
+        calls = {"us": ours, "out_us": JOBS[name].ours(x, into=ours(x)), "vllm_us": theirs}
+        yield {"job": name} | {key: host_us(call, xs, rounds=31) for key, call in calls.items()}
 
 
 def speedup(cases):

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 import torch
@@ -42,13 +42,13 @@ def device_us(call: Callable[[Any], object], inputs: Sequence[Any], rounds: int 
     return float(statistics.median(times)) * 1e3 / count
 
 
-def host_us(call: Callable[[Any], object], operand: Any, calls: int = 200, rounds: int = 9) -> float:
-    """The host's median time for an eager call. A round is too short to fill the launch queue."""
-    times = []
+def host_us(call: Callable[[Any], object], inputs: Sequence[Any], calls: int = 200, rounds: int = 9) -> float:
+    """The host's median time for an eager call, on inputs in turn. A round is too short to fill the queue."""
+    times, operands = [], list(islice(cycle(inputs), calls))
     for _ in range(rounds):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(calls):
+        for operand in operands:
             call(operand)
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e6 / calls

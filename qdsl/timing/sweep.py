@@ -56,6 +56,6 @@ def sweep(
                 tuner.tune(work)
             site = work.plan()
             device = clocks.device_us(work.call, work.inputs)
-            host = clocks.host_us(work.call, work.inputs[0], calls=200 if device < 20 else 10)
+            host = clocks.host_us(work.call, work.inputs, calls=200 if device < 20 else 10)
             of_copy = needed_bytes(site) / device / copy
             yield Measurement(fmt.name, verb, *shape, device, of_copy, host, tuned_program(*site).summary)
