@@ -83,7 +83,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        offsets, *saved = ctx.saved_tensors
+        offsets, *kept = ctx.saved_tensors
+        saved = list(kept)  # torch 2.11 traces a starred name as a tuple
         recipe, backend, grouped = ctx.recipe, ctx.backend, offsets is not None
         options = {"backend": backend, "seed": _seed(recipe, gradient), "offsets": offsets}
         rows, cols = _halves(recipe.gradients, gradient, ctx.x is not None, **options)
