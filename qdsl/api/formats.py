@@ -39,7 +39,8 @@ class Format:
         self.name = definition.name
         # torch.compile traces the methods below, so all that they need to know is kept as plain data.
         recipe = definition.recipe(BF16)
-        self._text = definition.export()
+        # On one line, since the ops carry it and Inductor copies their arguments into comments.
+        self._text = " ".join(definition.export().splitlines())
         self._tensors = tuple(tensor.name for tensor in recipe.tensors)
         self._arrays = tuple(array.name for array in recipe.arrays)
         self._parts = prod(step.parts for step in recipe.frame.steps if isinstance(step, Split))

@@ -53,6 +53,17 @@ def test_fake_and_meta_tensors_get_the_real_shapes_and_strides(fmt):
     assert described(q) == expected
 
 
+def test_no_argument_of_an_op_breaks_a_line():
+    """Inductor copies them into comments of the Python that it writes."""
+    with Recorder() as recorder:
+        qdsl.matmul(normal(2, 256), SWIZZLED.quantize(normal(128, 256)))
+    texts = [
+        argument for _, arguments in recorder.calls for argument in arguments if isinstance(argument, str)
+    ]
+    assert sum("format mxfp4_swizzled" in text for text in texts) == 2
+    assert not any("\n" in text for text in texts)
+
+
 def test_mistakes_are_named_on_the_meta_device_too():
     with pytest.raises(qdsl.QdslError, match="does not broadcast"):
         TMA.quantize(torch.empty(4, 256, device="meta"), scale=torch.empty(5, device="meta"))
