@@ -43,7 +43,8 @@ DEVICE float saturate(float v) { return __saturatef(v); }
 // To the nearest even integer, saturating; NaN gives 0.
 DEVICE i32 nearest_int(float v) { return __float2int_rn(v); }
 
-// In all four -0 < +0. The first two pass over a NaN, and the others return it.
+// In all four -0 < +0. The first two pass over a NaN, and the others return it. Of two constant zeros, a compiler may
+// fold the first two to their first argument.
 DEVICE float max_number(float a, float b) { return fmaxf(a, b); }
 DEVICE float min_number(float a, float b) { return fminf(a, b); }
 DEVICE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }

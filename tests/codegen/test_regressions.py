@@ -1,5 +1,7 @@
 """Small cases that the fuzzer once found."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -27,10 +29,29 @@ CASES = {
 }
 
 
+def assert_same(spec, x, backend):
+    format = qdsl.parse(spec)
+    found, expected = format.quantize(x, backend=backend), format.quantize(x.cpu())
+    assert [name for name in expected if found.tobytes(name) != expected.tobytes(name)] == []
+
+
 @pytest.mark.parametrize("backend", ["sim:sm_90", "sim:gfx950+general"])
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_equal_the_emulator(case, backend):
     statements, x = CASES[case]
-    format = qdsl.parse(f"format f {{ {statements}  decode = data }}")
-    found, expected = format.quantize(x, backend=backend), format.quantize(x)
-    assert [name for name in expected if found.tobytes(name) != expected.tobytes(name)] == []
+    assert_same(f"format f {{ {statements}  decode = data }}", x, backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("type", ["wide", "narrow", "u4", "i8", "e8m0", "e2m1", "e4m3", "e4m3fnuz", "f16"])
+def test_the_compiler_encodes_constants_as_the_gpu_would(type):
+    """It folds the encoder, and may not keep the instructions' rules for zeros and NaN."""
+    types = (
+        "type wide = float(exp = 8, man = 3, bias = 127, specials = ieee, signed = false)"
+        "type narrow = float(exp = 4, man = 3, bias = 7, specials = fn, signed = false)"
+    )
+    values = "0", "-0", "rint(-0.25)", "0 / 0", "-(0 / 0)", "1 / 0", "-1 / 0"
+    cases = enumerate(product(["even", "toward", "up"], values))
+    fields = " ".join(f"c{i}: {type} round {mode} per 1x5 = {value}" for i, (mode, value) in cases)
+    spec = f"{types} format f {{ {fields}  data: f16 = x  decode = data }}"
+    assert_same(spec, torch.ones(2, 10, device="cuda"), "gpu")
