@@ -54,7 +54,7 @@ def _habits(nodes: Sequence[Node], main: Access, unit: Unit) -> Habits:
         return Habits(run=64, turns=2)
     if is_narrow or is_skewed:  # these are bound by decoding, and want many waves
         return Habits(waves=8, turns=2 if rows_in_a_line > 1 else 1)
-    return Habits(turns=2)
+    return Habits(turns=2, registers=128)  # given no number, the compiler saves registers by loading late
 
 
 def _is_simple(nodes: Sequence[Node], reads: Mapping[Node, Access]) -> bool:
