@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from qdsl import codegen, runtime
-from qdsl.api import memory, selfcheck
+from qdsl.api import selfcheck
+from qdsl.api.scratch import with_scratch
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target, find_target
 from qdsl.codegen.tuning import Tuning
@@ -83,7 +84,7 @@ def runner_on(
 ) -> Runner:
     nbytes = program.scratch_bytes(call)
     launch = gpu.prepare(program, call, [SCRATCH, *sizes] if nbytes else list(sizes))
-    return Runner(memory.with_scratch(launch, nbytes, device) if nbytes else launch, program.in_place)
+    return Runner(with_scratch(launch, nbytes, device) if nbytes else launch, program.in_place)
 
 
 def float_bits(value: float) -> int:

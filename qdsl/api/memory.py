@@ -39,32 +39,6 @@ def _empty(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.devic
     return lambda: on_current(shape, strides, dtype) if current() == index else anywhere()
 
 
-def with_scratch(launch: Callable[..., None], nbytes: int, device: torch.device) -> Callable[..., None]:
-    """The launch, less its first argument, which is the address of memory that it has for each call."""
-    allocate = _empty((nbytes,), (1,), torch.uint8, device)
-
-    def in_a_tensor(*words: int) -> None:
-        scratch = allocate()
-        launch(scratch.data_ptr(), *words)
-
-    if device.type != "cuda":
-        return in_a_tensor
-    take, give_back = _C._cuda_cudaCachingAllocator_raw_alloc, _C._cuda_cudaCachingAllocator_raw_delete
-    current, stream, index = _C._cuda_getDevice, _C._cuda_getCurrentRawStream, device.index
-
-    def bare(*words: int) -> None:
-        """torch's allocator serves the current device for half the time that a tensor takes."""
-        if current() != index:
-            return in_a_tensor(*words)
-        address = take(nbytes, stream(index))
-        try:
-            return launch(address, *words)
-        finally:
-            give_back(address)
-
-    return bare
-
-
 def span(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -74,6 +74,17 @@ def test_a_call_allocates_only_its_outputs(fmt):
     assert allocations() - before == 4
 
 
+def test_only_the_default_stream_keeps_its_scratch_memory():
+    fmt, x = qdsl.load("fp8_per_tensor"), normal(16, 4096).cuda()
+    q = fmt.quantize(x, out=fmt.quantize(x))
+    for stream, expected in (torch.cuda.default_stream(), 0), (torch.cuda.Stream(), 1):
+        before = allocations()
+        with torch.cuda.stream(stream):
+            fmt.quantize(x, out=q)
+        stream.synchronize()
+        assert allocations() - before == expected
+
+
 def test_a_side_stream_sees_what_was_written_on_it():
     x, new = torch.zeros(64, 256, device="cuda"), normal(64, 256, dtype=torch.float32).cuda()
     MXFP8.quantize(x)
