@@ -7,6 +7,7 @@ import argparse
 import itertools
 import re
 import statistics
+import sys
 
 import torch
 from harness import save, warm
@@ -26,15 +27,18 @@ def contenders(name, x):
     return {"qdsl": job.ours(x), **peers} if peers else {}
 
 
-def run_once(name, rows, cols, dtype):
-    x = torch.randn(rows, cols, dtype=DTYPES[dtype], device="cuda")
-    for call in contenders(name, x).values():
-        call(x)
+def run_once(name, cols):
+    """A job at one width, for which Triton tunes once in each process."""
+    for rows, dtype in itertools.product(ROWS, DTYPES.values()):
+        x = torch.randn(rows, cols, dtype=dtype, device="cuda")
+        for call in contenders(name, x).values():
+            call(x)
 
 
 def device_times(names):
     """Most rows first: Triton tunes torchao's 1x128 kernel once for a width, on the first tensor it sees."""
     for rows, cols, dtype in itertools.product(reversed(ROWS), COLS, DTYPES):
+        print(f"timing {dtype} [{rows}, {cols}]", file=sys.stderr)
         xs = activations((rows, cols), DTYPES[dtype])
         for name in names:
             times = {who: device_us(call, xs) for who, call in contenders(name, xs[0]).items()}
@@ -45,11 +49,13 @@ def device_times(names):
 
 
 def host_times(names):
+    """The contenders take turns, since the host's speed drifts."""
     x, *_ = xs = activations((128, 8192), torch.bfloat16)
     for name in (name for name in names if "vLLM" in JOBS[name].peers):
         ours, theirs = JOBS[name].ours(x), JOBS[name].peers["vLLM"](x)
         calls = {"us": ours, "out_us": JOBS[name].ours(x, into=ours(x)), "vllm_us": theirs}
-        yield {"job": name} | {key: host_us(call, xs, rounds=31) for key, call in calls.items()}
+        turns = [{key: host_us(call, xs, rounds=5) for key, call in calls.items()} for _ in range(15)]
+        yield {"job": name} | {key: statistics.median(turn[key] for turn in turns) for key in calls}
 
 
 def speedup(cases):
@@ -66,7 +72,7 @@ def main():
     parser.add_argument("--json", help="a file for every figure")
     options = parser.parse_args()
     names = [name for name in JOBS if re.search(options.jobs, name)]
-    warm(run_once, itertools.product(names, ROWS, COLS, DTYPES))
+    warm(run_once, itertools.product(reversed(names), COLS))  # the slowest to compile come first
     hosts, cases = list(host_times(names)), list(device_times(names))
     save(options.json, device=cases, host=hosts)
 
