@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-import qdsl
+from tests.codegen.comparing import assert_same
 
 # The statements before `decode`, and x.
 CASES = {
@@ -29,17 +29,10 @@ CASES = {
 }
 
 
-def assert_same(spec, x, backend):
-    format = qdsl.parse(spec)
-    found, expected = format.quantize(x, backend=backend), format.quantize(x.cpu())
-    assert [name for name in expected if found.tobytes(name) != expected.tobytes(name)] == []
-
-
 @pytest.mark.parametrize("backend", ["sim:sm_90", "sim:gfx950+general"])
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_equal_the_emulator(case, backend):
-    statements, x = CASES[case]
-    assert_same(f"format f {{ {statements}  decode = data }}", x, backend)
+    assert_same(*CASES[case], backend=backend)
 
 
 @pytest.mark.gpu
@@ -53,5 +46,4 @@ def test_the_compiler_encodes_constants_as_the_gpu_would(type):
     values = "0", "-0", "rint(-0.25)", "0 / 0", "-(0 / 0)", "1 / 0", "-1 / 0"
     cases = enumerate(product(["even", "toward", "up"], values))
     fields = " ".join(f"c{i}: {type} round {mode} per 1x5 = {value}" for i, (mode, value) in cases)
-    spec = f"{types} format f {{ {fields}  data: f16 = x  decode = data }}"
-    assert_same(spec, torch.ones(2, 10, device="cuda"), "gpu")
+    assert_same(f"{fields}  data: f16 = x", torch.ones(2, 10, device="cuda"), backend="gpu", types=types)

@@ -4,15 +4,10 @@ import pytest
 import torch
 
 import qdsl
+from tests.codegen.comparing import assert_same
 
 EVERY = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).reshape(256, 256)
 MODES = "even", "away", "toward"
-
-
-def assert_same(statements, x, **given):
-    format = qdsl.parse(f"format f {{ {statements}  decode = data }}")
-    found, expected = format.quantize(x, backend="sim:sm_90", **given), format.quantize(x, **given)
-    assert found.tobytes("data") == expected.tobytes("data")
 
 
 def with_neighbours(dtype):
