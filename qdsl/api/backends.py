@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from qdsl import codegen, runtime
-from qdsl.api import selfcheck
-from qdsl.api.scratch import with_scratch
+from qdsl.api import memory, selfcheck
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target, find_target
 from qdsl.codegen.tuning import Tuning
@@ -82,9 +81,12 @@ def gpu_of(device: torch.device) -> runtime.Device:
 def runner_on(
     gpu: runtime.Device, program: Program, call: Call, sizes: Sizes, device: torch.device
 ) -> Runner:
-    nbytes = program.scratch_bytes(call)
-    launch = gpu.prepare(program, call, [SCRATCH, *sizes] if nbytes else list(sizes))
-    return Runner(with_scratch(launch, nbytes, device) if nbytes else launch, program.in_place)
+    nbytes, names = program.scratch_bytes(call), list(sizes)
+    if nbytes:
+        launch = memory.with_scratch(gpu.prepare(program, call, [SCRATCH, *names]), nbytes, device)
+    else:
+        launch = gpu.prepare(program, call, names)
+    return Runner(gpu.repeated(program, call, names, launch), program.in_place)
 
 
 def float_bits(value: float) -> int:

@@ -39,6 +39,17 @@ def _empty(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.devic
     return lambda: on_current(shape, strides, dtype) if current() == index else anywhere()
 
 
+def with_scratch(launch: Callable[..., None], nbytes: int, device: torch.device) -> Callable[..., None]:
+    """The launch, less its first argument, which is the address of memory that it has for each call."""
+    allocate = _empty((nbytes,), (1,), torch.uint8, device)
+
+    def run(*words: int) -> None:
+        scratch = allocate()
+        launch(scratch.data_ptr(), *words)
+
+    return run
+
+
 def span(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -9,9 +9,11 @@ from typing import NamedTuple, Protocol
 
 from qdsl.codegen.program import Launch, Program, Source
 from qdsl.codegen.targets import Target
-from qdsl.model.calls import Call
+from qdsl.model.calls import SCRATCH, Call
+from qdsl.runtime.arguments import Arguments, Run, lay_out
 from qdsl.runtime.compilers import compile_source
 from qdsl.runtime.driver import Cuda, Driver, Hip
+from qdsl.runtime.graphs import SCRATCH_BYTES, Graphs
 from qdsl.runtime.hardware import CUDA_LIBRARY, check_limits, target_for
 from qdsl.runtime.launcher import launcher
 
@@ -20,11 +22,11 @@ class Device(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def prepare(self, program: Program, call: Call, names: Sequence[str]) -> Callable[..., None]:
-        """A function that launches the program on the device's current stream, without waiting.
+    def prepare(self, program: Program, call: Call, names: Sequence[str]) -> Run:
+        """A function that launches the program on the device's current stream, without waiting."""
 
-        It takes an int for each name: a buffer's address, or the bits of a number passed by value.
-        """
+    def repeated(self, program: Program, call: Call, names: Sequence[str], run: Run) -> Run:
+        """Stands for `run`, which finds its own scratch memory, and may cost less when it is called often."""
 
 
 class _Module(NamedTuple):
@@ -38,15 +40,24 @@ class Gpu:
         self.target = target
         self._driver, self._current_stream = driver, current_stream
         self._context = driver.context(index)
+        self._graphs = Graphs(driver, self._context, current_stream) if isinstance(driver, Cuda) else None
         # Modules are never unloaded, since a captured graph may launch their kernels at any time.
         self._modules: dict[object, _Module] = {}
 
-    def prepare(self, program: Program, call: Call, names: Sequence[str]) -> Callable[..., None]:
+    def prepare(self, program: Program, call: Call, names: Sequence[str]) -> Run:
+        return launcher(self._driver, self._context, self._current_stream, self._load(program, call, names))
+
+    def repeated(self, program: Program, call: Call, names: Sequence[str], run: Run) -> Run:
+        if self._graphs and len(program.launches(call)) > 1 and program.scratch_bytes(call) <= SCRATCH_BYTES:
+            return self._graphs.launcher(self._load(program, call, [SCRATCH, *names]), run)
+        return run
+
+    def _load(self, program: Program, call: Call, names: Sequence[str]) -> Callable[[], Arguments]:
         launches = program.launches(call)
         for launch in launches:
             check_limits(launch, self.target)
         functions = self._module(program.source, launches).functions if launches else {}
-        return launcher(self._driver, self._context, self._current_stream, launches, functions, names)
+        return partial(lay_out, launches, functions, names)
 
     def _module(self, source: Source, launches: list[Launch]) -> _Module:
         """With the launches' kernels loaded. Threads that race here load twice, and agree on one."""

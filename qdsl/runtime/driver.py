@@ -4,7 +4,7 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -115,6 +115,12 @@ class Cuda(Driver):
         handle = c_void_p.from_param(function.value)
         start = partial(self.library.cuLaunchKernelEx, byref(config), handle, byref(parameters), None)
         return start, c_void_p.from_buffer(config, LaunchConfig.stream.offset)
+
+    def allocate(self, nbytes: int) -> int:
+        """The address of new memory on the current device."""
+        address = c_uint64()
+        self.call("MemAlloc_v2", byref(address), c_size_t(nbytes))
+        return address.value
 
     def capability(self, index: int) -> tuple[int, int]:
         major, minor = c_int(), c_int()

@@ -28,7 +28,12 @@ def as_bytes(data, skew=0):
     return torch.frombuffer(bytearray(bytes(skew) + data), dtype=torch.uint8).clone()[skew:]
 
 
-class RecordingDevice:
+class StandIn:
+    def repeated(self, program, call, names, run):
+        return run
+
+
+class RecordingDevice(StandIn):
     """Runs nothing, and notes each call that was prepared and the arguments of each launch."""
 
     def __init__(self, target="sm_90"):
@@ -40,7 +45,7 @@ class RecordingDevice:
         return lambda *words: self.launched.append(dict(zip(names, words, strict=True)))
 
 
-class SimulatedGpu:
+class SimulatedGpu(StandIn):
     """Runs MXFP8 quantizers, and spoils the last code of those that `is_faulty`."""
 
     def __init__(self, is_faulty, target="gfx950"):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import qdsl
 from qdsl.api import backends, eager, selfcheck
-from qdsl.runtime.sequences import PATIENCE
+from qdsl.runtime.graphs import PATIENCE
 from tests.api.tensors import bits, normal, stored
 
 pytestmark = pytest.mark.gpu
@@ -74,15 +75,34 @@ def test_a_call_allocates_only_its_outputs(fmt):
     assert allocations() - before == 4
 
 
-def test_only_the_default_stream_keeps_its_scratch_memory():
+def test_a_repeated_call_allocates_no_scratch_memory_on_any_stream():
     fmt, x = qdsl.load("fp8_per_tensor"), normal(16, 4096).cuda()
-    q = fmt.quantize(x, out=fmt.quantize(x))
-    for stream, expected in (torch.cuda.default_stream(), 0), (torch.cuda.Stream(), 1):
-        before = allocations()
+    q = fmt.quantize(x)
+    for stream in torch.cuda.default_stream(), torch.cuda.Stream():
+        torch.cuda.synchronize()
         with torch.cuda.stream(stream):
+            for _ in range(PATIENCE):
+                fmt.quantize(x, out=q)
+            before = allocations()
             fmt.quantize(x, out=q)
-        stream.synchronize()
-        assert allocations() - before == expected
+        assert allocations() == before
+
+
+def test_repeated_calls_on_two_streams_and_threads_keep_their_scratch_apart():
+    formats = qdsl.load("fp8_per_tensor"), qdsl.load("nvfp4")
+    xs, streams = [normal(256, 4096, seed=i) * (i + 1) for i in range(4)], [torch.cuda.Stream() for _ in "ab"]
+
+    def repeat(x, stream):
+        with torch.cuda.stream(stream):
+            x = x.cuda()
+            torch.cuda._sleep(500_000_000)  # so that the streams' queues fill, and then run side by side
+            found = [[fmt.quantize(x) for fmt in formats] for _ in range(4 * PATIENCE)]
+            return {tuple(tuple(stored(q).items()) for q in pair) for pair in found}
+
+    expected = [{tuple(tuple(stored(fmt.quantize(x)).items()) for fmt in formats)} for x in xs]
+    repeat(xs[0], streams[0])
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(repeat, xs, 2 * streams)) == expected
 
 
 def test_a_side_stream_sees_what_was_written_on_it():

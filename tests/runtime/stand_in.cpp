@@ -1,7 +1,8 @@
 // Stands in for both vendors' drivers, with two devices. It runs nothing, and logs each load and launch.
 //
-// The environment says how many arguments a kernel takes, if not three (ARGS_OF_name), and whether a graph is
-// being captured (STAND_IN_CAPTURING). Device d owns the hundred streams from 2^40 + 100 d on.
+// The environment says how many arguments a kernel takes, if not three (ARGS_OF_name), whether a graph is
+// being captured (STAND_IN_CAPTURING) and whether memory has run out (STAND_IN_FULL).
+// Device d owns the hundred streams from 2^40 + 100 d on.
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +11,7 @@
 
 #include <vector>
 
-enum { INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_IMAGE = 200, NO_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500, CAPTURING = 900 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, INVALID_IMAGE = 200, NO_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500, CAPTURING = 900 };
 
 struct Module { int device; };
 struct Config { unsigned x, y, z, threads, block_y, block_z, shared; uint64_t stream; void* attributes; unsigned count; };
@@ -83,6 +84,10 @@ int cuLaunchKernelEx(const Config* c, Function* f, void** args, void** extra) {
   return c->count ? INVALID_VALUE : cuLaunchKernel(f, c->x, c->y, c->z, c->threads, c->block_y, c->block_z, c->shared, c->stream, args, extra);
 }
 int cuStreamIsCapturing(uint64_t, int* status) { return *status = !!getenv("STAND_IN_CAPTURING"), 0; }
+int cuMemAlloc_v2(uint64_t* address, size_t size) {
+  if (getenv("STAND_IN_FULL")) return OUT_OF_MEMORY;
+  return *address = (uint64_t)malloc(size), dprintf(1, "allocate %lu %zu\n", *address, size), 0;
+}
 int cuGraphCreate(Graph** graph, unsigned flags) { return *graph = new Graph, flags ? INVALID_VALUE : 0; }
 int cuGraphAddKernelNode(size_t* node, Graph* graph, const size_t* after, size_t count, const NodeFields* fields) {
   if (count != !graph->empty() || (count && *after != graph->size())) return INVALID_VALUE;

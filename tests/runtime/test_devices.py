@@ -9,36 +9,9 @@ from qdsl.codegen.program import Address
 from qdsl.codegen.targets import TARGETS
 from qdsl.errors import QdslError
 from qdsl.runtime import compile_source, gpu, hardware
-from qdsl.runtime.devices import Gpu
 from qdsl.runtime.driver import Cuda, Hip
-from qdsl.runtime.sequences import PATIENCE
+from tests.runtime.machines import ADD, ADDRESS, STREAMS, Machine
 from tests.runtime.toys import CALL, launch, need_compiler, program, source
-
-ADD = "KERNEL(64) void add(const u32* x, u32* out, u64 n) { out[thread_index()] = x[thread_index()] + n; }"
-STREAMS, ADDRESS = 2**40, 2**47
-
-
-class Machine:
-    """Two devices, of which the first is current."""
-
-    def __init__(self, driver, target, capture):
-        self.driver, self.target, self.capture = driver, target, capture
-        self.streams = [STREAMS, STREAMS + 100]
-        self.gpus = [Gpu(TARGETS[target], driver, i, lambda i=i: self.streams[i]) for i in range(2)]
-        driver.set_context(driver.context(0))
-
-    def prepare(self, index, *launches, names=("x", "out")):
-        toy = program(self.target, ADD, *(launches or [launch("add", "x", "out", 5)]))
-        return self.gpus[index].prepare(toy, CALL, names)
-
-    def current(self):
-        context = type(self.driver.context(0))()
-        self.driver.get_context(ctypes.byref(context))
-        return context.value
-
-    def log(self):
-        lines = (line.split() for line in self.capture.readouterr().out.splitlines())
-        return [(name, *map(int, numbers)) for name, *numbers in lines]
 
 
 @pytest.fixture(params=[(Cuda, "sm_90"), (Hip, "gfx942")], ids=["cuda", "hip"])
@@ -112,51 +85,6 @@ def test_a_first_call_during_capture_works_or_asks_for_a_warm_up(machine, monkey
     else:
         machine.prepare(1)(1, 2)
         assert machine.log()[-1][:2] == ("add", 1)
-
-
-class TestASequence:
-    """Two launches that are made often, on CUDA."""
-
-    @pytest.fixture(autouse=True)
-    def warm(self, library, capfd):
-        self.machine = Machine(Cuda(ctypes.CDLL(str(library))), "sm_90", capfd)
-        self.run = self.machine.prepare(
-            0, launch("add", "x", "out", 5), launch("other", 7, "out", "x", threads=96)
-        )
-        for _ in range(PATIENCE - 1):
-            self.run(1, 2)
-        assert ("graph",) not in self.machine.log()
-        yield
-        self.run = None
-
-    def launches(self, x, out):
-        stream = self.machine.streams[0]
-        return [("add", 0, stream, 1, 1, 1, 64, x, out, 5), ("other", 0, stream, 1, 1, 1, 96, 7, out, x)]
-
-    def test_becomes_a_graph_that_follows_the_arguments(self):
-        for x, out in (3, 4), (3, 4), (ADDRESS, 4), (3, 4):
-            self.run(x, out)
-            assert self.machine.log() == [("graph",), *self.launches(x, out)]
-
-    @pytest.mark.parametrize("change", ["stream", "device", "capture"])
-    def test_is_launched_singly_where_its_graph_would_be_wrong(self, change, monkeypatch):
-        self.run(1, 2)
-        self.machine.log()
-        match change:
-            case "stream":
-                self.machine.streams[0] += 1
-            case "device":
-                self.machine.driver.set_context(self.machine.driver.context(1))
-            case "capture":
-                monkeypatch.setenv("STAND_IN_CAPTURING", "1")
-        for x in range(2 * PATIENCE):
-            self.run(x, 4)
-            assert self.machine.log() == self.launches(x, 4)
-
-    def test_frees_its_graph_with_the_launcher(self):
-        self.run(1, 2)
-        del self.run
-        assert self.machine.log()[-1] == ("destroy",)
 
 
 def test_no_launches_need_no_kernel(machine):
