@@ -57,7 +57,7 @@ def single(
     for name in format._arrays:
         tensors[name] = operands[name]
     shape = x.shape if format._parts == 1 else _narrowed(format, x.shape)
-    return Quantized(format, shape, x.dtype, tensors, batched, counts, offsets)
+    return Quantized(_format_of(out, format), shape, x.dtype, tensors, batched, counts, offsets)
 
 
 def dual(
@@ -84,6 +84,7 @@ def dual(
     if out is not None:
         row_out, col_out = _pair("out", out)
         outs = _outs(rowwise, row_out) | _transposed(_outs(colwise, col_out))
+        rowwise, colwise = _format_of(row_out, rowwise), _format_of(col_out, colwise)
     batched = batched or counts is not None
     request: tuple[Any, ...] = QUANTIZE, rowwise._text, colwise._text, "", batched, False, backend, ""
     if type(x) is not Tensor:
@@ -170,6 +171,11 @@ def _outs(format: Format, out: object) -> Tensors:
         if name not in format._tensors:
             raise UnknownTensor(name, format.name, format._tensors)
     return {name: out[name] for name in format._tensors if name in out}
+
+
+def _format_of(out: object, format: Format) -> Format:
+    """That of `out` is equal, but may be another object. With it, a replay need not make a new result."""
+    return out.format if isinstance(out, Quantized) else format
 
 
 def _halves(formats: tuple[Format, Format], given: Operands) -> tuple[Operands, Operands]:

@@ -68,6 +68,15 @@ def test_a_replay_gives_what_a_first_call_does(call, planned):
     assert not planned and replayed == afresh(lambda: call(x, 3))
 
 
+def test_a_replay_hands_back_an_out_whose_format_was_loaded_again():
+    x, again = normal(4, 256), qdsl.load("fp8_per_token")
+    q, pair = again.quantize(-x), again.quantize_dual(-x)
+    TOKEN.quantize(x, out=q), TOKEN.quantize_dual(x, out=pair)
+    found = TOKEN.quantize(x, out=q), *TOKEN.quantize_dual(x, out=pair)
+    assert list(map(id, found)) == list(map(id, (q, *pair)))
+    assert described(found) == described((TOKEN.quantize(x), *TOKEN.quantize_dual(x)))
+
+
 CHANGES = {
     "shape": lambda x: x.view(32, 128),
     "strides": lambda x: x.T,
