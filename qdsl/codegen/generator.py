@@ -1,10 +1,12 @@
 """Takes a job down the tiled path if it can, and otherwise down the general one."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 
 from qdsl.codegen import general
 from qdsl.codegen.assembly import assemble
-from qdsl.codegen.nodes import Gather, Read
+from qdsl.codegen.nodes import Gather, Read, Write
 from qdsl.codegen.program import Program
 from qdsl.codegen.schedule import NO_REACH, Pass, Reach, relay, schedule, storing
 from qdsl.codegen.scope import Body, Unit
@@ -44,17 +46,33 @@ def _tiled(job: Job, unit: Unit, reach: Reach, tuning: Tuning) -> Program:
         return general.fold(step.writes[0], unit) if step.is_fold else tiled(step.writes, unit, tuning)
 
     passes, last = schedule(job, unit.memory, reach)
+    writes = () if job.product else storing(last, unit.memory).writes
+    passes, late = _hoisted(passes, writes)
     bodies = [
         *map(body, passes),
-        *([skinny(last, unit, tuning)] if job.product else _stores(last, unit, tuning)),
+        *([skinny(last, unit, tuning)] if job.product else _stores(last, late, unit, tuning)),
     ]
     reads_elsewhere = any(isinstance(node, Gather | Part) for node in (*job.nodes, *last.nodes))
-    return assemble(job.name, unit, bodies, None, in_place=not (reads_elsewhere or job.product))
+    in_place = not (reads_elsewhere or job.product) and len(late) == len(writes)
+    return assemble(job.name, unit, bodies, None, in_place)
 
 
-def _stores(job: Job, unit: Unit, tuning: Tuning) -> list[Body]:
+def _hoisted(passes: Sequence[Pass], writes: Sequence[Write]) -> tuple[list[Pass], list[Write]]:
+    """A pass that spills a tensor's codes stores the tensor too. Returns the writes that are left as well."""
+    passes, late = list(passes), []
+    spillers = {write.codes: number for number, step in enumerate(passes) for write in step.writes}
+    planes = Counter(write.at.buffer for write in writes)
+    for write in writes:
+        if write.codes in spillers and planes[write.at.buffer] == 1 and not is_odd(write.at, written=True):
+            number = spillers[write.codes]
+            passes[number] = Pass((*passes[number].writes, write))
+        else:
+            late.append(write)
+    return passes, late
+
+
+def _stores(job: Job, writes: Sequence[Write], unit: Unit, tuning: Tuning) -> list[Body]:
     """Scales in a layout that tiles cannot follow are put in place by a launch of their own."""
-    writes = storing(job, unit.memory).writes
     if _only_converts_a_line(job):
         return [general.scatter(write, unit) for write in writes]
     relayed = {write: relay(write, unit.memory) for write in writes if is_odd(write.at, written=True)}

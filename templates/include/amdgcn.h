@@ -57,6 +57,8 @@ DEVICE float round_down(float v) { return __builtin_floorf(v); }
 DEVICE float round_up(float v) { return __builtin_ceilf(v); }
 DEVICE float round_zero(float v) { return __builtin_truncf(v); }
 
+// Within a unit in the last place, unless it or `v` is subnormal.
+DEVICE float rough_reciprocal(float v) { return __builtin_amdgcn_rcpf(v); }
 // To the nearest even integer, saturating; NaN gives 0. A cast would be undefined out of range.
 DEVICE i32 nearest_int(float v) { i32 r; asm("v_cvt_i32_f32 %0, %1" : "=v"(r) : "v"(round_even(v))); return r; }
 

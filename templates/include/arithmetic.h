@@ -46,6 +46,13 @@ DEVICE float quotient(float a, float b, float r) {
   return fused(-fused(estimate, b, -a), r, estimate);
 }
 
+// The same without a branch, for any `a` and `b` of 11 significant bits where `b` is tame, 0 or not finite. Their
+// quotient lies 2^-36 or more from a tie, so a rough reciprocal will do. The product alone gets 0 and infinity right.
+DEVICE float short_quotient(float a, float b) {
+  const float r = rough_reciprocal(b), corrected = quotient(a, b, r);
+  return magnitude(corrected) > 0.0f ? corrected : a * r;
+}
+
 DEVICE bool is_tame_divisor(float b) { return as_bits(b) - as_bits(0x1p-60f) <= as_bits(0x1p60f) - as_bits(0x1p-60f); }
 DEVICE bool is_tame_dividend(float a) { return magnitude(a) <= 0x1p60f; }
 DEVICE bool is_not_tiny(float a) { return 2 * as_bits(a) - 1 >= 2 * as_bits(0x1p-60f) - 1; }  // 0 is not

@@ -38,6 +38,8 @@ DEVICE float round_down(float v) { return floorf(v); }
 DEVICE float round_up(float v) { return ceilf(v); }
 DEVICE float round_zero(float v) { return truncf(v); }
 
+// Within a unit in the last place, unless it or `v` is subnormal.
+DEVICE float rough_reciprocal(float v) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(v)); return v; }
 // Into [0, 1]; NaN gives +0.
 DEVICE float saturate(float v) { return __saturatef(v); }
 // To the nearest even integer, saturating; NaN gives 0.

@@ -35,6 +35,12 @@ DEVICE float round_down(float v) { return __builtin_floorf(v); }
 DEVICE float round_up(float v) { return __builtin_ceilf(v); }
 DEVICE float round_zero(float v) { return __builtin_truncf(v); }
 
+// Always a unit off, above or below, so that no kernel comes to rely on more than the manuals promise.
+DEVICE float rough_reciprocal(float v) {
+  const float r = 1 / v;
+  return __builtin_isnormal(r) ? as_float(as_bits(r) + (__builtin_parity(as_bits(v)) ? 1 : -1)) : r;
+}
+
 DEVICE float saturate(float v) { return v > 1 ? 1 : v > 0 ? v : 0; }
 DEVICE float max_number(float a, float b) { return Simulator::extreme(true, a, b); }
 DEVICE float min_number(float a, float b) { return Simulator::extreme(false, a, b); }

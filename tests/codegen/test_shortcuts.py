@@ -26,6 +26,22 @@ def test_a_corrected_reciprocal_is_the_quotient(type, dtype):
     assert_same(f"d: f32 per row  data: {type} = x / d", EVERY.view(dtype).repeat(16, 1), d=divisors)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("backend", ["sim:sm_90", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_rough_reciprocal_serves_operands_of_few_digits(backend, dtype):
+    """torch's division is IEEE's. A GPU takes every pair, and a large quotient shows all of its bits."""
+    format = qdsl.parse("format f { d: f16  data: f32 = rint(x / d)  decode = data }")
+    x = EVERY.view(dtype).flatten().to("cuda" if backend == "gpu" else "cpu")
+    divisors = EVERY.view(torch.float16).flatten().to(x.device)
+    if backend != "gpu":
+        divisors = torch.cat([divisors[::1024], divisors[1::997]])
+    for d in divisors.split(1024):
+        q = format.quantize(x.repeat(len(d), 1), d=d[:, None].repeat(1, len(x)), backend=backend)
+        expected = (x.float() / d[:, None].float()).round()
+        same = q["data"].view(torch.int32) == expected.view(torch.int32)
+        assert (same | q["data"].isnan() & expected.isnan()).all()
+
+
 @pytest.mark.parametrize("mode", MODES[1:])
 @pytest.mark.parametrize("type", ["i8", "u4", "e4m3", "e2m1"])
 def test_ties_are_moved_off_before_rounding_to_even(type, mode):

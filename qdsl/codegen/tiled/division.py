@@ -1,14 +1,16 @@
-"""Division of many values by one: a reciprocal, and a product that one step corrects."""
+"""Division as a reciprocal, and a product that one step corrects."""
 
 from collections.abc import Sequence
 
 from qdsl.codegen.expressions import PRODUCT, Text, call
+from qdsl.codegen.facts import has_few_digits
 from qdsl.codegen.nodes import Round
 from qdsl.codegen.tiled.builder import Builder, Value, array
-from qdsl.model.graph import Apply, Encode, Node, Op
+from qdsl.model.graph import Apply, Decode, Encode, Node, Op
 from qdsl.model.numbers import Float, Integer, Mode
 
 _NEAR_MODES = Mode.EVEN, Mode.AWAY, Mode.TOWARD, Mode.ZERO
+_TAME = 2.0**60  # as in arithmetic.h
 
 
 def _ignore_tiny_values(users: Sequence[Node]) -> bool:
@@ -28,7 +30,22 @@ def _ignore_tiny_values(users: Sequence[Node]) -> bool:
     return all(map(flushes, users))
 
 
-def divide(
+def is_short(dividend: Node, divisor: Node, users: Sequence[Node]) -> bool:
+    """Whether `short_quotient` serves the users as well as a true division."""
+    match divisor:
+        case Decode(type=Float() as type) | Round(type=Float() as type):
+            is_tame = type.smallest >= 1 / _TAME and type.largest <= _TAME
+            return is_tame and all(map(has_few_digits, (dividend, divisor))) and _ignore_tiny_values(users)
+    return False
+
+
+def divide_each(builder: Builder, dividend: Value, divisor: Value) -> Value:
+    """For operands that are short."""
+    order = builder.among({*dividend.order.bits, *divisor.order.bits})
+    return Value(order, lambda loop: call("short_quotient", dividend.at(loop), divisor.at(loop)))
+
+
+def divide_by_one(
     builder: Builder,
     name: str,
     dividend: Value,
@@ -36,7 +53,7 @@ def divide(
     bounds: Sequence[Value],
     users: Sequence[Node],
 ) -> Value:
-    """No dividend is larger in magnitude than the largest of `bounds`."""
+    """Many values by each divisor. No dividend is larger in magnitude than the largest of `bounds`."""
     fresh = builder.scope.names.fresh
     order = builder.among({*dividend.order.bits, *divisor.order.bits})
     inverse = builder.define(

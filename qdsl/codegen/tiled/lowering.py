@@ -66,10 +66,13 @@ class Lowering:
                 return exchanges.butterfly(builder, node, args[0])
             case graph.Pick():
                 return self._named(node, exchanges.pick(builder, node, *args))
-            case graph.Apply(op=Op.DIVIDE, args=(dividend, _)):
+            case graph.Apply(op=Op.DIVIDE, args=(dividend, divisor)):
+                users = self._users[node]
                 if len(set(args[0].order.bits) - set(args[1].order.bits)) >= 2:
                     name, bounds = node.label or "ratio", self._bounds(dividend) or args[:1]
-                    return division.divide(builder, name, args[0], args[1], bounds, self._users[node])
+                    return division.divide_by_one(builder, name, args[0], args[1], bounds, users)
+                if division.is_short(dividend, divisor, users):
+                    return self._named(node, division.divide_each(builder, *args))
         return self._named(node, self._cellwise(node, args))
 
     def _bounds(self, node: Node) -> list[Value]:
