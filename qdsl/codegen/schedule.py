@@ -10,6 +10,7 @@ from qdsl.codegen.addressing import Buffer
 from qdsl.codegen.memory import Memory
 from qdsl.codegen.nodes import Gather, Join, Ordinal, Read, Total, Write, is_in_memory, operands
 from qdsl.codegen.rewrites import ORDERED, reduce_something, simplify
+from qdsl.codegen.variant import ceil_pow2
 from qdsl.model.graph import (
     Butterfly,
     Codes,
@@ -31,7 +32,7 @@ from qdsl.model.graph import (
 from qdsl.model.grids import TENSOR, WHOLE, Block
 from qdsl.model.jobs import Job
 from qdsl.model.layouts import LINEAR, Axis, Layout
-from qdsl.model.numbers import F32
+from qdsl.model.numbers import F32, Integer, Number
 
 _DOWN, _ACROSS = (Axis("R"), Axis("r", 32)), (Axis("C"),)
 _BY_COLUMNS = Layout("by_columns", (_DOWN, _ACROSS), (_ACROSS, _DOWN))
@@ -84,6 +85,13 @@ def relay(write: Write, memory: Memory) -> tuple[Write, Write]:
 def _needs_a_tile(node: Node) -> bool:
     """Whether the node combines values in registers, which a fold cannot do."""
     return any(isinstance(each, Reduce | Pick | Butterfly | Total) for each in walk([node], operands))
+
+
+def _widened(type: Number) -> Number:
+    """A type that reads the same codes alike, if there is one whose codes never straddle bytes."""
+    if isinstance(type, Integer) and not type.signed:
+        return replace(type, name=f"u{ceil_pow2(type.bits)}", bits=ceil_pow2(type.bits))
+    return type
 
 
 class _Cutter:
@@ -186,7 +194,7 @@ class _Cutter:
         """The node's values, read from scratch memory after an earlier pass has written them."""
         if (node, layout) not in self._spilled:
             if isinstance(node, Decode) and layout != LINEAR:
-                codes, type = node.args[0], node.type
+                codes, type = node.args[0], _widened(node.type)
             else:
                 codes, type = Encode(node.grid, (node,), F32, label=name), F32
             at = self._memory.scratch(name, node.grid, type, layout)

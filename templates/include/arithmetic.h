@@ -46,8 +46,9 @@ DEVICE float quotient(float a, float b, float r) {
   return fused(-fused(estimate, b, -a), r, estimate);
 }
 
-// The same without a branch, for any `a` and `b` of 11 significant bits where `b` is tame, 0 or not finite. Their
-// quotient lies 2^-36 or more from a tie, so a rough reciprocal will do. The product alone gets 0 and infinity right.
+// The same without a branch, for any `a` and `b` of 11 significant bits where `b` is tame, 0 or not finite.
+// Their quotient lies 2^-36 or more from a tie, so a rough reciprocal will do. The product alone gets 0 and
+// infinity right.
 DEVICE float short_quotient(float a, float b) {
   const float r = rough_reciprocal(b), corrected = quotient(a, b, r);
   return magnitude(corrected) > 0.0f ? corrected : a * r;

@@ -69,3 +69,15 @@ def test_the_plans_for_large_tensors(spec, backend, monkeypatch):
     """The simulator seldom affords a tensor that would get them."""
     monkeypatch.setattr(variant, "FEW_ELEMENTS", 0)
     assert_clean(definition(spec), backend, 20)
+
+
+@pytest.mark.parametrize("type", ["u3", "u5", "i3", "e3m2"])
+def test_columns_are_gathered_from_codes_that_straddle_bytes(type):
+    spec = f"""format f {{
+      group: i32 per column
+      zeros: {type} per 1x32
+      data:  f16 = x - pick(zeros, group, row)
+      decode = data
+    }}"""
+    assert program_of(job_of(spec)).general_because is None
+    assert_clean(definition(spec), "sim:sm_90", 15)

@@ -124,21 +124,24 @@ def heaviest(accesses: Sequence[Access]) -> list[Access]:
 
 
 def _default_elements(heavy: Sequence[Access], unit: Unit) -> int:
-    along = set(heavy[0].order.bits[:5])
-    if any(
-        bit.axis != heavy[0].order.bits[0].axis and bit not in along for a in heavy for bit in a.vector(4)
-    ):
+    """Accesses that cross need a square, but an encoder that gathers has no registers left for it."""
+    main = heavy[0]
+    along = main.order.bits[:5]
+    crosses = any(bit.axis != along[0].axis and bit not in along for a in heavy for bit in a.vector(4))
+    if crosses and (main.written or not any(access.gathered for access in heavy)):
         return 64
     return 8 if unit.variant.small else 32
 
 
 def _default_waves(heavy: Sequence[Access]) -> int:
-    """Small workgroups overlap better, above all where a gather waits for its indices.
+    """Small workgroups overlap better, above all where a decoder's gather waits for its indices.
 
     Outputs of bytes that cross need a large square to fill lines.
     """
     crossing = {access.order.bits[0].axis for access in heavy if access.written and access.at.bits >= 8}
-    return 8 if len(crossing) > 1 else 2 if any(access.gathered for access in heavy) else 4
+    if len(crossing) > 1:
+        return 8
+    return 2 if heavy[0].written and any(access.gathered for access in heavy) else 4
 
 
 def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning: Tuning) -> set[Bit]:

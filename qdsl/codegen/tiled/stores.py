@@ -1,11 +1,11 @@
-"""Stores. One that the fragment suits badly goes through shared memory."""
+"""Stores. One that the fragment suits badly goes through shared memory, if there is room."""
 
 from collections.abc import Callable
 
 from qdsl.codegen.index import Index, index, symbol, weigh
 from qdsl.codegen.tiled.access import LINE_BYTES, Access
 from qdsl.codegen.tiled.bits import LOOP, THREAD, Fragment, Order, leading, log2
-from qdsl.codegen.tiled.builder import Builder, Cursor
+from qdsl.codegen.tiled.builder import SHARED_BYTES, Builder, Cursor
 from qdsl.codegen.tiled.strips import Strip
 from qdsl.codegen.tiled.words import Words, byte_offset, held, pack
 from qdsl.codegen.variant import ceil_pow2, is_pow2
@@ -27,7 +27,9 @@ def wasted_bits(builder: Builder, access: Access) -> float:
 def store(builder: Builder, access: Access, name: str, fill: Fill, staged: bool, strip: Strip | None) -> None:
     """To the tensor, or to its strip if it has one."""
     cursor, (order, vector_bits) = builder.cursor, held(access, builder.cursor)
-    if (staged and not strip) or vector_bits < len(access.byte_bits):
+    image, slot = _image(builder, access)
+    has_room = builder.shared_bytes + image.size * slot // 8 <= SHARED_BYTES
+    if (staged and has_room and not strip) or vector_bits < len(access.byte_bits):
         cursor, words, conditions = _through_shared(builder, access, name, fill)
     else:
         words, conditions = (
@@ -59,14 +61,21 @@ def _put(builder: Builder, access: Access, cursor: Cursor, words: Words, conditi
     )
 
 
+def _image(builder: Builder, access: Access) -> tuple[Order, int]:
+    """The tile's codes in memory order, and the bits that each would take in shared memory."""
+    bits, fragment = access.at.bits, builder.cursor.fragment
+    image = access.order.only({*fragment.registers.bits, *fragment.threads.bits}.__contains__)
+    in_registers = leading(image.bits, fragment.registers.bits.__contains__)
+    return image, bits if is_pow2(bits) and bits << in_registers >= 8 else max(ceil_pow2(bits), 8)
+
+
 def _through_shared(
     builder: Builder, access: Access, name: str, fill: Fill
 ) -> tuple[Cursor, Words, list[str]]:
     """Lays the tile's codes out in memory order; threads then take consecutive vectors of that image."""
     fresh, bits, fragment = builder.scope.names.fresh, access.at.bits, builder.cursor.fragment
-    image = access.order.only({*fragment.registers.bits, *fragment.threads.bits}.__contains__)
+    image, slot = _image(builder, access)
     in_registers = leading(image.bits, fragment.registers.bits.__contains__)
-    slot = bits if is_pow2(bits) and bits << in_registers >= 8 else max(ceil_pow2(bits), 8)
     widest = log2(8 * VECTOR_BYTES // slot)
 
     order = image.only(fragment.registers.bits.__contains__)

@@ -18,7 +18,7 @@ from qdsl.codegen.tiled.words import Words, byte_offset, held
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.grids import AXES, WHOLE, ceil_div
 
-_MANY_STORES = 4
+_MANY_STORES = 3
 
 
 @dataclass(frozen=True)
