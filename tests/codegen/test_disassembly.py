@@ -39,8 +39,8 @@ MATRIX_INSTRUCTION = {Family.CUDA: "HMMA", Family.HIP: "v_mfma|v_wmma"}
 
 
 def library():
-    """`make test` gives each format one target, in turn."""
-    quick = set(zip(qdsl.formats(), cycle(TARGETS)))
+    """`make test` gives every other format one target, in turn."""
+    quick = set(zip(qdsl.formats()[::2], cycle(TARGETS)))
     for pair in product(qdsl.formats(), TARGETS):
         yield pytest.param(*pair, marks=() if pair in quick else pytest.mark.full)
 

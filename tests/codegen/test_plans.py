@@ -2,7 +2,7 @@
 
 import pytest
 
-from qdsl import codegen
+from qdsl import codegen, formats
 from qdsl.api.pairing import repacking
 from qdsl.codegen import Tuning, generate, variant
 from qdsl.model.numbers import BF16
@@ -25,6 +25,12 @@ VARIED = [
     "gptq_int3_act_order",  # gathered columns, and vectors of three bytes
     ODD_SCALES,  # scales that another launch puts in place
 ]
+
+
+@pytest.mark.parametrize("name", formats())
+def test_the_library_is_tiled_where_workgroups_are_largest(name):
+    for verb in ("quantize", "dequantize"):
+        assert program_of(job_of(name, verb), "gfx942").general_because is None
 
 
 @pytest.mark.parametrize("cols", [1368, 2880, 7168, 65536])

@@ -65,7 +65,7 @@ def test_simulated(seed):
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])
-@pytest.mark.parametrize("seed", seeds(quick=16))
+@pytest.mark.parametrize("seed", seeds(quick=8))
 def test_the_gpus_compilers_take_them(seed, target):
     """The host's compiler, which the simulator uses, accepts more."""
     for case in fuzzing.cases(lang.parse(drawn(specs(), seed)), Kernels(f"sim:{target}"), 15, 0, ANYTHING):
