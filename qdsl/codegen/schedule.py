@@ -32,7 +32,7 @@ from qdsl.model.graph import (
 from qdsl.model.grids import TENSOR, WHOLE, Block
 from qdsl.model.jobs import Job
 from qdsl.model.layouts import LINEAR, Axis, Layout
-from qdsl.model.numbers import F32, Integer, Number
+from qdsl.model.numbers import F32, TYPES, Integer, Number
 
 _DOWN, _ACROSS = (Axis("R"), Axis("r", 32)), (Axis("C"),)
 _BY_COLUMNS = Layout("by_columns", (_DOWN, _ACROSS), (_ACROSS, _DOWN))
@@ -90,7 +90,7 @@ def _needs_a_tile(node: Node) -> bool:
 def _widened(type: Number) -> Number:
     """A type that reads the same codes alike, if there is one whose codes never straddle bytes."""
     if isinstance(type, Integer) and not type.signed:
-        return replace(type, name=f"u{ceil_pow2(type.bits)}", bits=ceil_pow2(type.bits))
+        return TYPES[f"u{ceil_pow2(type.bits)}"]
     return type
 
 

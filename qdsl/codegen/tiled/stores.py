@@ -30,7 +30,7 @@ def store(builder: Builder, access: Access, name: str, fill: Fill, staged: bool,
     image, slot = _image(builder, access)
     has_room = builder.shared_bytes + image.size * slot // 8 <= SHARED_BYTES
     if (staged and has_room and not strip) or vector_bits < len(access.byte_bits):
-        cursor, words, conditions = _through_shared(builder, access, name, fill)
+        cursor, words, conditions = _through_shared(builder, access, name, fill, image, slot)
     else:
         words, conditions = (
             Words(builder.scope.names.fresh(f"{name}_words"), access.at.bits, order, vector_bits),
@@ -70,11 +70,10 @@ def _image(builder: Builder, access: Access) -> tuple[Order, int]:
 
 
 def _through_shared(
-    builder: Builder, access: Access, name: str, fill: Fill
+    builder: Builder, access: Access, name: str, fill: Fill, image: Order, slot: int
 ) -> tuple[Cursor, Words, list[str]]:
     """Lays the tile's codes out in memory order; threads then take consecutive vectors of that image."""
     fresh, bits, fragment = builder.scope.names.fresh, access.at.bits, builder.cursor.fragment
-    image, slot = _image(builder, access)
     in_registers = leading(image.bits, fragment.registers.bits.__contains__)
     widest = log2(8 * VECTOR_BYTES // slot)
 
