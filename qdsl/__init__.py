@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from qdsl import nn
     from qdsl.api.quantized import Quantized
     from qdsl.checkpoints import load_file, save_file
-    from qdsl.products import explain_matmul, matmul
+    from qdsl.gemm import explain_matmul, matmul
 
 __all__ = [
     "Format",
@@ -30,9 +30,9 @@ __all__ = [
 # These need torch, so their modules are imported on first use.
 _LAZY = {
     "Quantized": "qdsl.api.quantized",
-    "explain_matmul": "qdsl.products",
+    "explain_matmul": "qdsl.gemm",
     "load_file": "qdsl.checkpoints",
-    "matmul": "qdsl.products",
+    "matmul": "qdsl.gemm",
     "save_file": "qdsl.checkpoints",
 }
 

@@ -23,7 +23,7 @@ def pytest_configure(config):
 def own_plans():
     """A plan holds its device, which may be one test's stand-in."""
     yield
-    if eager := sys.modules.get("qdsl.api.eager"):
+    if eager := sys.modules.get("qdsl.dispatch.eager"):
         eager.forget_plans()
 
 

@@ -12,7 +12,7 @@ import torch
 import qdsl
 from qdsl.timing.workloads import operands
 from qdsl.verify.cases import Setup, fitted
-from tests.verify.support import examples
+from tests.support.fuzzing import examples
 
 SHARDS = 5
 SHAPES = (37, 201), (130, 1368), (1025, 2176)  # the last gets the plans for large tensors

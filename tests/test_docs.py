@@ -26,7 +26,7 @@ import pytest
 import qdsl
 from qdsl.cli import main
 from qdsl.codegen.targets import TARGETS
-from tests.checkpoints.models import write_llama
+from tests.support.models import write_llama
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

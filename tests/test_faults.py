@@ -12,12 +12,13 @@ import pytest
 import torch
 
 import qdsl
-from qdsl import codegen, lang, runtime
+from qdsl import codegen, lang
 from qdsl.codegen.targets import TARGETS
 from qdsl.model.numbers import BF16, F32
-from qdsl.runtime.kernel_sets import dense_call, kernel_sets, plain_jobs
-from tests.api.tensors import stored
-from tests.specs.support import normal, quantize
+from qdsl.runtime.aot.kernel_sets import dense_call, kernel_sets, plain_jobs
+from qdsl.runtime.compile.compilers import compile_source
+from tests.support.library import normal, quantize
+from tests.support.tensors import stored
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
@@ -145,7 +146,7 @@ def assert_names_work(names, statement):
     for start in range(0, len(names), 18):
         definition = spec_with(names[start : start + 18], statement)
         job = next(plain_jobs(definition.recipe(F32), F32))
-        runtime.compile_source(codegen.generate(job, dense_call(job, 8, 256), TARGETS["sm_90"]).source)
+        compile_source(codegen.generate(job, dense_call(job, 8, 256), TARGETS["sm_90"]).source)
         format, x = qdsl.Format(definition), normal(3, 40)
         for backend in ("sim:sm_90", "sim:gfx950+general"):
             assert stored(format.quantize(x, backend=backend)) == stored(format.quantize(x))

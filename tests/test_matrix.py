@@ -16,7 +16,7 @@ from qdsl.codegen.targets import TARGETS
 from qdsl.model.numbers import BF16
 from qdsl.verify.cases import Verb
 from qdsl.verify.limits import DTYPE_NAMES, Limits
-from tests.verify.support import DATA, assert_clean, examples
+from tests.support.fuzzing import DATA, assert_clean, examples
 
 FORMATS = qdsl.formats()
 SIMULATORS = [*(f"sim:{name}" for name in TARGETS), "sim:sm_90+portable", "sim:gfx950+general"]

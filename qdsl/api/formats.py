@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from qdsl import lang
 from qdsl.codegen.targets import find_target
 from qdsl.errors import QdslError
+from qdsl.model.graph import Reduction
 from qdsl.model.grids import Split
 from qdsl.model.numbers import BF16
 
@@ -170,6 +171,12 @@ def parse(text: str, name: str | None = None) -> Format:
 def restore(text: str) -> Format:
     """The format whose definition exported `text`."""
     return Format(lang.restore(text))
+
+
+@cache
+def down_columns(kind: Reduction) -> Format:
+    """The format whose field `value` reduces each column. It joins shards' partial results, a row each."""
+    return parse(f"format {kind}_of_shards {{ value: f32 per column = {kind}(x) decode = value }}")
 
 
 def formats() -> list[str]:

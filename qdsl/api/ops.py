@@ -12,13 +12,13 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
-from qdsl.api import eager, memory
-from qdsl.api.backends import find_backend
-from qdsl.api.binding import bind, common_device
-from qdsl.api.eager import Tensors
-from qdsl.api.requests import QUANTIZE, Request
-from qdsl.api.tasks import Operands, require_tensor, task_for
-from qdsl.api.views import Shape
+from qdsl.dispatch import eager, memory
+from qdsl.dispatch.backends import find_backend
+from qdsl.dispatch.binding import bind, common_device
+from qdsl.dispatch.eager import Tensors
+from qdsl.dispatch.requests import QUANTIZE, Request
+from qdsl.dispatch.shapes import Shape
+from qdsl.dispatch.tasks import Operands, require_tensor, task_for
 from qdsl.model.calls import SEED
 
 # A Request, the shape, and the operands: the tensors and then the numbers, with their names in one string.

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree
 
-from qdsl.api import binding, memory, ops, repacking, replays, requests
-from qdsl.api.eager import Tensors
+from qdsl.api import ops, repacking, replays
 from qdsl.api.formats import Format, require_format
-from qdsl.api.requests import Request
-from qdsl.api.tasks import Task, float_name, require_tensor, task_for
-from qdsl.api.views import Shape
+from qdsl.dispatch import binding, memory, requests
+from qdsl.dispatch.eager import Tensors
+from qdsl.dispatch.requests import Request
+from qdsl.dispatch.shapes import Shape
+from qdsl.dispatch.tasks import Task, float_name, require_tensor, task_for
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS
 

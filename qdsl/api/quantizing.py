@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qdsl.api import ops, replays
-from qdsl.api.eager import Tensors
 from qdsl.api.formats import Format, require_format
 from qdsl.api.quantized import Quantized, UnknownTensor, groups
 from qdsl.api.replays import Result
-from qdsl.api.requests import QUANTIZE
-from qdsl.api.tasks import Operands, require_tensor
+from qdsl.dispatch.eager import Tensors
+from qdsl.dispatch.requests import QUANTIZE
+from qdsl.dispatch.tasks import Operands, require_tensor
 from qdsl.errors import QdslError
 from qdsl.model.calls import SEED
 
@@ -109,9 +109,9 @@ def fake(format: Format, x: Tensor, backend: str | None, options: Operands) -> T
         raise QdslError(f"{format.name} splits x, so its values have no gradient to pass straight through")
     decoded = format.quantize(x, backend=backend, **options).dequantize(backend=backend)
     if _is_sharded(x):
-        import qdsl.api.shards as shards
+        import qdsl.api.dtensor as dtensor
 
-        decoded = shards.like(x, decoded)
+        decoded = dtensor.like(x, decoded)
     result: Tensor = _StraightThrough.apply(x, decoded)  # type: ignore[no-untyped-call]
     return result
 
@@ -140,9 +140,9 @@ def _is_sharded(x: Tensor) -> bool:
 def _localized(request: tuple[Any, ...], operands: Operands) -> tuple[tuple[Any, ...], Operands]:
     if not _is_sharded(require_tensor("x", operands["x"])):
         return request, operands
-    import qdsl.api.shards as shards
+    import qdsl.api.dtensor as dtensor
 
-    return shards.localize(request, operands)
+    return dtensor.localize(request, operands)
 
 
 def _buffers(format: Format, given: Operands) -> Operands:

@@ -1,12 +1,12 @@
 """Running a repack, and refusing it where this shape or this data would not keep its values."""
 
 from qdsl.api import ops
-from qdsl.api.eager import Tensors
-from qdsl.api.pairing import refusal
-from qdsl.api.requests import PROVE_REPACK, Request
-from qdsl.api.tasks import geometry_of
-from qdsl.api.views import Shape
+from qdsl.dispatch.eager import Tensors
+from qdsl.dispatch.requests import PROVE_REPACK, Request
+from qdsl.dispatch.shapes import Shape
+from qdsl.dispatch.tasks import geometry_of
 from qdsl.model.jobs import Job
+from qdsl.transforms.repacking import refusal
 
 
 def run(request: Request, shape: Shape, stored: Tensors, grouping: Tensors) -> Tensors:

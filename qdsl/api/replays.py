@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from qdsl.api import eager
-from qdsl.api.plans import Launch
 from qdsl.api.transcripts import UnrepeatableError, transcribe
+from qdsl.dispatch import eager
+from qdsl.dispatch.plans import Launch
 
 Result = TypeVar("Result")
 

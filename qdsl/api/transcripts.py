@@ -21,9 +21,9 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch._C._dynamo.guards import TensorGuards
 
-from qdsl.api import memory
-from qdsl.api.eager import Launched, number_bits
 from qdsl.api.formats import Format
+from qdsl.dispatch import memory
+from qdsl.dispatch.eager import Launched, number_bits
 from qdsl.model.calls import VECTOR_BYTES
 
 _TENSORS = Tensor, torch.nn.Parameter

@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from qdsl.errors import QdslError
-from qdsl.runtime.cache import drafting
+from qdsl.runtime.compile.cache import drafting
 
 
 @contextmanager

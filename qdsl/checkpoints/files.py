@@ -12,10 +12,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from qdsl.api import formats, memory
+from qdsl.api import formats
 from qdsl.api.quantized import Quantized, groups
-from qdsl.api.tasks import FLOATS, FLOATS_BY_NAME
 from qdsl.checkpoints.disk import atomically, open_tensors
+from qdsl.dispatch import memory
+from qdsl.dispatch.tasks import FLOATS, FLOATS_BY_NAME
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import layers
+from qdsl.checkpoints.chunked import quantize_as
 from qdsl.checkpoints.files import VERSION
 from qdsl.checkpoints.schemes import Scheme, find_scheme
 from qdsl.checkpoints.sources import INDEX, Source
-from qdsl.checkpoints.strips import quantize_as
 from qdsl.errors import QdslError
 
 COMPRESSED_TENSORS, OWN = KINDS = "compressed-tensors", "qdsl"

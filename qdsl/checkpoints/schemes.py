@@ -11,13 +11,13 @@ import torch
 
 from qdsl.api import formats
 from qdsl.api.formats import Format
-from qdsl.api.pairing import repacking
 from qdsl.api.quantized import Quantized
-from qdsl.api.tasks import FLOATS
 from qdsl.checkpoints.files import Contents
+from qdsl.dispatch.tasks import FLOATS
 from qdsl.errors import QdslError
 from qdsl.model.grids import ELEMENT, ROW, WHOLE, Block
 from qdsl.model.numbers import DTYPES
+from qdsl.transforms.repacking import repacking
 
 Arguments = dict[str, Any]
 

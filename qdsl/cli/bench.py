@@ -34,7 +34,7 @@ def command(
         raise QdslError("an empty shape has nothing to time")
 
     from qdsl.api.formats import Format
-    from qdsl.api.tasks import FLOATS_BY_NAME
+    from qdsl.dispatch.tasks import FLOATS_BY_NAME
     from qdsl.timing.sweep import card, sweep, within_memory
     from qdsl.timing.workloads import Verb
 

@@ -34,10 +34,10 @@ def command(
     from rich.console import Console
     from rich.progress import track
 
-    from qdsl.runtime.cache import cache_dir
-    from qdsl.runtime.hardware import machine_target
-    from qdsl.runtime.kernel_sets import kernel_sets
-    from qdsl.runtime.project import Project
+    from qdsl.runtime.aot.kernel_sets import kernel_sets
+    from qdsl.runtime.aot.project import Project
+    from qdsl.runtime.compile.cache import cache_dir
+    from qdsl.runtime.gpu.hardware import machine_target
 
     targets = (
         [find_target(name) for name in target] if target else [machine_target() or TARGETS[DEFAULT_TARGET]]

@@ -41,7 +41,7 @@ def _warnings(definition: lang.Definition) -> Iterator[str]:
 def _notes(definition: lang.Definition) -> Iterator[str]:
     from qdsl.codegen import generate
     from qdsl.codegen.targets import TARGETS
-    from qdsl.runtime.kernel_sets import dense_call, plain_jobs
+    from qdsl.runtime.aot.kernel_sets import dense_call, plain_jobs
     from qdsl.verify.cases import periods
 
     for job in plain_jobs(definition.recipe(BF16), BF16):

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from qdsl import lang
-from qdsl.api.views import Geometry, array_view, tensor_view
 from qdsl.cli.options import Dtype, find_dtype, parse_shape
 from qdsl.codegen.targets import Target, find_target
+from qdsl.dispatch.shapes import Geometry, array_view, tensor_view
 from qdsl.model.layouts import Axis, Layout
 from qdsl.model.numbers import Float, Integer, Number, Table
 from qdsl.model.recipe import Recipe
@@ -29,8 +29,8 @@ def command(
 
 
 def _explain(recipe: Recipe, shape: tuple[int, int], dtype: Float, target: Target) -> Iterator[str]:
-    from qdsl.runtime.kernel_sets import dense_call, plain_jobs
-    from qdsl.runtime.tunings import tuned_program
+    from qdsl.runtime.aot.kernel_sets import dense_call, plain_jobs
+    from qdsl.runtime.compile.tunings import tuned_program
 
     views = {tensor.name: tensor_view(tensor, Geometry(shape)) for tensor in recipe.tensors}
     views |= {array.name: array_view(array) for array in recipe.arrays}

@@ -58,7 +58,7 @@ def command(
 
     from hypothesis.configuration import set_hypothesis_home_dir
 
-    from qdsl.runtime.cache import cache_dir
+    from qdsl.runtime.compile.cache import cache_dir
 
     set_hypothesis_home_dir(cache_dir() / "hypothesis")  # and not in the user's working directory
 

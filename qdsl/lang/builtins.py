@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from qdsl.lang import limits
-from qdsl.lang.problems import Problem, Span, Undecided
+from qdsl.lang.diagnostics import Problem, Span, Undecided
 from qdsl.lang.site import MODES, NAMED_BLOCKS, Site, mode_of
 from qdsl.lang.values import BuiltIn, Operand, Unknown
 from qdsl.model.graph import Butterfly, Decode, Encode, Node, Op, Pick, Position, Reduce, Reduction

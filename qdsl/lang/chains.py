@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from qdsl.lang import limits, syntax
+from qdsl.lang.diagnostics import OverLimit, Problem, Span, listing, suggest
 from qdsl.lang.expressions import Evaluator
-from qdsl.lang.problems import OverLimit, Problem, Span, listing, suggest
 from qdsl.lang.scopes import Entry, Scope
 from qdsl.lang.site import Blocks, Site, keyword_first
 from qdsl.lang.values import UNKNOWN, Operand, kind_of

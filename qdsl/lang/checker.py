@@ -6,8 +6,8 @@ from typing import NamedTuple, cast
 
 from qdsl.lang import syntax
 from qdsl.lang.chains import Resolver, procedure
+from qdsl.lang.diagnostics import Problem, Report, listing
 from qdsl.lang.expressions import Evaluator
-from qdsl.lang.problems import Problem, Report, listing
 from qdsl.lang.scopes import Entry, File, check_new
 from qdsl.lang.site import Blocks, Site
 from qdsl.lang.statements import Body, Interface

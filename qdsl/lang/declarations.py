@@ -3,7 +3,7 @@
 from math import isfinite, prod
 
 from qdsl.lang import limits, syntax
-from qdsl.lang.problems import Problem, Span, listing, suggest
+from qdsl.lang.diagnostics import Problem, Span, listing, suggest
 from qdsl.lang.values import integer, to_float32
 from qdsl.model.layouts import Axis, Layout
 from qdsl.model.numbers import F32, Float, Number, Specials, Table

@@ -7,8 +7,8 @@ from weakref import WeakSet
 from qdsl.errors import QdslError
 from qdsl.lang.chains import procedure
 from qdsl.lang.checker import elaborate
+from qdsl.lang.diagnostics import Report
 from qdsl.lang.export import export
-from qdsl.lang.problems import Report
 from qdsl.lang.scopes import Entry
 from qdsl.model.numbers import DTYPES, Float
 from qdsl.model.recipe import Recipe

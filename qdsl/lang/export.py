@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import count
 
 from qdsl.lang import limits, syntax
-from qdsl.lang.problems import Span
+from qdsl.lang.diagnostics import Span
 from qdsl.lang.scopes import Entry
 
 _NEEDLESS_SPACE = re.compile(r"(?<=[(\[]) | (?=[)\],:\[])|(?<=\w) (?=\()")

@@ -6,8 +6,8 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from qdsl.lang import builtins, limits, syntax
+from qdsl.lang.diagnostics import OverLimit, Problem, Report, Span
 from qdsl.lang.nodes import Nodes, identity
-from qdsl.lang.problems import OverLimit, Problem, Report, Span
 from qdsl.lang.scopes import Entry, Scope
 from qdsl.lang.site import Site
 from qdsl.lang.values import CONNECTIVES, UNKNOWN, BuiltIn, Operand, integer, kind_of

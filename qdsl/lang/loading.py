@@ -7,9 +7,9 @@ from pathlib import Path
 from qdsl.lang import limits, syntax
 from qdsl.lang.checker import check_entry, check_file
 from qdsl.lang.definition import Definition
+from qdsl.lang.diagnostics import Report, Source, Span, SpecError, suggest
 from qdsl.lang.listings import formats
 from qdsl.lang.parser import Parsed, parse_chain, parse_file
-from qdsl.lang.problems import Report, Source, Span, SpecError, suggest
 from qdsl.lang.scopes import Entry, File, Library, library
 
 # An export also holds parts of the library, and spaces between its tokens.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lark import UnexpectedCharacters, UnexpectedToken
 
 from qdsl.lang import limits, syntax
-from qdsl.lang.problems import OverLimit, Problem, Report, Source, Span, listing, suggest
+from qdsl.lang.diagnostics import OverLimit, Problem, Report, Source, Span, listing, suggest
 from qdsl.lang.tables import grammar_parser
 
 _RESUMPTION = re.compile(

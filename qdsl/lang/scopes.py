@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from qdsl.lang import declarations, syntax
 from qdsl.lang.builtins import BUILT_IN, FUNCTIONS
+from qdsl.lang.diagnostics import Problem, Source, Span, suggest
 from qdsl.lang.parser import Parsed, parse_file
-from qdsl.lang.problems import Problem, Source, Span, suggest
 from qdsl.lang.values import UNKNOWN, Operand, kind_of
 
 if TYPE_CHECKING:

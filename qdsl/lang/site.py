@@ -2,8 +2,8 @@
 
 from zlib import crc32
 
+from qdsl.lang.diagnostics import Problem
 from qdsl.lang.nodes import Nodes
-from qdsl.lang.problems import Problem
 from qdsl.lang.values import Operand, Unknown
 from qdsl.model.grids import AXES, COLUMN, ROW, TENSOR, WHOLE, Block
 from qdsl.model.numbers import Mode, Number, Table

@@ -7,8 +7,8 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from qdsl.lang import declarations, limits, syntax
+from qdsl.lang.diagnostics import Problem, Span, Undecided
 from qdsl.lang.expressions import Evaluator
-from qdsl.lang.problems import Problem, Span, Undecided
 from qdsl.lang.scopes import Scope
 from qdsl.lang.site import Blocks, Site, block_of, mode_of, salt
 from qdsl.lang.tensors import Tensors, check_words

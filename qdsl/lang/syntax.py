@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from qdsl.lang.problems import Span
+from qdsl.lang.diagnostics import Span
 
 DEFINITION_WORDS = ("type", "layout", "fn", "format", "stage", "array", "deprecated")
 STATEMENT_WORDS = ("let", "decode", "record", "input", "split", "pad", "plane", "array", "yield")

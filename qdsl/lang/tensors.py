@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from qdsl.lang.problems import Problem, Span, suggest
+from qdsl.lang.diagnostics import Problem, Span, suggest
 from qdsl.model.grids import AXES, COLS, TENSOR, WHOLE, Block
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.storage import Plane, Stored

@@ -6,7 +6,7 @@ from typing import Any
 from lark import Token
 
 from qdsl.lang import syntax
-from qdsl.lang.problems import Span
+from qdsl.lang.diagnostics import Span
 
 
 def _plain(children: list[Any]) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from qdsl.lang.problems import Problem, Span, Undecided
+from qdsl.lang.diagnostics import Problem, Span, Undecided
 from qdsl.model.graph import Apply, Constant, Node, Op
 from qdsl.model.grids import Block
 from qdsl.model.layouts import Layout

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qdsl.api import formats, memory
+from qdsl.api import formats
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
+from qdsl.dispatch import memory
 from qdsl.errors import QdslError
-from qdsl.products import matmul
+from qdsl.gemm import matmul
 
 # A format, or what `qdsl.load` takes.
 Spec = Format | str | Path

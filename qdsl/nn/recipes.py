@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from qdsl.api import backends, formats
+from qdsl.api import formats
 from qdsl.api.formats import Format
 from qdsl.codegen.targets import TARGETS, Target, find_target
+from qdsl.dispatch import backends
 from qdsl.errors import QdslError
+from qdsl.gemm.schemes import mx_layout
 from qdsl.model import graph
 from qdsl.model.numbers import BF16, Mode
-from qdsl.products.schemes import mx_layout
 
 _TENSOR = "fp8_per_tensor(element = {%s})"
 # The standard's rule clips the largest values of a block, which biases training. This one never clips.

@@ -12,12 +12,12 @@ from torch.autograd.function import once_differentiable
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.api.tasks import require_tensor
+from qdsl.dispatch.tasks import require_tensor
 from qdsl.errors import QdslError
+from qdsl.gemm import matmul
+from qdsl.gemm.ops import as_matrix, sum_rows
 from qdsl.nn.linear import autocast
 from qdsl.nn.recipes import Recipe
-from qdsl.products import matmul
-from qdsl.products.ops import as_matrix, sum_rows
 
 
 def training_matmul(

@@ -1,7 +1,1 @@
-"""Compiles programs, keeps the binaries, and runs them on a GPU or in the simulator."""
-
-from qdsl.runtime.compilers import compile_source
-from qdsl.runtime.devices import Device, gpu
-from qdsl.runtime.simulation import Simulator, simulator
-
-__all__ = ["Device", "Simulator", "compile_source", "gpu", "simulator"]
+"""From a program to its results: `compile` builds it, `gpu` and `simulator` run it, and `aot` exports it."""

@@ -10,9 +10,9 @@ from pathlib import Path
 from qdsl.codegen.program import Source
 from qdsl.codegen.targets import Target
 from qdsl.errors import QdslError
-from qdsl.runtime.cache import publish
-from qdsl.runtime.compilers import compile_source, find_compiler
-from qdsl.runtime.hardware import target_for
+from qdsl.runtime.compile.cache import publish
+from qdsl.runtime.compile.compilers import compile_source, find_compiler
+from qdsl.runtime.gpu.hardware import target_for
 
 
 def compile_files(target: Target, name: str, binary: str, source: str, *headers: str) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from qdsl.api.formats import Format
 from qdsl.errors import QdslError
-from qdsl.runtime.tunings import tuned_program
+from qdsl.runtime.compile.tunings import tuned_program
 from qdsl.timing import clocks, tuner
 from qdsl.timing.workloads import Verb, activations, can_encode, needed_bytes, workload
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from qdsl.codegen import Tuning, generate
 from qdsl.errors import QdslError
-from qdsl.runtime import compile_source
-from qdsl.runtime.tunings import Site, keep
+from qdsl.runtime.compile.compilers import compile_source
+from qdsl.runtime.compile.tunings import Site, keep
 from qdsl.timing.clocks import device_us
 from qdsl.timing.workloads import Workload
 

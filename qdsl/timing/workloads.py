@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from qdsl.api import eager
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.api.views import array_view
 from qdsl.codegen import Tuning
+from qdsl.dispatch import eager
+from qdsl.dispatch.shapes import array_view
 from qdsl.model.graph import Reduce, walk
 from qdsl.model.grids import ROWS, WHOLE
 from qdsl.model.numbers import BF16
 from qdsl.model.storage import Array
-from qdsl.runtime.tunings import Site, trying
+from qdsl.runtime.compile.tunings import Site, trying
 from qdsl.timing.clocks import rotations
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from qdsl.api.formats import Format
-from qdsl.api.memory import torch_dtype
-from qdsl.api.views import array_view, dtype_of
+from qdsl.dispatch.memory import torch_dtype
+from qdsl.dispatch.shapes import array_view, dtype_of
 from qdsl.emulator.arrays import Values
 from qdsl.errors import QdslError
 from qdsl.model.calls import SEED, Call

@@ -13,7 +13,7 @@ from rich.progress import track
 
 from qdsl import lang
 from qdsl.errors import QdslError
-from qdsl.verify import fuzzing, replays
+from qdsl.verify import fuzzing, saved_cases
 from qdsl.verify.cases import Case
 from qdsl.verify.exhaustive import Sweep
 from qdsl.verify.limits import Limits
@@ -56,7 +56,7 @@ class Session:
             self._run(definition, f"{definition.name}, every {dtype}", sweep, len(sweep))
 
     def replay(self, path: Path) -> None:
-        case = replays.load(path)
+        case = saved_cases.load(path)
         if self.subject.takes_plain_calls_only and not case.setup.is_plain:
             raise QdslError(f"{path}: this case is not one that --against can run")
         if mismatch := compare(case, self.subject):
@@ -68,8 +68,8 @@ class Session:
         if self.crashed:
             return True
         start, console = time.monotonic(), Console(stderr=True)
-        path = replays.path_for(definition, f"{self.subject.name} {self.limits}")
-        saved = replays.kept(path)
+        path = saved_cases.path_for(definition, f"{self.subject.name} {self.limits}")
+        saved = saved_cases.kept(path)
         shown = track(
             cases, escape(title), count, console=console, transient=True, disable=not console.is_terminal
         )
@@ -77,7 +77,7 @@ class Session:
         if mismatch:
             if self.shrinks and not isinstance(mismatch.difference, Crash):
                 mismatch = shrink(mismatch, self.subject, self.limits)
-            self._tell(mismatch, path if replays.keep(mismatch.case, path) else None)
+            self._tell(mismatch, path if saved_cases.keep(mismatch.case, path) else None)
         else:
             took = f"{time.monotonic() - start:.1f} s"
             print(f"{title}: {count + len(saved)} cases clean on {self.subject.name} ({took})", flush=True)

@@ -9,16 +9,18 @@ from typing import ClassVar, Protocol
 import numpy as np
 import torch
 
-from qdsl import codegen, runtime
-from qdsl.api.backends import find_backend, float_bits
+from qdsl import codegen
 from qdsl.codegen.program import Program
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import FEW_ELEMENTS
+from qdsl.dispatch.backends import find_backend, float_bits
 from qdsl.errors import QdslError
 from qdsl.model.calls import SCRATCH, SEED, Call, Stacking
-from qdsl.runtime.builds import MissingCompiler
-from qdsl.runtime.simulation import SCRATCH_POISON
-from qdsl.runtime.tunings import tuning_for
+from qdsl.runtime.compile.builds import MissingCompiler
+from qdsl.runtime.compile.tunings import tuning_for
+from qdsl.runtime.gpu import devices
+from qdsl.runtime.gpu.devices import Device
+from qdsl.runtime.simulator.simulation import SCRATCH_POISON, simulator
 from qdsl.verify.buffers import POISON, Buffers, lay_out
 from qdsl.verify.cases import Case
 
@@ -68,7 +70,7 @@ class Kernels:
             raise QdslError("torch finds no GPU here; a backend such as 'sim:sm_90' runs on the CPU")
         target = self._backend.simulated or _gpu().target
         self._target = target.portable if self._backend.portable else target
-        self._run = _run_on_gpu if self._backend.on_gpu else runtime.simulator(target).run
+        self._run = _run_on_gpu if self._backend.on_gpu else simulator(target).run
 
     def affords(self, case: Case) -> bool:
         """A simulator pays for every thread of a tile, however little of it the matrix fills."""
@@ -105,8 +107,8 @@ def _faults() -> Iterator[None]:
         raise Fault(f"{type(error).__name__}: {error}") from error
 
 
-def _gpu() -> runtime.Device:
-    return runtime.gpu(torch.cuda.current_device())
+def _gpu() -> Device:
+    return devices.gpu(torch.cuda.current_device())
 
 
 def _run_on_gpu(program: Program, call: Call, buffers: Buffers) -> None:

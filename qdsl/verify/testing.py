@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qdsl.api.formats import Format, require_format
 from qdsl.api.quantized import Quantized
-from qdsl.api.tasks import FLOATS, float_name
+from qdsl.dispatch.tasks import FLOATS, float_name
 from qdsl.emulator.arrays import Values
 from qdsl.emulator.storage import from_stream
 from qdsl.model.graph import Input

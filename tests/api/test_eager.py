@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import qdsl
-from qdsl.api import eager
+from qdsl.dispatch import eager
 from qdsl.model.calls import SCRATCH, Strides
-from tests.api.tensors import RecordingDevice, as_bytes, bits, normal, stored, use_as_gpu
+from tests.support.tensors import RecordingDevice, as_bytes, bits, normal, stored, use_as_gpu
 
 MXFP8, TMA = qdsl.load("mxfp8"), qdsl.load("fp8_per_group_tma")
 NORMED = qdsl.load("add_rms_norm | fp8_per_token")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.api.tensors import bits, normal, stored
+from tests.support.tensors import bits, normal, stored
 
 BACKENDS = [None, "sim:sm_90"]
 SIZES = [3, 0, 37, 5]

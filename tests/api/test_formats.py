@@ -15,7 +15,7 @@ format fine { scale: f32 per 1x16 = amax(x) / 7  data: i4 = x / scale  decode = 
 
 def test_loading_a_format_and_its_shapes_does_not_import_torch():
     script = (
-        "import sys, qdsl, qdsl.api.views; qdsl.load('rms_norm | mxfp8'); assert 'torch' not in sys.modules"
+        "import sys, qdsl.dispatch.shapes; qdsl.load('rms_norm | mxfp8'); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import qdsl
-from qdsl.api import backends, eager, selfcheck
-from qdsl.runtime.graphs import PATIENCE
-from tests.api.tensors import bits, normal, stored
+from qdsl.dispatch import backends, eager, selfcheck
+from qdsl.runtime.gpu.graphs import PATIENCE
+from tests.support.tensors import bits, normal, stored
 
 pytestmark = pytest.mark.gpu
 
@@ -155,7 +155,7 @@ try:
     with torch.cuda.graph(graph):
         q = fmt.quantize(x)
 except qdsl.QdslError as error:
-    assert "warm up" in str(error) and not qdsl.runtime.gpu(0).target.run_on_hardware
+    assert "warm up" in str(error) and not qdsl.runtime.gpu.devices.gpu(0).target.run_on_hardware
 else:
     x.normal_()
     graph.replay()

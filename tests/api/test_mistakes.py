@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.api.tensors import normal
+from tests.support.tensors import normal
 
 MXFP8, TMA, NORMED = map(qdsl.load, ("mxfp8", "fp8_per_group_tma", "rms_norm | mxfp8"))
 X = normal(4, 64)

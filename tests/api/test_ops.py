@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qdsl
-from tests.api.tensors import bits, normal, stored
+from tests.support.tensors import bits, normal, stored
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TMA, SWIZZLED = qdsl.load("fp8_per_group_tma"), qdsl.load("mxfp4_swizzled")

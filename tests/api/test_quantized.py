@@ -5,7 +5,7 @@ import torch
 from torch.utils import _pytree
 
 import qdsl
-from tests.api.tensors import as_bytes, bits, normal, stored
+from tests.support.tensors import as_bytes, bits, normal, stored
 
 TMA = qdsl.load("fp8_per_group_tma")
 

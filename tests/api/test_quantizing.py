@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.api.tensors import bits, normal, stored
+from tests.support.tensors import bits, normal, stored
 
 DATA = Path(__file__).parents[1] / "data"
 BACKENDS = [None, "sim:sm_90", "sim:gfx950+portable", "sim:sm_90+general"]

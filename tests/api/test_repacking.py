@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import qdsl
-from qdsl.api.views import Geometry, array_view, tensor_view
+from qdsl.dispatch.shapes import Geometry, array_view, tensor_view
 from qdsl.model.numbers import F32
-from tests.api.tensors import bits, normal, stored
+from tests.support.tensors import bits, normal, stored
 
 W = normal(64, 256, dtype=torch.float16)
 

@@ -10,8 +10,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qdsl
-from qdsl.api import eager, replays
-from tests.api.tensors import RecordingDevice, as_bytes, bits, normal, stored, use_as_gpu
+from qdsl.api import replays
+from qdsl.dispatch import eager
+from tests.support.tensors import RecordingDevice, as_bytes, bits, normal, stored, use_as_gpu
 
 TOKEN, STATIC, TMA = map(qdsl.load, ("fp8_per_token", "fp8_static", "fp8_per_group_tma"))
 NORMED = qdsl.load("add_rms_norm | fp8_per_token")

@@ -7,12 +7,12 @@ import torch
 
 import qdsl
 from qdsl import codegen
-from qdsl.api import probes
 from qdsl.codegen.targets import find_target
+from qdsl.dispatch import probes
 from qdsl.model import jobs
 from qdsl.model.calls import Call, Strides
 from qdsl.model.numbers import BF16
-from tests.api.tensors import RecordingDevice, SimulatedGpu, normal, stored, use_as_gpu
+from tests.support.tensors import RecordingDevice, SimulatedGpu, normal, stored, use_as_gpu
 
 MXFP8 = qdsl.load("mxfp8")
 X = normal(5, 64)

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import qdsl
-from tests.api.tensors import bits, normal
+from tests.support.tensors import bits, normal
 
 REDUCING = "format f {{ s: f32 per {} = {}(x)  data: f32 = x  decode = where(data == data, s, s) }}"
 

@@ -3,7 +3,7 @@
 import pytest
 
 import qdsl
-from qdsl.api.views import Geometry, tensor_view
+from qdsl.dispatch.shapes import Geometry, tensor_view
 from qdsl.model.calls import Stacking
 from qdsl.model.numbers import BF16
 

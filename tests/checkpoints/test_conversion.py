@@ -11,8 +11,8 @@ import torch
 import qdsl
 from qdsl import QdslError
 from qdsl.checkpoints import convert, load_folder
-from tests.api.tensors import bits, stored
-from tests.checkpoints.models import SCHEMES, raw_tensors, snapshot, write_gpt2, write_shards
+from tests.support.models import SCHEMES, raw_tensors, snapshot, write_gpt2, write_shards
+from tests.support.tensors import bits, stored
 
 W8A8, NF4 = qdsl.load("compressed_w8a8"), qdsl.load("nf4")
 SHARDS = [f"model-0000{i}-of-00003.safetensors" for i in (1, 2, 3)]

@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 
 import qdsl
-from tests.api.tensors import bits, normal, stored
+from tests.support.tensors import bits, normal, stored
 
 FIXTURE = Path(__file__).parents[1] / "data" / "version1.safetensors"
 CODEBOOK = """

@@ -6,7 +6,7 @@ import torch
 import qdsl
 from qdsl.checkpoints import convert, load_folder
 from qdsl.checkpoints.schemes import find_scheme
-from tests.checkpoints.models import REAL_MODEL, SCHEMES, raw_tensors, write_llama
+from tests.support.models import REAL_MODEL, SCHEMES, raw_tensors, write_llama
 
 # Other names, another order, signed codes and a layout of its own.
 OWN_INT4 = """

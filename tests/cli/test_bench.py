@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import qdsl
-from qdsl import runtime
-from qdsl.api import eager
 from qdsl.codegen import Tuning
+from qdsl.dispatch import eager
+from qdsl.runtime.gpu import devices
 from qdsl.timing import tuner
-from tests.api.tensors import normal, stored
+from tests.support.tensors import normal, stored
 
 HEADER = ["format", "call", "rows", "cols", "device", "us", "of", "copy", "host", "us"]
 
@@ -68,7 +68,7 @@ def test_a_tuning_is_kept_and_the_next_call_uses_it(cli, tmp_path, monkeypatch):
     kept = [Tuning(**json.loads(file.read_text())) for file in (tmp_path / "tunings").iterdir()]
     assert kept == [Tuning(threads=512)] * 2
 
-    gpu, launched = runtime.gpu(torch.cuda.current_device()), []
+    gpu, launched = devices.gpu(torch.cuda.current_device()), []
     prepare = gpu.prepare
     monkeypatch.setattr(gpu, "prepare", lambda *args: launched.append(args[0].summary[0]) or prepare(*args))
     eager.forget_plans()

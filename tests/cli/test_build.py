@@ -11,8 +11,11 @@ import pytest
 
 import qdsl
 from qdsl import codegen
-from qdsl.runtime import Simulator, compile_source, compilers, hardware, tunings
-from tests.runtime.toys import need_compiler
+from qdsl.runtime.compile import compilers, tunings
+from qdsl.runtime.compile.compilers import compile_source
+from qdsl.runtime.gpu import hardware
+from qdsl.runtime.simulator.simulation import Simulator
+from tests.support.toys import need_compiler
 
 SPEC = """
 format tiny {

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from qdsl.checkpoints import load_folder
-from tests.checkpoints.models import write_shards
+from tests.support.models import write_shards
 
 
 @pytest.fixture

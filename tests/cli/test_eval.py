@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoints.models import write_llama
+from tests.support.models import write_llama
 
 TWO_FORMATS = """
 format exact { data: dtype = x decode = data }

@@ -9,8 +9,8 @@ from qdsl import lang
 from qdsl.codegen import Tuning
 from qdsl.codegen.targets import TARGETS
 from qdsl.model.numbers import BF16
-from qdsl.runtime import tunings
-from qdsl.runtime.kernel_sets import dense_call, plain_jobs
+from qdsl.runtime.aot.kernel_sets import dense_call, plain_jobs
+from qdsl.runtime.compile import tunings
 
 SPEC = """
 type levels = table(-2, 0, 0.5)

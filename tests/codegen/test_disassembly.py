@@ -10,10 +10,10 @@ import pytest
 import qdsl
 from qdsl.codegen.targets import TARGETS, Family
 from qdsl.model.numbers import BF16
-from qdsl.runtime import compile_source
-from qdsl.runtime.kernel_sets import plain_jobs
-from tests.codegen.support import disassembly, job_of, multiplying, program_of, usage
-from tests.verify.support import examples
+from qdsl.runtime.aot.kernel_sets import plain_jobs
+from qdsl.runtime.compile.compilers import compile_source
+from tests.support.fuzzing import examples
+from tests.support.programs import disassembly, job_of, multiplying, program_of, usage
 
 WIDE_LOAD = {Family.CUDA: r"LDG\.E\.(\w+\.)*128", Family.HIP: r"global_load_(dwordx4|b128)"}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from qdsl.codegen.targets import TARGETS
-from tests.codegen.support import job_of, multiplying, program_of
+from tests.support.programs import job_of, multiplying, program_of
 
 FOLDER = Path(__file__).parents[2] / "generated"
 

@@ -3,12 +3,12 @@
 import pytest
 
 from qdsl import codegen, formats
-from qdsl.api.pairing import repacking
 from qdsl.codegen import Tuning, generate, variant
 from qdsl.model.numbers import BF16
 from qdsl.timing.tuner import CHOICES
-from tests.codegen.support import definition, job_of, program_of
-from tests.verify.support import assert_clean
+from qdsl.transforms.repacking import repacking
+from tests.support.fuzzing import assert_clean
+from tests.support.programs import definition, job_of, program_of
 
 SERVING = ["fp8_per_token", "fp8_per_group", "fp8_block", "mxfp4", "add_rms_norm | fp8_per_token"]
 ODD_SCALES = (

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from tests.codegen.comparing import assert_same
+from tests.support.comparing import assert_same
 
 # The statements before `decode`, and x.
 CASES = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.codegen.comparing import assert_same
+from tests.support.comparing import assert_same
 
 EVERY = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).reshape(256, 256)
 MODES = "even", "away", "toward"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qdsl.emulator.arithmetic import fma
-from tests.emulator.harness import assert_same_bits, compute
+from tests.support.emulation import assert_same_bits, compute
 
 inf, nan = np.inf, np.nan
 

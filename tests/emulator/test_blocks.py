@@ -6,7 +6,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from qdsl import lang
 from qdsl.model.numbers import F32
-from tests.emulator.harness import assert_same_bits, compute, dequantize, quantize, recipe_of
+from tests.support.emulation import assert_same_bits, compute, dequantize, quantize, recipe_of
 
 inf, nan = np.inf, np.nan
 

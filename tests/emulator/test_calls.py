@@ -7,7 +7,7 @@ from qdsl import emulator
 from qdsl.model import jobs
 from qdsl.model.calls import Call, Stacking, Strides
 from qdsl.model.numbers import F16, F32
-from tests.emulator.harness import compute, dense_call, launch, quantize, raw, recipe_of
+from tests.support.emulation import compute, dense_call, launch, quantize, raw, recipe_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 

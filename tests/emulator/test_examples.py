@@ -9,7 +9,7 @@ import pytest
 from qdsl import emulator, lang
 from qdsl.model import jobs
 from qdsl.model.numbers import BF16, F16, F32
-from tests.emulator.harness import dense_call, launch, raw
+from tests.support.emulation import dense_call, launch, raw
 
 DATA = Path(__file__).parents[1] / "data"
 VECTORS = dict(np.load(DATA / "examples.npz"))

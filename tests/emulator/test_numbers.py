@@ -3,7 +3,7 @@ import pytest
 
 from qdsl.emulator import decode, encode
 from qdsl.model.numbers import TYPES, Float, Integer, Mode, Specials, Table
-from tests.emulator.harness import assert_same_bits
+from tests.support.emulation import assert_same_bits
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
 gfloat = pytest.importorskip("gfloat")

@@ -6,7 +6,7 @@ import pytest
 from qdsl.emulator import decode, encode
 from qdsl.emulator.rounding import draw_noise
 from qdsl.model.numbers import F16, TYPES, Mode
-from tests.emulator.harness import compute, quantize, recipe_of
+from tests.support.emulation import compute, quantize, recipe_of
 
 SHAPE = 256, 512
 

@@ -3,7 +3,7 @@ import pytest
 
 from qdsl.model import jobs
 from qdsl.model.calls import Call
-from tests.emulator.harness import dequantize, launch, quantize, recipe_of
+from tests.support.emulation import dequantize, launch, quantize, recipe_of
 
 CASES = {
     "linear rows start on bytes": ("", "v: u4 = x", [[1, 2, 3], [4, 5, 6]], {"v": "2103 5406"}),

@@ -9,7 +9,7 @@ from qdsl import QdslError
 from qdsl.checkpoints import convert
 from qdsl.evaluation import evaluate, perplexity
 from qdsl.evaluation.texts import read_text
-from tests.checkpoints.models import REAL_MODEL, raw_tensors, write_gpt2, write_llama
+from tests.support.models import REAL_MODEL, raw_tensors, write_gpt2, write_llama
 
 transformers = pytest.importorskip("transformers")
 

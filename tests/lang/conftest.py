@@ -1,7 +1,7 @@
 import pytest
 
 from qdsl.lang import listings, loading
-from qdsl.lang.problems import Source
+from qdsl.lang.diagnostics import Source
 from qdsl.lang.scopes import Library
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from qdsl.lang import SpecError, load, load_all, parse, restore
-from tests.lang.examples import FILES, meaning
+from tests.support.examples import FILES, meaning
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.name}")

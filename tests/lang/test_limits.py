@@ -10,7 +10,7 @@ import pytest
 from qdsl.lang import SpecError, limits, parse, restore
 from qdsl.model import graph
 from qdsl.model.numbers import BF16
-from tests.lang.examples import FILES, meaning
+from tests.support.examples import FILES, meaning
 
 
 def storing(expression, before=""):

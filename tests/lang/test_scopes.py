@@ -10,7 +10,7 @@ from qdsl.lang.builtins import BUILT_IN, FUNCTIONS
 from qdsl.lang.scopes import library
 from qdsl.model.grids import ROW, Block
 from qdsl.model.numbers import BF16, DTYPES, TYPES, Mode
-from tests.lang.examples import meaning
+from tests.support.examples import meaning
 
 EVERY_KIND = """
 layout swapped = R C -> C R

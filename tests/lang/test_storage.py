@@ -8,7 +8,7 @@ import numpy as np
 from qdsl.lang import SpecError, load, parse
 from qdsl.model.layouts import Axis
 from qdsl.model.numbers import BF16, I32
-from tests.lang.examples import EXAMPLES
+from tests.support.examples import EXAMPLES
 
 
 def test_a_layout_carries_sizes_directions_and_its_view():

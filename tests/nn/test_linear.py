@@ -7,8 +7,8 @@ import torch
 
 import qdsl
 from qdsl.nn import Linear
-from tests.api.tensors import normal, stored
-from tests.products.support import quantized, varied
+from tests.support.operands import quantized, varied
+from tests.support.tensors import normal, stored
 
 # Between them: padding hidden in strides, a codebook, scales of the dtype of x, and torch's narrowest dtypes.
 SPECS = ["fp8_per_group_tma", "aqlm_2x8", "compressed_w4a16", "mxfp4"]

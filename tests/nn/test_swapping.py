@@ -6,7 +6,7 @@ from torch import nn
 
 import qdsl
 from qdsl import checkpoints
-from tests.api.tensors import normal
+from tests.support.tensors import normal
 
 TOKENS = torch.arange(12)[None]
 

@@ -7,8 +7,8 @@ import torch
 
 import qdsl
 from qdsl.nn import Recipe, TrainingLinear, recipe, training_matmul
-from tests.api.tensors import normal, stored
-from tests.products.support import assert_within_bound, load, varied
+from tests.support.operands import assert_within_bound, load, varied
+from tests.support.tensors import normal, stored
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 F32 = torch.float32

@@ -14,9 +14,10 @@ from qdsl.codegen.program import Address
 from qdsl.codegen.targets import TARGETS
 from qdsl.model.calls import SCRATCH, Call, Strides
 from qdsl.model.numbers import F32
-from qdsl.runtime import compile_source, gpu
-from qdsl.runtime.c_header import APIS, c_header
-from qdsl.runtime.kernel_sets import kernel_sets
+from qdsl.runtime.aot.c_header import APIS, c_header
+from qdsl.runtime.aot.kernel_sets import kernel_sets
+from qdsl.runtime.compile.compilers import compile_source
+from qdsl.runtime.gpu.devices import gpu
 
 # Two launches, scratch, a number, a seed, and names that C has uses for.
 SPEC = """

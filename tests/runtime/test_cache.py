@@ -12,10 +12,11 @@ import filelock
 import pytest
 
 from qdsl.errors import QdslError
-from qdsl.runtime import cache, compile_source, compilers
-from qdsl.runtime.builds import Build, Command, MissingCompiler
-from qdsl.runtime.cache import fetch
-from tests.runtime import toys
+from qdsl.runtime.compile import cache, compilers
+from qdsl.runtime.compile.builds import Build, Command, MissingCompiler
+from qdsl.runtime.compile.cache import fetch
+from qdsl.runtime.compile.compilers import compile_source
+from tests.support import toys
 
 # A compiler that logs its runs, waits while a file `hold` exists, and joins its inputs.
 SCRIPT = """#!/bin/sh
@@ -26,8 +27,8 @@ cat a.c a.h > binary
 """
 CHILD = """
 import sys
-from qdsl.runtime.builds import Build, Command
-from qdsl.runtime.cache import fetch
+from qdsl.runtime.compile.builds import Build, Command
+from qdsl.runtime.compile.cache import fetch
 build = Build("toy", {"a.c": "source "}, {"a.h": "header"}, ("-O2",), lambda: Command.find("cc", sys.argv[1]))
 print("ready", flush=True)
 print(fetch(build).decode(), end="")

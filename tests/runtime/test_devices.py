@@ -8,10 +8,12 @@ import pytest
 from qdsl.codegen.program import Address
 from qdsl.codegen.targets import TARGETS
 from qdsl.errors import QdslError
-from qdsl.runtime import compile_source, gpu, hardware
-from qdsl.runtime.driver import Cuda, Hip
-from tests.runtime.machines import ADD, ADDRESS, STREAMS, Machine
-from tests.runtime.toys import CALL, launch, need_compiler, program, source
+from qdsl.runtime.compile.compilers import compile_source
+from qdsl.runtime.gpu import hardware
+from qdsl.runtime.gpu.devices import gpu
+from qdsl.runtime.gpu.driver import Cuda, Hip
+from tests.support.machines import ADD, ADDRESS, STREAMS, Machine
+from tests.support.toys import CALL, launch, need_compiler, program, source
 
 
 @pytest.fixture(params=[(Cuda, "sm_90"), (Hip, "gfx942")], ids=["cuda", "hip"])

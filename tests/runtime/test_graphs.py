@@ -8,10 +8,10 @@ import pytest
 
 from qdsl.codegen.program import Address
 from qdsl.model.calls import SCRATCH
-from qdsl.runtime.driver import Cuda
-from qdsl.runtime.graphs import PATIENCE, SCRATCH_BYTES
-from tests.runtime.machines import ADD, ADDRESS, STREAMS, Machine
-from tests.runtime.toys import CALL, launch, program
+from qdsl.runtime.gpu.driver import Cuda
+from qdsl.runtime.gpu.graphs import PATIENCE, SCRATCH_BYTES
+from tests.support.machines import ADD, ADDRESS, STREAMS, Machine
+from tests.support.toys import CALL, launch, program
 
 CALLERS_SCRATCH = 4096
 LAUNCHES = launch("add", "x", SCRATCH, 5), launch("other", Address(SCRATCH, 16), "out", "x", threads=96)

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from qdsl.codegen.targets import TARGETS, Family
-from qdsl.runtime import compile_source, gpu
-from tests.runtime import toys
+from qdsl.runtime.compile.compilers import compile_source
+from qdsl.runtime.gpu.devices import gpu
+from tests.support import toys
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
 

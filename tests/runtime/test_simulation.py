@@ -6,8 +6,8 @@ import pytest
 from qdsl.codegen.program import Address
 from qdsl.errors import QdslError
 from qdsl.model.calls import SCRATCH
-from qdsl.runtime import host, simulation
-from tests.runtime.toys import launch, program, simulate
+from qdsl.runtime.simulator import host, simulation
+from tests.support.toys import launch, program, simulate
 
 KERNELS = """
 KERNEL(64) void read(const u8* p, u64 bytes, u32* out) { CHECK_ACCESS(p, bytes, bytes); *out = *p; }

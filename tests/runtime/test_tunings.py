@@ -5,9 +5,9 @@ from qdsl import lang
 from qdsl.codegen import Tuning, generate
 from qdsl.codegen.targets import TARGETS
 from qdsl.model.numbers import BF16, F16
-from qdsl.runtime import tunings
-from qdsl.runtime.kernel_sets import dense_call, kernel_sets, plain_jobs
-from tests.api.tensors import RecordingDevice, normal, use_as_gpu
+from qdsl.runtime.aot.kernel_sets import dense_call, kernel_sets, plain_jobs
+from qdsl.runtime.compile import tunings
+from tests.support.tensors import RecordingDevice, normal, use_as_gpu
 
 WIDE = Tuning(threads=512, elements=16, staged=False)
 

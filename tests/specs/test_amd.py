@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.specs.support import (
+from tests.support.library import (
     BACKENDS,
     assert_bytes,
     assert_tensors,

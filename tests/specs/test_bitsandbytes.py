@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.specs.support import assert_same, assert_tensors, normal, quantize, varied
+from tests.support.library import assert_same, assert_tensors, normal, quantize, varied
 
 bnb = pytest.importorskip("bitsandbytes.functional")
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.specs.support import (
+from tests.support.library import (
     assert_same,
     assert_tensors,
     decoded,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.specs.support import assert_same, assert_tensors, quantize, rows_of, varied
+from tests.support.library import assert_same, assert_tensors, quantize, rows_of, varied
 
 quantization = pytest.importorskip("compressed_tensors.quantization")
 helpers = pytest.importorskip("compressed_tensors.quantization.utils")

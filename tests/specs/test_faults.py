@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.specs.support import dequantize, normal, quantize, rows_of, stored
+from tests.support.library import dequantize, normal, quantize, rows_of, stored
 
 inf, nan = torch.inf, torch.nan
 

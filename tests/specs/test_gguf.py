@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.specs.support import assert_tensors, quantize, rows_of, stored, varied
+from tests.support.library import assert_tensors, quantize, rows_of, stored, varied
 
 gguf = pytest.importorskip("gguf")
 

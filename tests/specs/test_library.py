@@ -10,7 +10,7 @@ import torch
 import qdsl
 from qdsl import lang
 from qdsl.model.numbers import BF16
-from tests.specs.support import assert_same, decoded, normal, quantize, varied
+from tests.support.library import assert_same, decoded, normal, quantize, varied
 
 ROOT = Path(__file__).parents[2]
 TEXT = "\n".join(file.read_text() for file in files("qdsl.specs").iterdir() if file.name.endswith(".qdsl"))

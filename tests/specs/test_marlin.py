@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.specs.support import assert_bytes, assert_same, assert_tensors, normal, placed, quantize
+from tests.support.library import assert_bytes, assert_same, assert_tensors, normal, placed, quantize
 
 RECORDED = {key: torch.from_numpy(a) for key, a in np.load(Path(__file__).with_name("marlin.npz")).items()}
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.specs.support import (
+from tests.support.library import (
     assert_bytes,
     assert_tensors,
     decoded,

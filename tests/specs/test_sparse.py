@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.sparse._semi_structured_conversions import sparse_semi_structured_from_dense_cutlass
 
-from tests.specs.support import assert_bytes, assert_tensors, decoded, normal, placed, quantize
+from tests.support.library import assert_bytes, assert_tensors, decoded, normal, placed, quantize
 
 
 def sparse_codes(rows, cols):

@@ -11,8 +11,8 @@ from qdsl import lang
 from qdsl.model.numbers import BF16
 from qdsl.verify.cases import Verb
 from qdsl.verify.limits import Limits
-from tests.specs.support import assert_same, normal
-from tests.verify.support import assert_clean
+from tests.support.fuzzing import assert_clean
+from tests.support.library import assert_same, normal
 
 X, WEIGHT = normal(4, 512), normal(1, 512, seed=1)[0]
 STAGES = {

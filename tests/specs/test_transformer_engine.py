@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.specs.support import (
+from tests.support.library import (
     assert_same,
     assert_tensors,
     block_amax,

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.specs.support import assert_same, assert_tensors, bytes_of, normal, varied
+from tests.support.library import assert_same, assert_tensors, bytes_of, normal, varied
 
 pytestmark = [
     pytest.mark.gpu,

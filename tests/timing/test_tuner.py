@@ -6,10 +6,10 @@ import pytest
 
 import qdsl
 from qdsl.codegen import Tuning
-from qdsl.runtime.tunings import tuning_for
+from qdsl.runtime.compile.tunings import tuning_for
 from qdsl.timing import tuner
 from qdsl.timing.workloads import Workload
-from tests.api.tensors import SimulatedGpu, normal, stored, use_as_gpu
+from tests.support.tensors import SimulatedGpu, normal, stored, use_as_gpu
 
 MXFP8 = qdsl.load("mxfp8")
 WORK = Workload(partial(MXFP8.quantize, backend="gpu"), [normal(5, 64, seed=seed) for seed in range(2)])

@@ -1,9 +1,9 @@
 import pytest
 
 import qdsl
-from qdsl.api import backends, plans
+from qdsl.dispatch import backends, plans
 from qdsl.timing.workloads import Verb, needed_bytes, workload
-from tests.api.tensors import RecordingDevice, normal, use_as_gpu
+from tests.support.tensors import RecordingDevice, normal, use_as_gpu
 
 X = 2 * 64 * 256  # bytes of bf16
 CODES = 64 * 256

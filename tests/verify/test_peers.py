@@ -12,7 +12,7 @@ from qdsl.verify.peers import Peer, find_device, load_function
 
 
 def agrees(spec, function, **limits):
-    file = Path(__file__).with_name("against_torchao.py")
+    file = Path(__file__).parents[1] / "support" / "against_torchao.py"
     peer = Peer(function, load_function(f"{file}:{function}"), find_device("cpu"))
     cases = fuzzing.cases(lang.load(spec), peer, 60, 0, Limits(("bf16", "f32"), (1, 32), **limits))
     return not any(compare(case, peer) for case in cases)

@@ -11,13 +11,13 @@ from qdsl.model import graph
 from qdsl.model.calls import Call, Stacking
 from qdsl.model.grids import Pad, Split
 from qdsl.model.numbers import BF16, Exponent, Float, Integer, Mode, Table
-from qdsl.runtime import compile_source
+from qdsl.runtime.compile.compilers import compile_source
 from qdsl.verify import fuzzing, specs
 from qdsl.verify.buffers import lay_out
 from qdsl.verify.cases import Setup, Verb, is_legal, job_of, periods
 from qdsl.verify.strategies import drawn
 from qdsl.verify.subjects import Kernels
-from tests.verify.support import ANYTHING, assert_clean
+from tests.support.fuzzing import ANYTHING, assert_clean
 
 SIMULATORS = ["sim:sm_90", "sim:gfx950", "sim:sm_100a", "sim:gfx942", "sim:gfx1201"]
 

@@ -1,0 +1,104 @@
+"""What a caller asks for, in strings and flags that an op's schema can carry, and the job that does it."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from qdsl import lang
+from qdsl.errors import QdslError
+from qdsl.model import jobs
+from qdsl.model.grids import Flip, Frame
+from qdsl.model.jobs import Job, Output
+from qdsl.model.layouts import LINEAR, Layout
+from qdsl.model.numbers import DTYPES, TYPES, Number
+from qdsl.model.recipe import Recipe
+from qdsl.model.storage import plain
+from qdsl.transforms.frames import reframed
+from qdsl.transforms.repacking import Repacking, repacking
+from qdsl.transforms.sharding import in_stages
+
+QUANTIZE, DEQUANTIZE, VALUES, REPACK, PROVE_REPACK = "quantize", "dequantize", "values", "repack", "prove"
+
+_COLUMN_MAJOR = Layout("column_major", LINEAR.splits, LINEAR.dimensions[::-1])
+
+
+class Request(NamedTuple):
+    """Methods pass a bare tuple in this order, which is cheaper to make."""
+
+    verb: str
+    format: str  # as exported
+    detail: str  # the column half's format, the result's type, the field, or the format to repack to
+    dtype: str  # of `x`; empty when `x` is an operand
+    batched: bool
+    grouped_columns: bool  # the tensor is the column half of a dual quantization with counts or offsets
+    backend: str | None
+    stage: str  # of a quantization in shards, or empty
+
+    @property
+    def recipe(self) -> Recipe:
+        return recipe_of(self.format, self.dtype, self.grouped_columns)
+
+    @property
+    def repacking(self) -> Repacking:
+        return repacking(self.recipe, self._replace(format=self.detail).recipe)
+
+
+def stage_name(step: int, axes: Iterable[int]) -> str:
+    """Of a quantization whose `x` is cut along `axes`: a partial reduction, or after those the rest."""
+    return " ".join(map(str, (step, *sorted(axes))))
+
+
+@lru_cache(maxsize=256)
+def recipe_of(text: str, dtype: str, flipped: bool = False) -> Recipe:
+    recipe = _definition(text).recipe({type.name: type for type in DTYPES}[dtype])
+    return reframed(recipe, lambda frame: Frame((Flip(), *frame.steps))) if flipped else recipe
+
+
+def job_for(request: Request, types: Mapping[str, Number | None]) -> Job:
+    """`types` has those of the given buffers. Equal requests share a job, and with it their kernels."""
+    return _job(request._replace(batched=False, backend=None), frozenset(types.items()))
+
+
+@lru_cache(maxsize=256)
+def _definition(text: str) -> lang.Definition:
+    return lang.restore(text)
+
+
+@lru_cache(maxsize=1024)
+def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
+    recipe, detail = request.recipe, request.detail
+    if request.stage:
+        step, *axes = map(int, request.stage.split())
+        stages = in_stages(_job(request._replace(stage=""), types), frozenset(axes))
+        return stages.partials[step].job if step < len(stages.partials) else stages.last
+    if request.verb == QUANTIZE:
+        job = jobs.quantize(recipe, _given(dict(types), ""))
+        if detail:
+            job = jobs.dual(job, jobs.quantize(recipe_of(detail, request.dtype), _given(dict(types), ".T")))
+        return job
+    if request.verb == DEQUANTIZE:
+        return _dequantize(recipe, TYPES[detail])
+    if request.verb == VALUES:
+        return _values(recipe, detail)
+    return request.repacking.job if request.verb == REPACK else request.repacking.proof
+
+
+def _given(types: Mapping[str, Number | None], suffix: str) -> jobs.Given:
+    half = (name for name in types if name.endswith(".T") == bool(suffix))
+    return {name.removesuffix(suffix).removesuffix(".given"): types[name] for name in half}
+
+
+def _dequantize(recipe: Recipe, type: Number) -> Job:
+    job = jobs.dequantize(recipe, type)
+    if not recipe.frame.flipped:
+        return job
+    # Groups of columns join into one matrix only when each is stored column by column.
+    (output,) = job.outputs
+    return Job(job.name, (Output(plain("out", type, output.tensor.grid, _COLUMN_MAJOR), output.codes),))
+
+
+def _values(recipe: Recipe, name: str) -> Job:
+    fields = {field.name: field for field in recipe.fields}
+    if name not in fields:
+        raise QdslError(f"{recipe.name} has no field '{name}'; its fields are {', '.join(fields)}")
+    return jobs.values(recipe, fields[name])

@@ -1,0 +1,130 @@
+"""A request at one size: its job, and the stored tensors that it reads and writes. Sizes may be symbolic."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qdsl.dispatch import requests
+from qdsl.dispatch.requests import Request
+from qdsl.dispatch.shapes import Geometry, Shape, View, array_view, contiguous, dtype_of, tensor_view
+from qdsl.errors import QdslError
+from qdsl.model.calls import COUNTS, OFFSETS, SEED, Stacking
+from qdsl.model.jobs import Job
+from qdsl.model.numbers import F32, I32, TYPES, Number
+from qdsl.model.storage import Stored
+from qdsl.transforms.sharding import WHOLE_TENSOR
+
+# By buffer name: tensors, and numbers that are passed by value.
+Operands = dict[str, Any]
+
+FLOATS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+FLOATS_BY_NAME = {name: dtype for dtype, name in FLOATS.items()}
+
+# What kernels read as it is. Anything else is converted to float32 first.
+READABLE: dict[torch.dtype, Number] = {
+    **{dtype: TYPES[name] for dtype, name in FLOATS.items()},
+    torch.int32: I32,
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    geometry: Geometry
+    defaults: dict[str, float]  # the inputs that the caller left out
+    sources: dict[str, View]  # the operands that are stored tensors or arrays
+    results: dict[str, View]
+
+
+def task_for(request: Request, shape: Shape, operands: Operands) -> Task:
+    """`shape` is that of `x`, for requests that do not have it as an operand."""
+    if request.verb == requests.QUANTIZE:
+        return _quantizing(request._replace(dtype=float_name("x", operands["x"].dtype)), operands)
+    geometry = geometry_of(shape, request.batched, operands)
+    job = requests.job_for(request, {})
+    if request.verb in (requests.REPACK, requests.PROVE_REPACK):
+        return Task(job, geometry, {}, _views(job.sources.values(), geometry), _results(job, geometry))
+    sources = _views(request.recipe.tensors, geometry) | _arrays(request, "")
+    if request.verb == requests.DEQUANTIZE:
+        return Task(job, geometry, {}, sources, _dequantized(request, geometry))
+    return Task(job, geometry, {}, sources, _results(job, geometry))
+
+
+def float_name(role: str, dtype: Any) -> str:
+    if dtype not in FLOATS:
+        found = dtype if isinstance(dtype, torch.dtype) else f"{dtype!r}, which is not a torch.dtype"
+        raise QdslError(f"{role} must be bfloat16, float16 or float32, and is {found}")
+    return FLOATS[dtype]
+
+
+def spoken(buffer: str) -> str:
+    """A buffer as messages name it."""
+    name = f"'{buffer.split('.')[0]}'"
+    return f"{name} of the column half" if buffer.endswith(".T") else name
+
+
+def require_tensor(buffer: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise QdslError(f"{spoken(buffer)} must be a tensor, and not a {type(value).__name__}")
+    return value
+
+
+def geometry_of(shape: Shape, batched: bool, operands: Mapping[str, Any]) -> Geometry:
+    batched = batched or COUNTS in operands
+    least = 2 if batched else 1
+    if len(shape) < least:
+        raise QdslError(
+            f"{'a batch' if batched else 'x'} needs {least} or more dimensions, and has {len(shape)}"
+        )
+    if OFFSETS not in operands:
+        batch = Stacking.COUNTS if COUNTS in operands else Stacking.BATCH
+        return Geometry(tuple(shape), batch if batched else Stacking.SINGLE)
+    if batched:
+        raise QdslError(
+            "offsets= divides the rows of one matrix, so it goes with neither batched= nor counts="
+        )
+    offsets = require_tensor(OFFSETS, operands[OFFSETS])
+    if offsets.dim() != 1:
+        raise QdslError(f"'offsets' must be a vector of each group's end row, and is {list(offsets.shape)}")
+    return Geometry(tuple(shape), Stacking.OFFSETS, offsets.shape[0])
+
+
+def _quantizing(request: Request, operands: Operands) -> Task:
+    halves = {"": request, ".T": request._replace(format=request.detail)} if request.detail else {"": request}
+    arrays = {name: view for suffix, half in halves.items() for name, view in _arrays(half, suffix).items()}
+    defaults = {name + s: value for s, half in halves.items() for name, value in half.recipe.defaults.items()}
+    types = {
+        name: READABLE.get(value.dtype, F32) if isinstance(value, Tensor) else None
+        for name, value in operands.items()
+        if name not in ("x", SEED, COUNTS, OFFSETS, *arrays) and not name.startswith(WHOLE_TENSOR)
+    }
+    # An input's default is a number like any other, so leaving it out needs no other kernel.
+    job = requests.job_for(request, dict.fromkeys(defaults) | types)
+    for name in (*job.inputs, *arrays):
+        if name not in operands and name not in defaults:
+            raise QdslError(f"{spoken(name)} must be given to quantize to {request.recipe.name}")
+    geometry = geometry_of(operands["x"].shape, request.batched, operands)
+    left_out = {name: value for name, value in defaults.items() if name not in operands}
+    return Task(job, geometry, left_out, arrays, _results(job, geometry))
+
+
+def _arrays(request: Request, suffix: str) -> dict[str, View]:
+    return {array.name + suffix: array_view(array) for array in request.recipe.arrays}
+
+
+def _views(tensors: Iterable[Stored], geometry: Geometry) -> dict[str, View]:
+    return {tensor.name: tensor_view(tensor, geometry) for tensor in tensors}
+
+
+def _results(job: Job, geometry: Geometry) -> dict[str, View]:
+    return _views((output.tensor for output in job.outputs), geometry)
+
+
+def _dequantized(request: Request, geometry: Geometry) -> dict[str, View]:
+    """The leading dimensions come back. Grouped columns come as the transpose, which is how they join."""
+    rows, cols = request.recipe.frame.shape(geometry.rows, geometry.cols)
+    shape = (*geometry.shape[:-1], rows if request.grouped_columns else cols)
+    return {"out": contiguous(dtype_of(TYPES[request.detail]), shape)}

@@ -1,0 +1,1 @@
+"""Ahead-of-time builds: a folder of sources, binaries and C headers."""

@@ -1,0 +1,107 @@
+"""A C header that launches a set of kernels, for programs with no Python."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from qdsl.codegen.index import symbol
+from qdsl.codegen.names import Names
+from qdsl.codegen.targets import Family
+from qdsl.codegen.templates import render
+from qdsl.model.calls import SCRATCH, SEED
+from qdsl.model.grids import ELEMENT
+from qdsl.model.jobs import Job
+from qdsl.model.recipe import Recipe
+from qdsl.runtime.aot.kernel_sets import KernelSet
+
+APIS = {
+    Family.CUDA: {
+        "header": "cuda.h",
+        "prefix": "cu",
+        "launch": "cuLaunchKernel",
+        "module": "CUmodule",
+        "function": "CUfunction",
+        "stream": "CUstream",
+        "status": "CUresult",
+        "success": "CUDA_SUCCESS",
+        "invalid": "CUDA_ERROR_INVALID_VALUE",
+    },
+    Family.HIP: {
+        "header": "hip/hip_runtime_api.h",
+        "prefix": "hip",
+        "launch": "hipModuleLaunchKernel",
+        "module": "hipModule_t",
+        "function": "hipFunction_t",
+        "stream": "hipStream_t",
+        "status": "hipError_t",
+        "success": "hipSuccess",
+        "invalid": "hipErrorInvalidValue",
+    },
+}
+
+
+class Parameter(NamedTuple):
+    type: str
+    name: str
+    note: str
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.type.endswith("*")
+
+    @property
+    def word(self) -> str:
+        """The 64 bits that a kernel takes for it."""
+        if self.is_pointer:
+            return f"(uintptr_t){self.name}"
+        return f"qdsl_bits({self.name})" if self.type == "float" else self.name
+
+
+def c_header(kernels: KernelSet, name: str, binary: str) -> str:
+    """All that it defines starts with `name`. `binary` is the name of the compiled file."""
+    host, names = kernels.program.host, Names()
+    sizes = [("scratch", host.scratch_bytes), *host.nbytes]
+    return render(
+        "deploy/launch.h.j2",
+        name=name,
+        binary=binary,
+        api=APIS[kernels.program.source.target.family],
+        host=host,
+        conditions=[*host.assumes, *_multiples(kernels.job)],
+        sizes=[(names.fresh(f"{tensor}_bytes"), expression) for tensor, expression in sizes],
+        parameters=_parameters(kernels.recipe, kernels.job, names),
+        spell=lambda expression: re.sub(r"\b(lesser|greater)\(", r"qdsl_\1(", expression),
+    )
+
+
+def _parameters(recipe: Recipe, job: Job, names: Names) -> dict[str, Parameter]:
+    """By buffer. The order is the spec's, so that neither the plan nor a rewrite changes a signature."""
+    found = {}
+
+    def add(buffer: str, type: str, note: str) -> None:
+        # A suffix keeps a spec's names clear of the system headers' macros.
+        found[buffer] = Parameter(type, names.fresh(buffer + ("_at" if "*" in type else "_value")), note)
+
+    given = (f"{field.name}.given" for field in recipe.fields)
+    for name in ("x", *(node.name for node in recipe.inputs), *given):
+        if node := job.inputs.get(name):
+            block = "element" if node.grid.block == ELEMENT else node.grid.block
+            add(
+                name,
+                *(("const void*", f"{node.type}, one per {block}") if node.type else ("float", "a number")),
+            )
+    for name in (*(tensor.name for tensor in recipe.tensors), *(array.name for array in recipe.arrays)):
+        if name in job.sources or name in job.arrays:
+            add(name, "const void*", "as stored")
+    if job.needs_seed:
+        add(SEED, "uint64_t", "of stochastic rounding")
+    for output in job.outputs:
+        add(output.tensor.name, "void*", "written in full")
+    found[SCRATCH] = Parameter("void*", "scratch", "needs no clearing, and may be NULL if it has no bytes")
+    return found
+
+
+def _multiples(job: Job) -> Iterator[str]:
+    """The conditions of Job.check_shape."""
+    for frame, axis, multiple, _ in job.multiples:
+        yield f"({frame.shape(symbol('rows'), symbol('cols'))[axis]}) % {multiple} == 0"

@@ -1,0 +1,70 @@
+"""The kernels that are built ahead of time: those that plain calls on contiguous, aligned tensors use."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import lcm
+
+from qdsl.codegen.names import identifier
+from qdsl.codegen.program import Program
+from qdsl.codegen.targets import Target
+from qdsl.codegen.variant import FEW_ELEMENTS, ROW_MULTIPLES
+from qdsl.model import jobs
+from qdsl.model.calls import Call, Strides
+from qdsl.model.grids import COLS
+from qdsl.model.jobs import Job
+from qdsl.model.numbers import F32, Float
+from qdsl.model.recipe import Recipe
+from qdsl.runtime.compile.tunings import tuned_program
+
+NAME_LENGTH = 150  # leaves room in a file's name
+
+
+@dataclass(frozen=True)
+class KernelSet:
+    name: str
+    recipe: Recipe
+    job: Job
+    program: Program
+
+
+def kernel_sets(recipe: Recipe, dtype: Float, cols: int, target: Target) -> Iterator[KernelSet]:
+    """One for each different source that some number of rows leads to."""
+    for job in plain_jobs(recipe, dtype):
+        texts = set()
+        for suffix, rows in _row_counts(job, cols).items():
+            program = tuned_program(job, dense_call(job, rows, cols), target)
+            if program.source.text not in texts:
+                texts.add(program.source.text)
+                name = f"{identifier(job.name)[:NAME_LENGTH]}_{dtype}_{cols}{suffix}"
+                yield KernelSet(name, recipe, job, program)
+
+
+def plain_jobs(recipe: Recipe, dtype: Float) -> Iterator[Job]:
+    """An input with a value for each column is taken to be a weight or an activation, and the rest scales."""
+    needed = (node for node in recipe.inputs if node.name not in recipe.defaults)
+    given = {node.name: dtype if node.grid.block[COLS] == 1 else F32 for node in needed}
+    job = jobs.quantize(recipe, given | {field.name: F32 for field in recipe.fields if field.must_be_given})
+    if "x" in job.inputs:  # or else the format has no encoder
+        yield job
+    yield jobs.dequantize(recipe, dtype)
+
+
+def _row_counts(job: Job, cols: int) -> dict[str, int]:
+    """A number of rows of each class, by the suffix of its name. The classes that assume least come first."""
+    job.check_shape(0, cols)
+    step = lcm(*(n for frame, axis, n, _ in job.multiples if axis == frame.row_axis))
+    counts = {}
+    for multiple in sorted(ROW_MULTIPLES):
+        suffix, least = f"_by{multiple}" if multiple > 1 else "", lcm(multiple, step)
+        counts[suffix] = (FEW_ELEMENTS + 1) * least
+        counts[f"{suffix}_few"] = least if least > 1 else 3
+    return counts | {"_one": step}
+
+
+def dense_call(job: Job, rows: int, cols: int) -> Call:
+    """As in a call from torch, an axis of one value has stride 0."""
+    shapes = {name: node.grid.shape(rows, cols) for name, node in job.inputs.items() if node.type}
+    strides = {
+        name: Strides(0, across * (down > 1), int(across > 1)) for name, (down, across) in shapes.items()
+    }
+    return Call(rows, cols, strides)

@@ -1,0 +1,1 @@
+"""Just-in-time compilation: finding a compiler, running it, and caching binaries and tunings."""

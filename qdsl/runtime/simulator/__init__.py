@@ -1,0 +1,1 @@
+"""The simulator, which runs a kernel's own text on the CPU."""

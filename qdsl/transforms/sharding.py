@@ -1,0 +1,135 @@
+"""A job on one shard of `x`: where it may be cut, and the reductions that the shards must then share."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple, NoReturn
+
+from qdsl.errors import QdslError
+from qdsl.model import graph, jobs
+from qdsl.model.graph import Butterfly, Encode, Extent, Input, Node, Pick, Position, Reduce, Reduction
+from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Block, Flip, Frame, Pad, Split
+from qdsl.model.jobs import Job
+from qdsl.model.numbers import F32, Mode
+
+# The inputs that stand for something of the whole tensor start with this.
+WHOLE_TENSOR = "whole."
+
+
+class Cut(NamedTuple):
+    """Along one axis of `x`. Every shard starts at a sum of multiples of `lengths`."""
+
+    lengths: frozenset[int]
+    interleaved: bool = False  # a shard is several runs, as when a folded dimension but the first is cut
+
+
+class Partial(NamedTuple):
+    """Each shard runs `job`. The results, reduced across the shards of `axis`, are the input `name`."""
+
+    name: str
+    job: Job
+    kind: Reduction
+    axis: int  # of `x`
+
+
+class Stages(NamedTuple):
+    extents: dict[str, Extent]  # inputs that are `rows` or `cols` of the whole tensor
+    partials: list[Partial]
+    last: Job
+
+
+@lru_cache(maxsize=256)
+def in_stages(job: Job, axes: frozenset[int]) -> Stages:
+    extents: dict[str, Extent] = {}
+    partials: list[Partial] = []
+
+    def share(_: Node, node: Node) -> Node:
+        flipped = node.grid.frame.flipped
+        if isinstance(node, Extent) and node.axis ^ flipped in axes:
+            name = f"{WHOLE_TENSOR}size{len(extents)}"
+            extents[name] = node
+            return Input(node.grid, (), name, None)
+        spanned = [axis for axis in (COLS, ROWS) if axis ^ flipped in axes and _spans(node, axis)]
+        if not (isinstance(node, Reduce) and spanned):
+            return node
+        # Along the rows and then down them, which is the order that defines `sum` and `peak`.
+        (value,) = node.args
+        for axis in spanned:
+            grid = node.grid if axis == ROWS else node.grid.per(Block(value.grid.block.rows, WHOLE))
+            name = f"{WHOLE_TENSOR}{node.kind}{len(partials)}"
+            local = jobs.dense(f"{job.name}_partial{len(partials)}", Reduce(grid, (value,), node.kind), F32)
+            partials.append(Partial(name, local, node.kind, axis ^ flipped))
+            value = Input(grid, (), name, F32)
+        return value if value.grid == node.grid else replace(node, args=(value,))
+
+    return Stages(extents, partials, job.with_roots(graph.rebuild(job.roots, share)))
+
+
+def check_cuts(job: Job, cuts: Mapping[int, Cut]) -> None:
+    """Refuses cuts under which a shard's codes would not be those of the whole tensor."""
+    for x_axis, cut in cuts.items():
+        for node in job.nodes:
+            _Seen.through(node.grid.frame, x_axis, cut).check(node)
+        for tensor in (output.tensor for output in job.outputs if output.tensor.record):
+            seen = _Seen.through(tensor.grid.frame, x_axis, cut)
+            seen.keep_whole(tensor.grid.block[seen.axis], f"the blocks of record '{tensor.name}'")
+
+
+def _spans(node: Node, axis: int) -> bool:
+    return isinstance(node, Reduce) and node.args[0].grid.block[axis] < node.grid.block[axis] == WHOLE
+
+
+class _Seen(NamedTuple):
+    """A cut as a frame sees it."""
+
+    x_axis: int
+    cut: Cut
+    axis: int
+    parts: int = 1
+
+    @staticmethod
+    def through(frame: Frame, x_axis: int, cut: Cut) -> "_Seen":
+        seen = _Seen(x_axis, cut, x_axis)
+        for step in frame.steps:
+            match step:
+                case Flip():
+                    seen = seen._replace(axis=AXES[not seen.axis])
+                case Pad(block) if block[seen.axis] != WHOLE:
+                    seen.keep_whole(block[seen.axis], f"the {block} blocks that are padded")
+                case Split(parts, run) if seen.axis == COLS:
+                    seen.keep_whole(parts * run if run else WHOLE, "the columns that split brings together")
+                    seen = seen._replace(parts=seen.parts * parts)
+        return seen
+
+    def check(self, node: Node) -> None:
+        side = node.grid.block[self.axis]
+        if side != WHOLE:
+            self.keep_whole(side, f"the {node.grid.block} blocks")
+        match node:
+            case Pick(block=block):
+                self.keep_whole(block[self.axis], f"the {block} blocks of pick")
+            case Butterfly(stride=stride) if self.axis == COLS:
+                self.keep_whole(2 * stride, "the elements that hadamard mixes")
+            case Position(period=period) if self.axis == COLS:
+                self.keep_whole(period, f"the runs that pos({period}) counts")
+            case Encode(mode=Mode.STOCHASTIC) if side != WHOLE:
+                self.refuse("stochastic rounding draws its bits from each value's place in the whole tensor")
+            case Reduce(kind=Reduction.SUM | Reduction.PEAK) if _spans(node, self.axis):
+                self._keep_order(node)
+
+    def keep_whole(self, side: int, what: str) -> None:
+        if any(length % (side * self.parts) for length in self.cut.lengths):
+            self.refuse(f"that cuts through {what}")
+
+    def refuse(self, reason: str) -> NoReturn:
+        lengths = " and ".join(map(str, sorted(self.cut.lengths)))
+        raise QdslError(
+            f"cannot quantize in shards of {lengths} {('rows', 'columns')[self.x_axis]}: {reason}"
+        )
+
+    def _keep_order(self, node: Reduce) -> None:
+        if self.cut.interleaved:
+            self.refuse(f"the shards' rows interleave, which would change the order of {node.kind}")
+        cells = (length // (self.parts * node.args[0].grid.block[self.axis]) for length in self.cut.lengths)
+        if node.kind is Reduction.SUM and any(count.bit_count() != 1 for count in cells):
+            self.refuse("sum adds neighbours level by level, so only shards of a power of two keep its order")

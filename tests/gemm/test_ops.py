@@ -1,0 +1,201 @@
+"""What `matmul` takes and refuses, and how it behaves under torch's transforms and settings."""
+
+import ctypes
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.nn import functional
+
+import qdsl
+from qdsl.dispatch import backends
+from qdsl.gemm import selfcheck
+from tests.support.operands import check, load, quantized, values, varied
+from tests.support.tensors import normal
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(scope="module")
+def w():
+    return quantized("mxfp4", varied(24, 96))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+def test_each_operand_may_be_plain_or_quantized(w, dtype, device):
+    x, w = normal(2, 10, 96, dtype=dtype).to(device), w.to(device)
+    for a in (x, load("nvfp4").quantize(x), load("nvfp4").quantize(x, batched=True)):
+        for weights in (w, w.dequantize(dtype)):
+            assert check("decoded", a, weights).dtype == dtype
+            check("decoded", a, weights, normal(24).to(device), F32)
+
+
+@pytest.mark.parametrize("backend", [None, "sim:sm_90"])
+def test_any_shape_and_strides(w, backend):
+    x = normal(96, 97)
+    for a in (
+        x[0, :96],
+        x[:3, 1:],
+        x[:, :3].T,
+        x[:1, :96].expand(3, 96),
+        x[:4, :96].view(2, 2, 96),
+        x[:0, 1:],
+    ):
+        check(None, a, w, x[:24, 5], backend=backend)
+    check("decoded", normal(3, 0), quantized("mxfp4", normal(5, 0)), normal(5), backend=backend)
+    check("decoded", normal(3, 32), quantized("mxfp4", normal(0, 32)), backend=backend)
+
+
+def test_the_skinny_kernel_takes_quantized_rows_stages_and_hidden_padding():
+    a = quantized("ptpc_fp8", normal(3, 256))
+    check("skinny", a, quantized("silu_mul | mxfp8", normal(7, 512)), None, F32, "sim:gfx950")
+    w = quantized("fp8_per_group_tma", varied(7, 256))
+    check("skinny", a, torch.utils._pytree.tree_map(torch.clone, w), backend="sim:sm_90")
+
+
+def test_a_choice_says_what_and_why(w):
+    assert str(qdsl.explain_matmul(normal(17, 96), w, backend="sim:sm_90")).splitlines() == [
+        "decoded: dequantize, then torch's matmul",
+        "  not scaled: it needs a GPU",
+        "  not int8: it needs a GPU",
+        "  not skinny: 'a' has 17 rows, and it takes 16",
+    ]
+    assert qdsl.explain_matmul(normal(16, 96), w, backend="sim:sm_90").path == "skinny"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"a": [1.0]}, "'a' must be a tensor or a Quantized, and not a list"),
+        ({"w": None}, "'w' must be a tensor or a Quantized"),
+        ({"a": normal(2, 64)}, r"equal last dimensions, but 'a' is \[2, 64\] and 'w' is \[24, 96\]"),
+        ({"a": torch.tensor(1.0)}, "equal last dimensions"),
+        ({"a": normal(2, 96).double()}, "'a' must be bfloat16, float16 or float32"),
+        ({"a": normal(2, 96).to_sparse()}, "dense tensors"),
+        ({"a": normal(2, 96).to("meta")}, "'w' is on cpu, but 'a' is on meta"),
+        ({"w": normal(24, 96).half()}, "plain operands must have one dtype"),
+        ({"w": normal(2, 24, 96)}, "a stack of experts needs offsets="),
+        ({"bias": 1.0}, "'bias' must be a tensor"),
+        ({"bias": normal(23)}, r"'bias' must be \[24\]"),
+        ({"out_dtype": torch.int8}, "out_dtype must be bfloat16"),
+        ({"backend": "cublas"}, "unknown backend"),
+        ({"backend": "gpu"}, "kernels run on CUDA and ROCm GPUs"),
+        ({"offsets": torch.ones(2)}, "'offsets' must be an int32 or int64 vector"),
+        ({"offsets": torch.tensor([1]), "w": normal(2, 24, 96)}, "1 values, for the 2 matrices"),
+        ({"offsets": torch.tensor([1]), "bias": normal(24)}, "takes no 'bias'"),
+    ],
+)
+def test_operands_that_do_not_fit(w, changes, message):
+    with pytest.raises(qdsl.QdslError, match=message):
+        qdsl.matmul(**{"a": normal(2, 96), "w": w} | changes)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_settings_that_trade_precision_are_neither_obeyed_nor_changed(device):
+    a, w = (normal(n, 2048, dtype=F32, seed=n).to(device) for n in (64, 2048))
+    hot = torch.eye(2048, device=device)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device, BF16):
+            assert torch.equal(qdsl.matmul(hot[:64], w), w.T[:64])
+            assert check("decoded", a.half(), w.half()).dtype == F16
+        assert torch.get_float32_matmul_precision() == "medium"
+        assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_gradients_reach_the_plain_operands(w):
+    x, plain, bias = (normal(*s, dtype=F32).requires_grad_() for s in ((2, 3, 96), (24, 96), (24,)))
+    q, above = load("mxfp8").quantize(x), normal(2, 3, 24, dtype=F32, seed=1)
+    for operands, decoded, leaves in (
+        ((x, w), (x, values(w, F32).float()), (x, bias)),
+        ((q, plain), (q.dequantize(), plain), (plain, bias)),
+    ):
+        found = torch.autograd.grad(qdsl.matmul(*operands, bias), leaves, above)
+        torch.testing.assert_close(
+            found, torch.autograd.grad(functional.linear(*decoded, bias), leaves, above)
+        )
+
+
+def test_gradients_of_experts():
+    leaves = x, w, bias = [normal(*s, dtype=F32).requires_grad_() for s in ((7, 5), (2, 3, 5), (2, 3))]
+    found = qdsl.matmul(x, w, bias, offsets=torch.tensor([2, 7])).square().sum()
+    wanted = torch.cat([x[:2] @ w[0].T + bias[0], x[2:] @ w[1].T + bias[1]]).square().sum()
+    torch.testing.assert_close(torch.autograd.grad(found, leaves), torch.autograd.grad(wanted, leaves))
+
+
+def test_one_compiled_graph_serves_both_paths(w):
+    def layer(x):
+        return qdsl.matmul(format.quantize(x), w, backend="sim:sm_90") + 1
+
+    format, graphs = load("mxfp8"), []
+    compiled = torch.compile(layer, backend=lambda g, _: graphs.append(g) or g, fullgraph=True, dynamic=True)
+    for rows in (5, 40):
+        assert torch.equal(compiled(normal(rows, 96)), layer(normal(rows, 96)))
+    assert len(graphs) == 1
+
+
+def test_meta_operands_give_a_meta_result(w):
+    found = qdsl.matmul(normal(2, 5, 96).to("meta"), w.to("meta"), out_dtype=F32)
+    assert (found.shape, found.dtype, found.is_meta) == ((2, 5, 24), F32, True)
+
+
+@pytest.mark.parametrize(
+    ("spec", "rows"), [("ptpc_fp8", 20), ("int8_per_token", 20), ("nf4", 2), ("nf4", 20)]
+)
+def test_a_plan_keeps_no_operand_alive(simulated, spec, rows):
+    simulated("sm_90")
+    a, w = quantized(spec, normal(rows, 64)), quantized(spec, normal(16, 64))
+    qdsl.matmul(a, w, backend="gpu")
+    references = [weakref.ref(q["data"]) for q in (a, w)]
+    del a, w
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def spoil(monkeypatch, when):
+    """The kernels for the targets that `when` picks get one bit of their first result wrong."""
+    make = backends.runner_on
+
+    def runner(gpu, program, *rest):
+        right = make(gpu, program, *rest)
+
+        def launch(*addresses):
+            right.launch(*addresses)
+            ctypes.c_uint8.from_address(addresses[-1]).value ^= 1
+
+        return right._replace(launch=launch) if when(program.source.target) else right
+
+    monkeypatch.setattr(backends, "runner_on", runner)
+
+
+def test_an_untried_gpu_checks_the_kernel_first(simulated, w):
+    simulated("gfx950")
+    check("skinny", normal(3, 96), w, normal(24), backend="gpu")
+    experts = quantized("mxfp4", varied(2, 24, 96), batched=True)
+    check("skinny", normal(3, 96), experts, backend="gpu", offsets=torch.tensor([0, 2]))
+    assert list(selfcheck._verdicts.values()) == [True, True]
+
+
+def test_a_wrong_kernel_gives_way_to_the_portable_one(simulated, monkeypatch, w):
+    simulated("gfx950")
+    spoil(monkeypatch, lambda target: target.native)
+    with pytest.warns(RuntimeWarning, match="portable form is used"):
+        check("skinny", normal(3, 96), w, backend="gpu")
+
+
+def test_a_kernel_that_is_wrong_either_way_is_refused(simulated, monkeypatch, w):
+    simulated("gfx950")
+    spoil(monkeypatch, lambda target: True)
+    with pytest.raises(qdsl.QdslError, match="does not give the decoded weights"):
+        qdsl.matmul(normal(3, 96), w, backend="gpu")
+
+
+@pytest.mark.gpu
+def test_gpu_tensors_may_ask_for_the_emulator_or_a_simulator(w):
+    assert check("decoded", normal(3, 96).cuda(), w.to("cuda"), backend="emulator").is_cuda
+    assert check("skinny", normal(3, 96).cuda(), w.to("cuda"), backend="sim:sm_90").is_cuda

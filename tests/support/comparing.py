@@ -1,0 +1,12 @@
+"""A few statements, held to the emulator."""
+
+import qdsl
+from tests.support.tensors import stored
+
+
+def assert_same(statements, x, *, backend="sim:sm_90", types="", **given):
+    format = qdsl.parse(f"{types} format f {{ {statements}  decode = data }}")
+    found = stored(format.quantize(x, backend=backend, **given))
+    expected = stored(format.quantize(x.cpu(), **given))
+    differing = [name for name in expected if found[name] != expected[name]]
+    assert not differing, f"{differing} differ from the emulator's"

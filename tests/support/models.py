@@ -1,0 +1,90 @@
+"""Small models in Hugging Face's layout, and comparisons of what is written from them."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.tensors import normal
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# For each scheme, the library's format with blocks that divide the widths of both Llamas.
+SCHEMES = {
+    "compressed_fp8_channel": "FP8 channel",
+    "compressed_fp8_block(block = 64x64)": "FP8 block",
+    "compressed_w8a8": "W8A8",
+    "compressed_w4a16(block = 1x64)": "W4A16",
+    "compressed_w4a16_asym(block = 1x64)": "W4A16",
+    "compressed_nvfp4": "NVFP4",
+    "compressed_mxfp4": "MXFP4",
+}
+
+
+def write_shards(folder, shards=3, layers=2, shape=(64, 192), dtype=torch.bfloat16):
+    """A model that only the converter reads, which needs no transformers."""
+    folder.mkdir()
+    homes = {}
+    for shard in range(shards):
+        name, blocks = f"part{shard}.safetensors", range(shard * layers, (shard + 1) * layers)
+        tensors = {f"model.layers.{i}.proj.weight": normal(*shape, dtype=dtype, seed=i) for i in blocks}
+        tensors |= {f"model.layers.{i}.norm.weight": normal(shape[1], dtype=dtype) for i in blocks}
+        save_file(tensors, folder / name)
+        homes |= dict.fromkeys(tensors, name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    (folder / "tokenizer.json").write_text('{"é": 1}', encoding="utf-8")
+    return folder
+
+
+def write_llama(folder, tied=True):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=64,
+        intermediate_size=192,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.1,
+        tie_word_embeddings=tied,
+    )
+    return _write(folder, transformers, config)
+
+
+def write_gpt2(folder):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 256, "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 48}
+    return _write(folder, transformers, transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+
+def _write(folder, transformers, config):
+    """Random weights in several shards, and a token for each byte."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="100KB")
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+def raw_tensors(folder):
+    """As safetensors reads them."""
+    return {key: t for file in folder.glob("*.safetensors") for key, t in load_file(file).items()}
+
+
+def snapshot(folder):
+    """Every file's bytes, or a shard's tensors, since safetensors writes its metadata in any order."""
+
+    def content(file):
+        if file.suffix != ".safetensors":
+            return file.read_bytes()
+        return {
+            k: (t.dtype, t.shape, t.view(torch.uint8).numpy().tobytes()) for k, t in load_file(file).items()
+        }
+
+    return {str(file.relative_to(folder)): content(file) for file in folder.rglob("*") if file.is_file()}

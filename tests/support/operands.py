@@ -1,0 +1,111 @@
+"""Operands in any library format, the float64 reference, and a GPU made of the simulator."""
+
+import functools
+from types import SimpleNamespace
+
+import torch
+
+import qdsl
+from qdsl.codegen.targets import find_target
+from qdsl.dispatch import backends, eager
+from qdsl.gemm import selfcheck, trials
+from qdsl.model import jobs
+from qdsl.model.numbers import BF16, Integer
+from qdsl.runtime.simulator.simulation import simulator
+from tests.support.tensors import normal
+
+load = functools.cache(qdsl.load)
+
+
+def varied(*shape, dtype=torch.bfloat16, seed=0):
+    """Its size changes from row to row and along each, so that a scale taken from the wrong block shows."""
+    down, across = torch.arange(shape[-2])[:, None], torch.arange(shape[-1])
+    sizes = 2.0 ** ((down + down // 128) % 5 + (across // 16 + across // 128) % 3 - 4)
+    return (normal(*shape, dtype=torch.float32, seed=seed) * sizes).to(dtype)
+
+
+def ragged_depth(spec):
+    """The most awkward K that a format takes."""
+    job = jobs.dequantize(load(spec).definition.recipe(BF16), BF16)
+    multiples = [multiple for _, axis, multiple, _ in job.multiples if axis == 1]
+    # A stage may need 16 where the decoding needs nothing.
+    multiples += [16] * ("hadamard" in spec)
+    return next(k for k in range(203, 1025) if all(k % multiple == 0 for multiple in multiples))
+
+
+def quantized(spec, x, **options):
+    """What the format cannot compute, such as the codes of one whose encoder is a search, is random."""
+    format, random = load(spec), torch.Generator().manual_seed(1)
+    recipe = format.definition.recipe(BF16)
+    for field in (field for field in recipe.fields if field.must_be_given and field.name not in options):
+        type, shape = field.codes.type, field.codes.grid.shape(*x.shape[-2:])
+        if isinstance(type, Integer):
+            values = torch.randint(max(type.lowest, -99), min(type.largest, 99) + 1, shape, generator=random)
+        else:
+            values = torch.rand(shape, generator=random) / 16 + 1 / 64
+        options[field.name] = values.float().to(x.device)
+    for array in recipe.arrays:
+        dtype = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}[array.type.name]
+        options[array.name] = normal(*array.shape, dtype=dtype).to(x.device)
+    return format.quantize(x, **options)
+
+
+def values(operand, dtype):
+    """By the emulator, in float64."""
+    operand = operand.to("cpu")
+    return (operand if isinstance(operand, torch.Tensor) else operand.dequantize(dtype)).detach().double()
+
+
+def exact_product(a, w, bias=None, offsets=None):
+    """Of float64 operands, group by group."""
+    if offsets is None:
+        return a @ w.T + (0 if bias is None else bias)
+    spans = list(zip([0, *offsets.tolist()], offsets.tolist(), strict=False))
+    if w.dim() == 2:
+        return torch.stack([a[:, start:end] @ w[:, start:end].T for start, end in spans])
+    out = a.new_zeros(len(a), w.shape[1])
+    for i, (start, end) in enumerate(spans):
+        out[start:end] = a[start:end] @ w[i].T + (0 if bias is None else bias[i])
+    return out
+
+
+def assert_within_bound(found, choice, a, w, bias=None, offsets=None):
+    operands = [values(each, choice.decoded_to) for each in (a, w, bias) if each is not None]
+    wanted = exact_product(*operands, offsets=offsets)
+    allowed = choice.error * exact_product(*(each.abs() for each in operands), offsets=offsets)
+    out = torch.finfo(found.dtype)
+    allowed += (wanted.abs() + allowed).clamp(min=out.smallest_normal) * out.eps / 2
+    assert found.shape == wanted.shape and wanted.isfinite().all()
+    share = (found.detach().cpu().double() - wanted).abs() / allowed
+    assert (share <= 1).all(), f"{share.max():.3f} of the bound, by {choice}"
+
+
+def check(path, a, w, bias=None, out_dtype=None, backend=None, offsets=None):
+    """The product takes the path, keeps to that path's bound, and repeats."""
+    arguments = a, w, bias, out_dtype, backend
+    choice = qdsl.explain_matmul(*arguments, offsets=offsets)
+    assert path in (None, choice.path), str(choice)
+    found = qdsl.matmul(*arguments, offsets=offsets)
+    assert found.is_contiguous() and found.dtype == (out_dtype or found.dtype)
+    assert_within_bound(found, choice, a, w, bias, offsets)
+    assert torch.equal(found, qdsl.matmul(*arguments, offsets=offsets))
+    return found
+
+
+def simulate_gpu(monkeypatch, name):
+    """CPU tensors with backend="gpu" then take a GPU's paths, and their kernels run in the simulator."""
+    target = find_target(name)
+
+    def on_device(backend, *arguments):
+        return backends.Backend(simulated=target).prepare(*arguments)
+
+    def runner(gpu, program, call, sizes, device):
+        run = functools.partial(simulator(target).run, program, call)
+        return backends.Runner(functools.partial(backends._on_host, run, sizes))
+
+    monkeypatch.setattr(backends, "gpu_of", lambda _: SimpleNamespace(target=target))
+    monkeypatch.setattr(backends.Backend, "_on_device", on_device)
+    monkeypatch.setattr(backends, "runner_on", runner)
+    eager.forget_plans()
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    trials.refusal_of.cache_clear()
