@@ -9,6 +9,8 @@ from fractions import Fraction
 from functools import cached_property
 from math import gcd, prod
 
+from qdsl.model import symbols
+
 Values = Mapping[str, int]
 
 
@@ -133,11 +135,11 @@ def total(parts: Iterable[Index | int]) -> Index:
 
 
 def lesser(a: Index | int, b: Index | int) -> Index:
-    return _extreme("lesser", min, index(a), index(b))
+    return _extreme("lesser", symbols.lesser, index(a), index(b))
 
 
 def greater(a: Index | int, b: Index | int) -> Index:
-    return _extreme("greater", max, index(a), index(b))
+    return _extreme("greater", symbols.greater, index(a), index(b))
 
 
 def weigh(number: Index, weights: Sequence[Index | int], bounded: bool = True) -> Index:

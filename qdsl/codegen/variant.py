@@ -123,7 +123,8 @@ def _spacing(node: Input, strides: Strides, call: Call) -> Spacing:
     others = [step for axis, step in steps.items() if axis != dense]
     if call.stacking is not Stacking.SINGLE:
         others.append(strides.matrix)
-    return Spacing(dense, 1 if dense is None else gcd(VECTOR_BYTES * 8 // node.type.bits, *others))
+    vector = VECTOR_BYTES * 8 // node.type.bits
+    return Spacing(dense, 1 if dense is None else gcd(vector, *(step % vector for step in others)))
 
 
 @lru_cache(maxsize=1024)
