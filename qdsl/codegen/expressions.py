@@ -12,7 +12,7 @@ from qdsl.codegen.places import Place
 from qdsl.codegen.scope import Scope
 from qdsl.codegen.templates import literal
 from qdsl.model import graph
-from qdsl.model.calls import SEED
+from qdsl.model.calls import SEED, Stacking
 from qdsl.model.graph import Node, Op
 from qdsl.model.grids import COLS
 from qdsl.model.numbers import Mode
@@ -148,6 +148,8 @@ def _random(node: graph.Encode, place: Place, scope: Scope) -> Text:
         seed = scope.number(SEED)
     else:
         seed = f"read_seed({scope.pointer(scope.unit.memory.shared_by_all(SEED))})"
+    if scope.unit.variant.stacking is not Stacking.SINGLE:
+        seed += " + matrix * 0x9e3779b97f4a7c15"  # each matrix has bits of its own
     return call("random_bits", seed, f"{node.salt:#x}", *place.cell(node.grid))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from qdsl.emulator.arrays import Values, resize, unsigned
 from qdsl.emulator.nodes import evaluate
 from qdsl.emulator.numbers import decode
+from qdsl.emulator.rounding import seed_of_matrix
 from qdsl.emulator.storage import from_stream, pack, unpack
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, Call, Stacking
 from qdsl.model.graph import Input
@@ -29,12 +30,12 @@ class _Matrix(NamedTuple):
 def run(job: Job, call: Call, buffers: Buffers) -> None:
     """Writes every byte of the outputs, and only once all has been read, so they may overlap the inputs."""
     shared = {name: _read_array(array, buffers[name]) for name, array in job.arrays.items()}
-    if job.needs_seed:
-        shared[SEED] = buffers[SEED] if call.seed_by_value else buffers[SEED][:8].view(np.int64)[0]
+    seed = _read_seed(call, buffers[SEED]) if job.needs_seed else 0
     unread = {name: buffers[name] for name in job.sources}
     written = {output.tensor: [np.empty(0, np.uint8)] for output in job.outputs}
     for matrix in _matrices(call, buffers):
         inputs = {name: _read_input(node, call, matrix, buffers[name]) for name, node in job.inputs.items()}
+        inputs[SEED] = seed_of_matrix(seed, matrix.number)
         fields = _read_fields(job, call, matrix, unread)
         roots = iter(evaluate(job.roots, matrix.rows, call.cols, shared | inputs | fields))
         for output in job.outputs:
@@ -61,6 +62,10 @@ def _matrices(call: Call, buffers: Buffers) -> Iterator[_Matrix]:
                 rows = min(max(offset, start), call.rows) - start
                 yield _Matrix(number, rows, rows, start)
                 start += rows
+
+
+def _read_seed(call: Call, buffer: Any) -> int:
+    return int(buffer if call.seed_by_value else buffer[:8].view(np.int64)[0])
 
 
 def _read_input(node: Input, call: Call, matrix: _Matrix, buffer: Any) -> Any:

@@ -57,6 +57,11 @@ def truncates(mode: Mode, negative: Values) -> Values:
     return (mode is Mode.ZERO) | (mode is Mode.DOWN) & ~negative | (mode is Mode.UP) & negative
 
 
+def seed_of_matrix(seed: int, number: int) -> int:
+    """The seed with which a matrix of a batch, or a group of rows, is rounded. The first keeps the call's."""
+    return (seed + number * 0x9E3779B97F4A7C15) % 2**64
+
+
 def draw_noise(seed: int, salt: int, shape: tuple[int, int]) -> Values:
     """NOISE_BITS for each cell of a grid, which depend on nothing but the seed, the salt and the cell."""
     low, high = np.array([[seed & 0xFFFFFFFF], [seed >> 32 & 0xFFFFFFFF]], np.uint32)

@@ -29,13 +29,14 @@ def test_an_output_may_overwrite_an_input():
     assert (x.tolist(), b.tolist()) == ([[2, 3]], [1, 2])
 
 
-def test_a_batch_is_its_matrices_one_after_another_with_one_seed():
+def test_a_batch_is_its_matrices_one_after_another_each_with_its_own_seed():
     recipe = recipe_of(SCALED)
     x = np.random.default_rng(0).uniform(0, 99, (3, 2, 5)).astype(np.float32)
     call = dense_call(x, stacking=Stacking.BATCH, matrices=3, seed_by_value=False)
     stored = launch(jobs.quantize(recipe, {"x": F32}), call, x=raw(x), seed=raw(np.int64(-9)))
+    alone = [quantize(recipe, matrix, seed=m * 0x9E3779B97F4A7C15 - 9) for m, matrix in enumerate(x)]
     for name, data in stored.items():
-        assert data.tolist() == [byte for m in x for byte in quantize(recipe, m, seed=-9)[name]]
+        assert data.tolist() == [byte for matrix in alone for byte in matrix[name]]
 
 
 def test_rows_past_a_count_are_padding():
