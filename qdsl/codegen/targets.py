@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
 from qdsl.errors import QdslError
-from qdsl.model.numbers import TYPES, Number
+from qdsl.model.numbers import BF16, F16, TYPES, Number
 
 
 class Family(StrEnum):
@@ -46,6 +46,7 @@ class Target:
     wave: int
     native: tuple[Number, ...]  # the types for which the family's header has pack_T and unpack_T
     fp8: Number  # the 8-bit type that its matrix instructions take
+    matrix_types: tuple[Number, ...] = (F16, BF16)  # those for which it has multiply_add_T
     run_on_hardware: bool = False
 
     @property
@@ -60,7 +61,8 @@ class Target:
 
 def _target(name: str, wave: int, native: str, fp8: str = "e4m3", *, run_on_hardware: bool = False) -> Target:
     family = Family.CUDA if name.startswith("sm_") else Family.HIP
-    return Target(name, family, wave, tuple(TYPES[t] for t in native.split()), TYPES[fp8], run_on_hardware)
+    types = tuple(TYPES[type] for type in native.split())
+    return Target(name, family, wave, types, TYPES[fp8], run_on_hardware=run_on_hardware)
 
 
 TARGETS = {

@@ -32,12 +32,17 @@ def job_of(spec, verb="quantize", dtype=BF16):
 
 
 def program_of(job, target="sm_90", shape=LARGE):
-    return generate(job, dense_call(job, *shape), TARGETS[target])
+    """The target is a Target, or the name of one in the table."""
+    return generate(job, dense_call(job, *shape), TARGETS.get(target, target))
 
 
-def multiplying(spec, target, tokens=1):
-    job = jobs.multiply(definition(spec).recipe(BF16), BF16, jobs.Product(BF16))
-    return generate(job, Call(*LARGE, {"x": Strides(0, LARGE[1], 1)}, tokens=tokens), TARGETS[target])
+def gemm_call(shape, tokens):
+    return Call(*shape, {"x": Strides(0, shape[1], 1)}, tokens=tokens)
+
+
+def multiplying(spec, target, tokens=1, dtype=BF16, shape=LARGE):
+    job = jobs.multiply(definition(spec).recipe(dtype), dtype, jobs.Product(dtype))
+    return generate(job, gemm_call(shape, tokens), TARGETS.get(target, target))
 
 
 class Usage(NamedTuple):

@@ -33,6 +33,8 @@ def skinny(job: Job, unit: Unit, tuning: Tuning) -> Body:
     reads = reads_of(nodes)
     if product.type.bits != 16 or not reads:
         raise UntiledError("the matrix instructions take stored weights and 16-bit activations")
+    if product.type not in unit.target.matrix_types:
+        raise UntiledError(f"qdsl has no matrix instruction for {product.type} on {unit.target.name}")
     tile, habits = plan(nodes, reads, unit, tuning)
     threads, waves = tile.fragment.threads.size, tile.fragment.threads.size // unit.target.wave
     turn, (height, width) = tile.shape.cols // waves, product.shape

@@ -9,6 +9,7 @@ from pathlib import Path
 from qdsl.codegen.program import Launch
 from qdsl.codegen.targets import TARGETS, Family, Target
 from qdsl.errors import QdslError
+from qdsl.model.numbers import F16
 from qdsl.runtime.gpu.driver import Cuda
 
 CUDA_LIBRARY = "libcuda.so.1"
@@ -19,18 +20,26 @@ MAX_WORKGROUPS = (2**31 - 1, 65535, 65535)
 
 
 def target_for(gpu: str) -> Target:
-    """For a name such as sm_86 or gfx942:xnack-. A GPU that the table lacks borrows an older one's row."""
+    """The target of a GPU named as in sm_86 or gfx942:xnack-.
+
+    One that the table lacks gets a relative's row, less the instructions that it may not have.
+    """
     name = gpu.partition(":")[0]
     if listed := TARGETS.get(name) or TARGETS.get(f"{name}a"):
         return listed
+    if name == "sm_86":
+        return TARGETS["sm_80"]  # whose binaries it runs, as a Jetson's sm_87 does not
     if re.fullmatch(r"sm_8\d", name):
-        return TARGETS["sm_80"]  # its binaries run on all of them
+        return replace(TARGETS["sm_80"], name=name)
+    if blackwell := re.fullmatch(r"(sm_1[012]\d)a?", name):  # only with the suffix does it get FP4 and FP6
+        relative = "sm_120a" if name.startswith("sm_12") else "sm_100a"
+        return replace(TARGETS[relative], name=f"{blackwell[1]}a")
     if re.fullmatch(r"sm_\d{3}", name):
         return replace(TARGETS["sm_89"], name=name)
     if re.fullmatch(r"gfx9\w\w", name):
-        return replace(TARGETS["gfx90a"], name=name)
-    if re.fullmatch(r"gfx1\w\w\w", name):
-        return replace(TARGETS["gfx1201"], name=name, native=TARGETS["gfx90a"].native)
+        return replace(TARGETS["gfx90a"], name=name, matrix_types=(F16,) if name == "gfx908" else ())
+    if re.fullmatch(r"gfx1\w\w\w", name):  # the WMMA of gfx11 and of gfx1250 takes other operands
+        return replace(TARGETS["gfx1201"], name=name, native=(F16,), matrix_types=())
     raise QdslError(f"there are no kernels for {name}: they need sm_80, gfx900 or later")
 
 
