@@ -4,6 +4,7 @@ from qdsl.lang.definition import Definition
 from qdsl.lang.diagnostics import SpecError
 from qdsl.lang.listings import catalogue, formats
 from qdsl.lang.loading import load, load_all, parse, restore
+from qdsl.lang.releases import released_text
 from qdsl.lang.statements import INTERFACE_NAMES
 
 __all__ = [
@@ -15,5 +16,6 @@ __all__ = [
     "load",
     "load_all",
     "parse",
+    "released_text",
     "restore",
 ]

@@ -67,18 +67,19 @@ def elaborate(entry: Entry, dtype: Float, report: Report) -> Elaboration:
     resolver = Resolver(evaluator)
     resolver.resolve(entry, {})
     x = Input(Grid(Frame()), (), "x", dtype, label="x")
-    values: Node | Unknown = x
+    results: list[Node | Unknown] = []
     frame = Frame()
     for scope, uses in resolver.steps:
         report.uses = uses
         declared, frame = procedure(scope.entry), evaluator.nodes.frame
         statements = _well_placed(declared, report)
-        scope.values["x"] = values
-        values = Body(evaluator, interface, scope).run(statements)
+        scope.values["x"] = results[-1] if results else x
+        results.append(Body(evaluator, interface, scope).run(statements))
     report.uses = []
     recipe = None
-    if isinstance(values, Node) and not report.problems:
-        decode, *codes = evaluator.nodes.labelled([values, *(field.codes for field in interface.fields)])
+    if results and UNKNOWN not in results and not report.problems:
+        roots = evaluator.nodes.labelled([*cast(list[Node], results), *(f.codes for f in interface.fields)])
+        (*yields, decode), codes = roots[: len(results)], roots[len(results) :]
         fields = (
             replace(field, codes=cast(Encode, new))
             for field, new in zip(interface.fields, codes, strict=True)
@@ -93,6 +94,7 @@ def elaborate(entry: Entry, dtype: Float, report: Report) -> Elaboration:
             tensors=tuple(interface.tensors),
             decode=decode,
             frame=frame,
+            yields=tuple(yields),
         )
     return Elaboration(recipe, resolver.used, evaluator.uses_dtype)
 

@@ -20,7 +20,7 @@ class Definition:
     """A format with its parameters bound. Only the type of `x` is still open."""
 
     def __init__(self, entry: Entry) -> None:
-        self._entry = entry
+        self.entry = entry
         self._recipes: dict[Float, Recipe] = {}
         self.recipe(DTYPES[0])
 
@@ -29,14 +29,14 @@ class Definition:
 
     @property
     def name(self) -> str:
-        return self._entry.name
+        return self.entry.name
 
     def recipe(self, dtype: Float) -> Recipe:
         if dtype not in self._recipes:
             if dtype not in DTYPES:
                 raise QdslError(f"x must be bf16, f16 or f32, and is {dtype}")
             report = Report()
-            recipe, used, _ = elaborate(self._entry, dtype, report)
+            recipe, used, _ = elaborate(self.entry, dtype, report)
             self._recipes.setdefault(dtype, recipe or report.fail())
             for entry in used:
                 _warn_if_deprecated(entry)
@@ -48,7 +48,7 @@ class Definition:
 
     @cached_property
     def _text(self) -> str:
-        return export(self._entry)
+        return export(self.entry)
 
 
 def _warn_if_deprecated(entry: Entry) -> None:

@@ -1,7 +1,7 @@
 """A format as self-contained spec text: a line for each declaration that it needs, and itself last."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 
 from qdsl.lang import limits, syntax
@@ -14,16 +14,16 @@ References = dict[Entry, dict[Span, Entry]]
 
 
 def export(root: Entry) -> str:
-    references = _references(root)
+    references = find_references(root)
     # The library comes first and a user's file keeps its order, so every name still finds what it found.
     shared = [entry for entry in references if entry.file.in_library]
     own = [entry for entry in references if not entry.file.in_library]
     order = shared + sorted(own, key=lambda entry: (entry is root, entry.declaration.at.start))
-    names = _distinct_names(order)
-    return "".join(_line(entry, references[entry], names) for entry in order)
+    names = distinct_names(order)
+    return "".join(line(entry, references[entry], names) for entry in order)
 
 
-def _references(root: Entry) -> References:
+def find_references(root: Entry, enters: Callable[[Entry], bool] = lambda _: True) -> References:
     """What the names in each declaration refer to. A declaration comes after those that it uses."""
     entered: References = {}
     finished: References = {}
@@ -34,12 +34,12 @@ def _references(root: Entry) -> References:
             finished.setdefault(stack.pop(), entered[entry])
             continue
         found = ((name.at, entry.find(name)) for name in syntax.outer_names(entry.declaration))
-        entered[entry] = {at: target for at, target in found if target}
+        entered[entry] = {at: target for at, target in found if target and enters(entry)}
         stack.extend(target for target in reversed(entered[entry].values()) if target not in entered)
     return finished
 
 
-def _distinct_names(order: list[Entry]) -> dict[Entry, str]:
+def distinct_names(order: list[Entry]) -> dict[Entry, str]:
     """Of two declarations with one name, the later keeps it."""
     words = {token.text for entry in order for token in entry.tokens}
     keepers = {entry.name: entry for entry in order}
@@ -52,7 +52,7 @@ def _distinct_names(order: list[Entry]) -> dict[Entry, str]:
     return names
 
 
-def _line(entry: Entry, references: dict[Span, Entry], names: dict[Entry, str]) -> str:
+def line(entry: Entry, references: dict[Span, Entry], names: dict[Entry, str]) -> str:
     meant = references | {entry.declaration.at: entry}
     words = (names[meant[token]] if token in meant else token.text for token in entry.tokens)
     return spell(words) + "\n"

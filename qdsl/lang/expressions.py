@@ -10,8 +10,8 @@ from qdsl.lang.diagnostics import OverLimit, Problem, Report, Span
 from qdsl.lang.nodes import Nodes, identity
 from qdsl.lang.scopes import Entry, Scope
 from qdsl.lang.site import Site
-from qdsl.lang.values import CONNECTIVES, UNKNOWN, BuiltIn, Operand, integer, kind_of
-from qdsl.model.graph import Extent, Lookup, Node, Op, finest
+from qdsl.lang.values import UNKNOWN, BuiltIn, Operand, integer, kind_of
+from qdsl.model.graph import CONNECTIVES, Extent, Lookup, Node, Op, finest
 from qdsl.model.grids import COLS, ROWS, TENSOR, Block
 from qdsl.model.numbers import Float, Number
 from qdsl.model.storage import Array

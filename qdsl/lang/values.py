@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from qdsl.lang.diagnostics import Problem, Span, Undecided
-from qdsl.model.graph import Apply, Constant, Node, Op
+from qdsl.model.graph import Constant, Node, is_truth
 from qdsl.model.grids import Block
 from qdsl.model.layouts import Layout
 from qdsl.model.numbers import Mode, Number
@@ -16,9 +16,6 @@ from qdsl.model.storage import Array, Stored
 
 if TYPE_CHECKING:
     from qdsl.lang.scopes import Entry
-
-COMPARISONS = (Op.EQUAL, Op.UNEQUAL, Op.LESS, Op.AT_MOST, Op.GREATER, Op.AT_LEAST)
-CONNECTIVES = (Op.AND, Op.OR)
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ _HINTS = {
 def kind_of(value: Value) -> str:
     if value is UNKNOWN:
         raise Undecided
-    if isinstance(value, Apply) and value.op in COMPARISONS + CONNECTIVES:
+    if isinstance(value, Node) and is_truth(value):
         return "a comparison"
     kind = next((kind for cls, kind in _KINDS if isinstance(value, cls)), None)
     return kind or f"a {cast('Entry', value).kind}"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import reduce
 
-from qdsl.model.grids import Block, Grid
+from qdsl.model.grids import TENSOR, Block, Grid
 from qdsl.model.numbers import Mode, Number
 from qdsl.model.storage import Array, Stored
 
@@ -42,6 +42,10 @@ class Op(StrEnum):
     MAX = auto()
     POW2_FLOOR = auto()
     POW2_CEIL = auto()
+
+
+COMPARISONS = Op.EQUAL, Op.UNEQUAL, Op.LESS, Op.AT_MOST, Op.GREATER, Op.AT_LEAST
+CONNECTIVES = Op.AND, Op.OR
 
 
 class Reduction(StrEnum):
@@ -174,6 +178,15 @@ def apply(op: Op, *args: Node) -> Apply:
     return Apply(finest(args), args, op)
 
 
+def constant(grid: Grid, value: float) -> Constant:
+    """A number in the grid's frame."""
+    return Constant(grid.per(TENSOR), (), value)
+
+
+def is_truth(node: Node) -> bool:
+    return isinstance(node, Apply) and node.op in COMPARISONS + CONNECTIVES
+
+
 def broadcast(node: Node, grid: Grid) -> Node:
     return node if node.grid == grid else Broadcast(grid, (node,))
 
@@ -201,6 +214,12 @@ def rebuild(roots: Sequence[Node], change: Callable[[Node, Node], Node]) -> list
         args = tuple(changed[arg] for arg in node.args)
         changed[node] = change(node, node if args == node.args else replace(node, args=args))
     return [changed[root] for root in roots]
+
+
+def rebuilt(roots: Sequence[Node], change: Callable[[Node, Node], Node]) -> dict[Node, Node]:
+    """What `rebuild` makes of every node."""
+    nodes = walk(roots)
+    return dict(zip(nodes, rebuild(nodes, change), strict=True))
 
 
 def substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:

@@ -1,6 +1,8 @@
 """Layouts: the order in memory of a grid's codes."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from qdsl.model.grids import Size, ceil_div, round_up
@@ -16,15 +18,18 @@ class Axis:
     backwards: bool = False
 
 
+Groups = tuple[tuple[Axis, ...], ...]
+
+
 @dataclass(frozen=True)
 class Layout:
     name: str = field(compare=False)
     splits: tuple[tuple[Axis, ...], tuple[Axis, ...]]  # of the rows and of the columns, slowest first
-    dimensions: tuple[tuple[Axis, ...], ...]  # the same axes in memory order, grouped as torch sees them
+    dimensions: Groups  # the same axes in memory order, grouped as torch sees them
     word: Number | None = None
     transposed: bool = False
     rows_start_on_bytes: bool = False
-    reshaped: tuple[tuple[Axis, ...], ...] = ()  # the axes grouped anew, for the tensor's shape alone
+    reshaped: Groups = ()  # the axes grouped anew, for the tensor's shape alone
 
     def __str__(self) -> str:
         return self.name
@@ -34,7 +39,7 @@ class Layout:
         return tuple(axis for dimension in self.dimensions for axis in dimension)
 
     @property
-    def shown(self) -> tuple[tuple[Axis, ...], ...]:
+    def shown(self) -> Groups:
         """The axes whose sizes make each dimension of the tensor."""
         return self.reshaped or self.dimensions
 
@@ -43,6 +48,16 @@ class Layout:
         """A grid is padded to a multiple of this shape."""
         rows, cols = (prod(axis.size or 1 for axis in split) for split in self.splits)
         return rows, cols
+
+    def anonymous(self) -> Layout:
+        """The same layout, with its axes named by their places."""
+        places = {axis.name: str(place) for place, axis in enumerate(self.splits[0] + self.splits[1])}
+
+        def renamed(groups: Groups) -> Groups:
+            return tuple(tuple(replace(axis, name=places[axis.name]) for axis in group) for group in groups)
+
+        (rows, cols), dimensions, reshaped = map(renamed, (self.splits, self.dimensions, self.reshaped))
+        return replace(self, splits=(rows, cols), dimensions=dimensions, reshaped=reshaped)
 
     def nbytes(self, rows: Size, cols: Size, bits: int) -> Size:
         """The size of a `rows` by `cols` grid of codes that are `bits` wide."""

@@ -28,3 +28,9 @@ class Recipe:
     tensors: tuple[Stored, ...]
     decode: Node  # one value an element, in the final format's frame
     frame: Frame  # of the `x` that the final format receives, before it pads
+    yields: tuple[Node, ...] = ()  # of each stage, in order
+
+    @property
+    def received(self) -> Node:
+        """The `x` of the final format, before it pads."""
+        return self.yields[-1] if self.yields else self.x

@@ -1,6 +1,7 @@
 """Which format each tensor of a training step takes."""
 
 from dataclasses import dataclass, field
+from itertools import combinations
 
 import torch
 
@@ -12,6 +13,7 @@ from qdsl.errors import QdslError
 from qdsl.gemm.schemes import mx_layout
 from qdsl.model import graph
 from qdsl.model.numbers import BF16, Mode
+from qdsl.transforms.rotations import require_cancelling
 
 _TENSOR = "fp8_per_tensor(element = {%s})"
 # The standard's rule clips the largest values of a block, which biases training. This one never clips.
@@ -39,6 +41,8 @@ class Recipe:
     def __post_init__(self) -> None:
         roles = {"activations": self.activations, "weights": self.weights, "gradients": self.gradients}
         recipes = [formats.require_format(role, f).definition.recipe(BF16) for role, f in roles.items()]
+        for a, w in combinations(recipes, 2):
+            require_cancelling(a, w)
         nodes = graph.walk(field.codes for recipe in recipes for field in recipe.fields)
         stochastic = any(isinstance(node, graph.Encode) and node.mode is Mode.STOCHASTIC for node in nodes)
         object.__setattr__(self, "stochastic", stochastic)
