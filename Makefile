@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: run test test-full lint generated tables toolchain
+# The tests start Python many times, and without bytecode each would compile qdsl again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-full lint generated tables toolchain compilers
 
 run: .venv/installed toolchain
 	$(BIN)/qdsl build docs/my_fp4.qdsl --out build/my_fp4
@@ -10,10 +14,10 @@ run: .venv/installed toolchain
 	$(BIN)/python docs/quickstart.py
 
 test: lint toolchain
-	$(BIN)/pytest -q -n auto -m "not full"
+	$(PYTEST) -m "not full"
 
 test-full: lint toolchain
-	$(BIN)/pytest -q -n auto
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -28,14 +32,17 @@ tables: .venv/installed
 	$(BIN)/python -c "from qdsl.lang import tables; tables.save()"
 
 # Development uses one version of torch; the package itself takes any from 2.11 on.
+# pip would compile every module to bytecode on one core, and most of them are never imported.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
+	-$(BIN)/python -m compileall -qq -j0 -x '/tests/|/testing/_internal/|/transformers/models/(?!auto/)' .venv/lib
 	touch $@
 
 # The simulator needs a C++ compiler, and the AMD targets a clang that knows them.
 toolchain: .venv/installed
-	@command -v c++ >/dev/null && $(BIN)/python -m qdsl.runtime gfx950 >/dev/null 2>&1 || { \
-	  $(SUDO) apt-get update -qq && \
-	  $(SUDO) apt-get install -y -qq --no-install-recommends g++ clang-22 lld-22 llvm-22; }
+	@command -v c++ >/dev/null && $(BIN)/python -m qdsl.runtime gfx950 >/dev/null 2>&1 || $(MAKE) compilers
+
+compilers:
+	$(SUDO) apt-get update -qq
+	$(SUDO) apt-get install -y -qq --no-install-recommends g++ clang-22 lld-22 llvm-22

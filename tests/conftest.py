@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -10,6 +11,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# torch and transformers bring a million lasting objects, which the collector would walk again and again.
+gc.set_threshold(50_000, 20, 100)
+
 
 def pytest_configure(config):
     """Tests share one build cache, which is not the user's. Workers inherit it."""
@@ -17,6 +21,12 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="qdsl-tests-")
         config.add_cleanup(cache.cleanup)
         os.environ["QDSL_CACHE_DIR"] = cache.name
+    if config.getoption("numprocesses", None):  # then every core has a worker
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
