@@ -78,7 +78,7 @@ DEVICE void unpack_bf16(u32 word, float* v) { v[0] = as_float(word << 16), v[1] 
 #if defined(__gfx942__)
 EIGHT_BITS(e4m3fnuz, fp8, 240.0f, 0x80)
 EIGHT_BITS(e5m2fnuz, bf8, 57344.0f, 0x80)
-#elif defined(__gfx950__) || defined(__gfx1201__)
+#elif defined(__gfx950__) || defined(__gfx1200__) || defined(__gfx1201__)
 EIGHT_BITS(e4m3, fp8, 448.0f, 0x7f)
 EIGHT_BITS(e5m2, bf8, 57344.0f, 0x7f)
 #endif
@@ -94,10 +94,11 @@ DEVICE u32 pack_e2m1(const float* v) {
   return mend_nans<4, 0>(word, v);
 }
 
+// LLVM 21 swaps this instruction's byte selectors 1 and 2, so those bytes are shifted down to selector 0.
 DEVICE void unpack_e2m1(u32 word, float* v) {
   put(cvt_scalef32_pk_f32_fp4<0>(word), v);
-  put(cvt_scalef32_pk_f32_fp4<1>(word), v + 2);
-  put(cvt_scalef32_pk_f32_fp4<2>(word), v + 4);
+  put(cvt_scalef32_pk_f32_fp4<0>(word >> 8), v + 2);
+  put(cvt_scalef32_pk_f32_fp4<0>(word >> 16), v + 4);
   put(cvt_scalef32_pk_f32_fp4<3>(word), v + 6);
 }
 #endif

@@ -8,7 +8,13 @@
 #define CONSTANT static __device__ const
 #define UNROLL _Pragma("unroll")
 #define CHECK_ACCESS(address, bytes, alignment)
+
+#ifdef __CUDA_ARCH__
 #define ARCH (__CUDA_ARCH__ / 10)
+#else
+// nvcc's pass for the host has no architecture. It parses the kernels and compiles none, so it is shown everything.
+#define ARCH 1000
+#endif
 
 DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE u32 workgroup_x() { return blockIdx.x; }
@@ -91,11 +97,24 @@ WIDEN(cvt_f16x2_e4m3x2, "cvt.rn.f16x2.e4m3x2 %0, %1;")
 WIDEN(cvt_f16x2_e5m2x2, "cvt.rn.f16x2.e5m2x2 %0, %1;")
 #endif
 
-#if ARCH >= 100
+// Only a target with a suffix, such as sm_100a, has these. CUDA 12.8 lacks the first of the macros.
+#if defined(__CUDA_ARCH_FAMILY_SPECIFIC__) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || defined(__CUDA_ARCH_FEAT_SM120_ALL)
 NARROW(cvt_e3m2x2, u16, "=h", "cvt.rn.satfinite.e3m2x2.f32 %0, %2, %1;")
 NARROW(cvt_e2m3x2, u16, "=h", "cvt.rn.satfinite.e2m3x2.f32 %0, %2, %1;")
 NARROW(cvt_e2m1x2, u16, "=h", "{.reg .b8 t; cvt.rn.satfinite.e2m1x2.f32 t, %2, %1; cvt.u16.u8 %0, t;}")
 WIDEN(cvt_f16x2_e3m2x2, "cvt.rn.f16x2.e3m2x2 %0, %1;")
 WIDEN(cvt_f16x2_e2m3x2, "cvt.rn.f16x2.e2m3x2 %0, %1;")
 WIDEN(cvt_f16x2_e2m1x2, "{.reg .b8 t; cvt.u8.u16 t, %1; cvt.rn.f16x2.e2m1x2 %0, t;}")
+#elif ARCH >= 100
+// `nvcc -arch=sm_100a` also compiles for plain sm_100, so that later GPUs can run the result.
+#include <minifloats.h>
+#define IN_SOFTWARE(exp, man, stride)                                                    \
+  DEVICE u32 cvt_e##exp##m##man##x2(float low, float high) {                             \
+    return minifloat_code<exp, man>(low) | minifloat_code<exp, man>(high) << stride;     \
+  }                                                                                      \
+  DEVICE u32 cvt_f16x2_e##exp##m##man##x2(u16 codes) { return minifloats_to_f16x2<exp, man, stride>(codes); }
+
+IN_SOFTWARE(3, 2, 8)
+IN_SOFTWARE(2, 3, 8)
+IN_SOFTWARE(2, 1, 4)
 #endif

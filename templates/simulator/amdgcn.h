@@ -56,7 +56,7 @@ DEVICE void multiply_add_bf16(float* d, const u32* a, const u32* b) { mfma_16x16
 #if defined(__gfx942__)
 CONVERSIONS(cvt_pk_fp8_f32, cvt_pk_f32_fp8, E4M3_FNUZ, 8)
 CONVERSIONS(cvt_pk_bf8_f32, cvt_pk_f32_bf8, E5M2_FNUZ, 8)
-#elif defined(__gfx950__) || defined(__gfx1201__)
+#elif defined(__gfx950__) || defined(__gfx1200__) || defined(__gfx1201__)
 CONVERSIONS(cvt_pk_fp8_f32, cvt_pk_f32_fp8, E4M3, 8)
 CONVERSIONS(cvt_pk_bf8_f32, cvt_pk_f32_bf8, E5M2, 8)
 #endif

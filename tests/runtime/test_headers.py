@@ -1,5 +1,6 @@
 """The targets' headers: built by the real compilers, and run on the simulator's models and on the GPU."""
 
+import re
 import shutil
 import subprocess
 from functools import cache
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from qdsl.codegen.targets import TARGETS, Family
+from qdsl.model.numbers import TYPES
 from qdsl.runtime.compile.compilers import compile_source
 from qdsl.runtime.gpu.devices import gpu
 from tests.support import toys
@@ -129,15 +131,19 @@ def decoded(type):
     return codes.view(ORACLES[type.name]).astype(np.float32)
 
 
+def edges_of(type):
+    """The bits of each value and midpoint, of their neighbours in float32, and of the specials."""
+    finite = decoded(type)[: type.largest_code + 1].astype(float)
+    beyond = 2 * finite[-1] - finite[-2]
+    edges = bits(np.concatenate([finite, (finite + np.append(finite[1:], beyond)) / 2, [beyond]]))
+    return both_signs(np.concatenate([edges, edges + 1, edges[1:] - 1, np.repeat(SPECIAL, 9)]))
+
+
 @np.errstate(all="ignore")
 def test_packing_is_the_languages_rounding(machine):
     target, run = machine
     for type in target.native:
-        finite = decoded(type)[: type.largest_code + 1].astype(float)
-        beyond = 2 * finite[-1] - finite[-2]
-        edges = bits(np.concatenate([finite, (finite + np.append(finite[1:], beyond)) / 2, [beyond]]))
-        inputs = both_signs(np.concatenate([edges, edges + 1, edges[1:] - 1, np.repeat(SPECIAL, 9)]))
-        count = per_word(type)
+        inputs, count = edges_of(type), per_word(type)
         values = np.resize(np.random.default_rng(0).permutation(inputs), (len(inputs) // count + 1, count))
         values = values.view(np.float32)
         clamped = values.clip(-type.largest, type.largest) if type.saturates else values
@@ -190,6 +196,25 @@ def test_shared_arrays_constants_and_lambdas(machine):
     )
 
 
+@pytest.mark.parametrize(("exp", "man", "stride"), [(3, 2, 8), (2, 3, 8), (2, 1, 4)])
+@np.errstate(all="ignore")
+def test_the_conversions_in_software_for_blackwell_without_its_suffix(exp, man, stride):
+    type = TYPES[f"e{exp}m{man}"]
+    text = f"""#include <minifloats.h>
+    KERNEL(64) void both(const float* x, u32* codes, u32* halves) {{
+      const u32 i = workgroup_x() * 64 + thread_index();
+      codes[i] = minifloat_code<{exp}, {man}>(x[i]);
+      halves[i] = minifloats_to_f16x2<{exp}, {man}, {stride}>(i % {1 << type.bits} | codes[i] << {stride});
+    }}"""
+    x, (codes, halves) = np.resize(edges_of(type), 1024).view(np.float32), np.zeros((2, 1024), np.uint32)
+    launch = toys.launch("both", "x", "codes", "halves", workgroups=(16, 1, 1))
+    toys.simulate(toys.program("sm_90", text, launch), x=x, codes=codes, halves=halves)
+    expected = np.nan_to_num(x, nan=np.inf).clip(-type.largest, type.largest).astype(ORACLES[type.name])
+    np.testing.assert_array_equal(codes, expected.view(np.uint8))
+    values = np.stack([np.resize(decoded(type), 1024), expected.astype(np.float32)], 1)
+    np.testing.assert_array_equal(halves, values.astype(np.float16).view(np.uint32)[:, 0])
+
+
 INSTRUCTIONS = {
     "gfx90a": "quad_perm:[1,0,3,2] row_half_mirror row_ror:8 swizzle(SWAP,16) ds_bpermute_b32 v_cvt_f16_f32",
     "gfx942": "v_cvt_pk_fp8_f32 v_cvt_pk_bf8_f32 v_cvt_pk_f32_fp8 v_med3_f32 v_div_fixup_f32",
@@ -215,3 +240,5 @@ def test_amd_code_has_the_instructions_that_are_modelled(target):
     assert [word for word in INSTRUCTIONS[target].split() if word not in listing] == []
     assert "scratch_" not in listing
     assert "v_fma_mix" not in listing
+    # LLVM 21 swaps the selectors of an FP4 word's middle bytes, so only the outer two may be used.
+    assert set(re.findall(r"v_cvt_scalef32_pk_f32_fp4 .*op_sel:(\S+)", listing)) <= {"[1,1,0]"}
