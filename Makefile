@@ -16,6 +16,7 @@ run: .venv/installed toolchain
 test: lint toolchain
 	$(PYTEST) -m "not full"
 
+# This adds real hiprtc where micromamba can install it, and all the library under nvcc where there is one.
 test-full: lint toolchain
 	$(PYTEST)
 

@@ -4,12 +4,12 @@ Such a file replaces only an earlier output that nobody has changed. The cache r
 the hash of its content, so nothing is left beside the file, and it may be moved.
 """
 
-import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from qdsl.errors import QdslError
+from qdsl.runtime.compile.builds import file_hash
 from qdsl.runtime.compile.cache import cache_dir, publish
 
 
@@ -32,11 +32,6 @@ def write_output(path: Path, content: bytes) -> None:
         raise QdslError(f"cannot write {path}: {error.strerror}") from error
     with suppress(OSError):  # without its receipt, the file is only safer
         publish(_receipt(path), b"")
-
-
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _destination(path: Path) -> Path:

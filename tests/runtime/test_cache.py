@@ -11,8 +11,9 @@ from pathlib import Path
 import filelock
 import pytest
 
+from qdsl.codegen.targets import TARGETS
 from qdsl.errors import QdslError
-from qdsl.runtime.compile import cache, compilers
+from qdsl.runtime.compile import cache
 from qdsl.runtime.compile.builds import Build, Command, MissingCompiler
 from qdsl.runtime.compile.cache import fetch
 from qdsl.runtime.compile.compilers import compile_source
@@ -195,8 +196,6 @@ def test_a_missing_compiler_is_named(shop, monkeypatch):
     ):
         compile_source(toys.source("gfx950", KERNEL))
     monkeypatch.delenv("QDSL_CLANG")
-    monkeypatch.setattr(compilers, "_clang_names", lambda: ["no-such-clang"])
-    monkeypatch.setattr(compilers, "_hiprtc", lambda: None)
-    with pytest.raises(QdslError, match="no compiler for gfx950: install"):
-        compile_source(toys.source("gfx950", KERNEL))
+    with pytest.raises(QdslError, match="no compiler for gfx999: install"):
+        compile_source(toys.source(replace(TARGETS["gfx950"], name="gfx999"), KERNEL))
     assert not shop.cache.exists()

@@ -17,7 +17,7 @@ from qdsl.errors import QdslError
 
 
 class MissingCompiler(QdslError):
-    pass
+    """No compiler on this machine builds for the target."""
 
 
 class Rejected(Exception):
@@ -30,10 +30,10 @@ class Compiler(Protocol):
 
     @property
     def version(self) -> str:
-        """Differs between any two of one kind that might give different binaries."""
+        """A text that differs between any two compilers of one kind that might give different binaries."""
 
     def compile(self, build: "Build", folder: Path) -> bytes:
-        """The build's files are in `folder`."""
+        """The binary of a build, whose files are in `folder`. Raises `Rejected`."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Build:
         return digest(list(self.sources.items()), sorted(self.headers.items()), self.flags)
 
     def run(self, compiler: Compiler) -> bytes:
+        """The binary. A build that fails keeps its folder, which the error names."""
         folder = Path(tempfile.mkdtemp(prefix="qdsl-build-"))
         try:
             binary = self._run_in(folder, compiler)
@@ -61,13 +62,17 @@ class Build:
         return binary
 
     def passes(self, compiler: Compiler) -> bool:
+        """Whether the compiler accepts this build. Nothing is kept."""
         with tempfile.TemporaryDirectory() as folder, suppress(Rejected):
             return bool(self._run_in(Path(folder), compiler))
         return False
 
-    def _run_in(self, folder: Path, compiler: Compiler) -> bytes:
+    def write(self, folder: Path) -> None:
         for name, text in {**self.headers, **self.sources}.items():
             (folder / name).write_text(text, encoding="utf-8")
+
+    def _run_in(self, folder: Path, compiler: Compiler) -> bytes:
+        self.write(folder)
         return compiler.compile(self, folder)
 
 
@@ -99,6 +104,11 @@ class Command:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def shipped(folder: str, suffix: str) -> dict[str, str]:

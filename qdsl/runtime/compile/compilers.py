@@ -1,16 +1,20 @@
 """Which compiler builds a source for its GPU, and with what flags."""
 
-import importlib.util
 import os
+import re
+import runpy
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 from qdsl.codegen.program import Source
 from qdsl.codegen.targets import Family, Target
-from qdsl.runtime.compile.builds import Build, Command, Compiler, MissingCompiler, shipped
+from qdsl.runtime.compile.builds import Build, Command, Compiler, MissingCompiler, digest, file_hash, shipped
 from qdsl.runtime.compile.cache import fetch
-from qdsl.runtime.compile.rtc import Rtc
+from qdsl.runtime.compile.rtc import Rtc, companions, compile_apart
 
 # Each operation is rounded once, as IEEE says, with subnormals.
 FLAGS = {
@@ -25,6 +29,13 @@ CLANG_OPTIONS = (
     *("-fuse-cuid=none", "-mcode-object-version=5"),
 )
 OLDEST_CLANG, NEWEST_CLANG = 18, 40
+CUDA_MAJOR = 13  # of the NVRTC in pyproject.toml
+
+PROBES = {
+    Family.CUDA: "#include <nvidia.h>\nKERNEL(64) void probe() {}",
+    Family.HIP: f"#include <amd.h>\nstatic_assert(__clang_major__ >= {OLDEST_CLANG});\n"
+    "KERNEL(64) void probe() {}",
+}
 
 
 def compile_source(source: Source) -> bytes:
@@ -41,23 +52,28 @@ def device_build(source: Source) -> Build:
 
 
 def find_compiler(target: Target) -> Compiler:
+    """The target's compiler. It depends on what is installed, and not on whether torch has been imported."""
     if target.family is Family.CUDA:
-        return _nvrtc()
+        return _torchs_older_nvrtc(target) or _nvrtc()
     if chosen := os.environ.get("QDSL_CLANG"):
         if clang := _clang(chosen, target):
             return clang
         raise MissingCompiler(f"QDSL_CLANG is '{chosen}', which is not a clang that builds for {target.name}")
-    if compiler := _hiprtc() or next(filter(None, (_clang(name, target) for name in _clang_names())), None):
+    clangs = (_clang(name, target) for name in _clang_names())
+    if compiler := _hiprtc(target) or next(filter(None, clangs), None):
         return compiler
     raise MissingCompiler(
-        f"no compiler for {target.name}: install ROCm's torch, or a recent clang with lld "
+        f"no compiler for {target.name}: install a ROCm torch that knows it, or a recent clang with lld "
         "(on Debian, clang-22 and lld-22), or name a clang in QDSL_CLANG"
     )
 
 
 @cache
 def _nvrtc() -> Rtc:
+    """The NVRTC that is installed with qdsl, or else a CUDA toolkit's."""
     try:
+        for path in _nvrtc_files(CUDA_MAJOR):
+            return Rtc("nvrtc", path)
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         return Rtc("nvrtc", Path(str(load_nvidia_dynamic_lib("nvrtc").abs_path)))
@@ -66,14 +82,42 @@ def _nvrtc() -> Rtc:
 
 
 @cache
-def _hiprtc() -> Rtc | None:
-    """The one that ROCm's torch brings, inside itself or in a package beside it. Imports neither."""
-    for package in ("torch", "_rocm_sdk_core"):
-        spec = importlib.util.find_spec(package)
-        for folder in (spec and spec.submodule_search_locations) or ():
-            for path in sorted(Path(folder).glob("lib/libhiprtc.so*")):
-                return Rtc("hiprtc", path)
+def _torchs_older_nvrtc(target: Target) -> Rtc | None:
+    """The NVRTC of a torch for an older CUDA, if it knows the target. That driver may load nothing newer."""
+    versions = (runpy.run_path(str(file)).get("cuda") for file in _installed("torch/version.py"))
+    major = int((next(versions, None) or str(CUDA_MAJOR)).partition(".")[0])
+    for path in _nvrtc_files(major) if major < CUDA_MAJOR else ():
+        with suppress(OSError):
+            if _probe(target).passes(nvrtc := Rtc("nvrtc", path)):
+                return nvrtc
     return None
+
+
+def _nvrtc_files(major: int) -> Iterator[Path]:
+    """Where wheels put a version of NVRTC, and then where conda does."""
+    name = f"lib/libnvrtc.so.{major}"
+    return chain(_installed(f"nvidia/*/{name}"), Path(sys.prefix).glob(name))
+
+
+@cache
+def _hiprtc(target: Target) -> Rtc | None:
+    """The hiprtc that ROCm's torch brings, inside itself or in a package beside it, if it knows the target.
+
+    On a target that it does not know it kills its process, so it is tried in another one. Its own version
+    never changes: the compiler is in comgr, and signs the binaries that it makes.
+    """
+    for path in chain(_installed("torch/lib/libhiprtc.so*"), _installed("_rocm_sdk_core/lib/libhiprtc.so*")):
+        if binary := compile_apart("hiprtc", path, _probe(target)):
+            signatures = [text.decode() for text in re.findall(rb"clang version [ -~]+", binary)]
+            with suppress(OSError):
+                return Rtc("hiprtc", path, digest(signatures, *map(file_hash, companions("hiprtc", path))))
+    return None
+
+
+def _installed(pattern: str) -> Iterator[Path]:
+    """The first file that matches a pattern in each folder of installed packages. Nothing is imported."""
+    for folder in sys.path:
+        yield from sorted(Path(folder).absolute().glob(pattern))[:1]
 
 
 def _clang_names() -> Iterator[str]:
@@ -86,11 +130,9 @@ def _clang_names() -> Iterator[str]:
 def _clang(name: str, target: Target) -> Command | None:
     """That clang, if it knows the target's instructions and has a linker for it."""
     clang = Command.find("clang", name, CLANG_OPTIONS)
-    if not clang:
-        return None
-    text = (
-        f"#include <amd.h>\nstatic_assert(__clang_major__ >= {OLDEST_CLANG});\nKERNEL(64) void probe() {{}}"
-    )
-    return (
-        clang if device_build(Source("probe", target, text, shipped("include", ".h"))).passes(clang) else None
-    )
+    return clang if clang and _probe(target).passes(clang) else None
+
+
+def _probe(target: Target) -> Build:
+    """An empty kernel, which a compiler builds if it knows the target and all the words of its header."""
+    return device_build(Source("probe", target, PROBES[target.family], shipped("include", ".h")))
