@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from qdsl import lang
-from qdsl.cli.options import Specs, find_dtype
+from qdsl.cli.options import Specs, complete_dtype, complete_target, find_dtype
 from qdsl.codegen.targets import TARGETS, find_target
 
 DEFAULT_TARGET, DEFAULT_DTYPE, DEFAULT_COLS = "sm_90", "bf16", 4096
@@ -17,10 +17,14 @@ def command(
     specs: Specs,
     target: Annotated[
         list[str] | None,
-        typer.Option(help=f"One of {', '.join(TARGETS)}. Default: this machine's GPU, or {DEFAULT_TARGET}."),
+        typer.Option(
+            help=f"One of {', '.join(TARGETS)}. Default: this machine's GPU, or {DEFAULT_TARGET}.",
+            autocompletion=complete_target,
+        ),
     ] = None,
     dtype: Annotated[
-        list[str] | None, typer.Option(help=f"bf16, f16 or f32. Default: {DEFAULT_DTYPE}.")
+        list[str] | None,
+        typer.Option(help=f"bf16, f16 or f32. Default: {DEFAULT_DTYPE}.", autocompletion=complete_dtype),
     ] = None,
     cols: Annotated[
         list[int] | None, typer.Option(min=1, max=2**40, help=f"The width of x. Default: {DEFAULT_COLS}.")
@@ -49,5 +53,5 @@ def command(
     shown = track(cases, "Rendering", console=console, transient=True, disable=not console.is_terminal)
     sets = (kernel_sets(format.recipe(type), type, width, gpu) for format, type, width, gpu in shown)
     project = Project(chain.from_iterable(sets))
-    project.build(out)
+    project.build(out, lambda backup: typer.echo(f"Kept {backup}, which may hold your edits", err=True))
     print(f"{len(project.steps)} sets of kernels are in {out}, and in the cache at {cache_dir()}")

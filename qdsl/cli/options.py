@@ -1,15 +1,41 @@
-"""Arguments that several commands take."""
+"""Arguments that several commands take, and their completion in a shell."""
 
+import glob
 import re
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 import typer
 
+from qdsl import lang
+from qdsl.codegen.targets import TARGETS
 from qdsl.errors import QdslError
 from qdsl.model.numbers import DTYPES, Float
 
-Specs = Annotated[list[str], typer.Argument(metavar="SPEC", help="Formats, or files of them.")]
-Dtype = Annotated[str, typer.Option(help="bf16, f16 or f32.")]
+
+def complete_spec(incomplete: str) -> list[str]:
+    """The library's formats and the spec files that start with what has been typed."""
+    files = glob.glob(f"{glob.escape(incomplete)}*.qdsl")  # noqa: PTH207, since it keeps the path as typed
+    return [*(name for name in lang.formats() if name.startswith(incomplete)), *sorted(files)]
+
+
+def completing(words: Iterable[object]) -> Callable[[str], list[str]]:
+    """A completion that offers these words."""
+    names = list(map(str, words))
+
+    def complete(incomplete: str) -> list[str]:
+        return [name for name in names if name.startswith(incomplete)]
+
+    return complete
+
+
+complete_dtype, complete_target = completing(DTYPES), completing(TARGETS)
+
+SPEC_ARGUMENT = typer.Argument(
+    metavar="SPEC", help="Formats, or files of them.", autocompletion=complete_spec
+)
+Specs = Annotated[list[str], SPEC_ARGUMENT]
+Dtype = Annotated[str, typer.Option(help="bf16, f16 or f32.", autocompletion=complete_dtype)]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on Hugging Face.")]
 Skip = Annotated[
     list[str] | None,

@@ -34,6 +34,7 @@ def folder(tmp_path, monkeypatch):
     folder.mkdir()
     (folder / "tiny.qdsl").write_text(SPEC, encoding="utf-8")
     (folder / "stored.qdsl").write_text(NO_ENCODER)
+    (folder / "stochastic.qdsl").write_text("format s { data: i8 round stochastic = x  decode = data }")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("QDSL_CACHE_DIR", "the cache")
     monkeypatch.setattr(hardware, "machine_target", lambda: None)
@@ -86,6 +87,7 @@ def test_only_what_differs_is_built_again(build):
     Path("stored.qdsl").write_text(NO_ENCODER.replace("2", "3"))
     build("stored.qdsl")
     assert binary.read_bytes() != content
+    assert [path.name for path in Path("generated").rglob("*~")] == [f"{binary.name}.~1~"]
 
 
 def test_ninja_alone_builds_a_moved_folder_with_an_awkward_python(build, folder, monkeypatch):
@@ -114,6 +116,7 @@ def test_formats_of_one_name_are_kept_apart_and_repeats_are_built_once(build):
     [
         ("rms_norm | fp8_per_token", "sm_90", 2880),
         ("tiny.qdsl", "gfx950", 100),
+        ("stochastic.qdsl", "sm_90", 64),
         pytest.param("nvfp4", "sm_100a", 4096, marks=pytest.mark.full),
     ],
 )
@@ -129,10 +132,11 @@ def test_the_moved_cache_serves_any_number_of_rows_with_no_compiler(build, monke
     monkeypatch.setattr(
         Simulator, "run", lambda _, program, *rest: served.append(compile_source(program.source))
     )
-    weight = {"weight": torch.empty(cols, dtype=torch.float16)} if "rms_norm" in spec else {}
+    given = {"weight": torch.empty(cols, dtype=torch.float16)} if "rms_norm" in spec else {}
+    given |= {"seed": torch.tensor(1)} if "stochastic" in spec else {}
     for rows in (1, 2, 16, 100, 128, 4096, 30001):
         x = torch.empty(rows, cols, dtype=torch.float16)
-        qdsl.load(spec).quantize(x, backend=f"sim:{target}", **weight).dequantize(backend=f"sim:{target}")
+        qdsl.load(spec).quantize(x, backend=f"sim:{target}", **given).dequantize(backend=f"sim:{target}")
     assert len(served) == 14
 
 
@@ -161,6 +165,61 @@ def test_another_projects_ninja_file_is_left_alone(build):
     Path("build.ninja").write_text("rule mine\n")
     assert "belongs to another build" in build("tiny.qdsl", "--out", ".", status=2)
     assert Path("build.ninja").read_text() == "rule mine\n"
+
+
+STEM = "generated/sm_90/dequantize_stored_bf16_4096"
+
+
+def contents(folder="generated"):
+    return {str(path): path.read_bytes() for path in files(folder)}
+
+
+def test_every_edited_file_is_kept_beside_its_new_version(build):
+    build("stored.qdsl")
+    written = contents()
+    names = [
+        f"{STEM}.cu",
+        f"{STEM}.h",
+        f"{STEM}.cubin",
+        "generated/include/qdsl/kernel.h",
+        "generated/build.ninja",
+    ]
+    backups = {}
+    for number in (1, 2):
+        for name in names:
+            backups[f"{name}.~{number}~"] = written[name] + b"# edit %d\n" % number
+            Path(name).write_bytes(backups[f"{name}.~{number}~"])
+        assert f"Kept {STEM}.cu.~{number}~" in build("stored.qdsl")
+        assert contents() == written | backups
+
+
+def test_a_folder_that_has_lost_its_manifest_is_built_again_and_loses_nothing(build):
+    build("stored.qdsl")
+    written = contents()
+    Path("generated/.qdsl.sha256").unlink()
+    Path(f"{STEM}.cu").write_text("mine")
+    build("stored.qdsl")
+    assert contents() == written | {f"{STEM}.cu.~1~": b"mine"}
+
+
+@pytest.mark.parametrize(
+    "name", [f"{STEM}.cu", f"{STEM}.h", f"{STEM}.cubin", "generated/include/qdsl/kernel.h"]
+)
+@pytest.mark.parametrize("make", [Path.touch, Path.mkdir, lambda path: path.symlink_to("nowhere")])
+def test_a_file_that_it_never_wrote_is_refused(build, name, make):
+    Path(name).parent.mkdir(parents=True)
+    make(Path(name))
+    before = set(Path().rglob("*"))
+    assert f"{name} is in the way" in build("stored.qdsl", status=2)
+    assert set(Path().rglob("*")) == before
+
+
+def test_a_users_file_in_a_built_folder_is_refused_too(build):
+    build("stored.qdsl")
+    Path("generated/sm_90/quantize_tiny_bf16_4096.h").write_text("mine")
+    before = contents()
+    assert "is in the way" in build("tiny.qdsl", status=2)
+    assert contents() == before
 
 
 def test_a_cache_that_cannot_be_filled_is_an_error(build, monkeypatch):

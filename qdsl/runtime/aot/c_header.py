@@ -11,7 +11,6 @@ from qdsl.codegen.templates import render
 from qdsl.model.calls import SCRATCH, SEED
 from qdsl.model.grids import ELEMENT
 from qdsl.model.jobs import Job
-from qdsl.model.recipe import Recipe
 from qdsl.runtime.aot.kernel_sets import KernelSet
 
 APIS = {
@@ -41,6 +40,8 @@ APIS = {
 
 
 class Parameter(NamedTuple):
+    """A parameter of the C function that launches the kernels."""
+
     type: str
     name: str
     note: str
@@ -58,7 +59,7 @@ class Parameter(NamedTuple):
 
 
 def c_header(kernels: KernelSet, name: str, binary: str) -> str:
-    """All that it defines starts with `name`. `binary` is the name of the compiled file."""
+    """The header's text. All that it defines starts with `name`, and `binary` names the compiled file."""
     host, names = kernels.program.host, Names()
     sizes = [("scratch", host.scratch_bytes), *host.nbytes]
     return render(
@@ -69,14 +70,14 @@ def c_header(kernels: KernelSet, name: str, binary: str) -> str:
         host=host,
         conditions=[*host.assumes, *_multiples(kernels.job)],
         sizes=[(names.fresh(f"{tensor}_bytes"), expression) for tensor, expression in sizes],
-        parameters=_parameters(kernels.recipe, kernels.job, names),
+        parameters=_parameters(kernels, names),
         spell=lambda expression: re.sub(r"\b(lesser|greater)\(", r"qdsl_\1(", expression),
     )
 
 
-def _parameters(recipe: Recipe, job: Job, names: Names) -> dict[str, Parameter]:
-    """By buffer. The order is the spec's, so that neither the plan nor a rewrite changes a signature."""
-    found = {}
+def _parameters(kernels: KernelSet, names: Names) -> dict[str, Parameter]:
+    """The launch's parameters by buffer, in the spec's order, so that no plan changes a signature."""
+    recipe, job, found = kernels.recipe, kernels.job, {}
 
     def add(buffer: str, type: str, note: str) -> None:
         # A suffix keeps a spec's names clear of the system headers' macros.
@@ -94,7 +95,7 @@ def _parameters(recipe: Recipe, job: Job, names: Names) -> dict[str, Parameter]:
         if name in job.sources or name in job.arrays:
             add(name, "const void*", "as stored")
     if job.needs_seed:
-        add(SEED, "uint64_t", "of stochastic rounding")
+        add(SEED, "uint64_t" if kernels.seed_by_value else "const void*", "64 bits, for stochastic rounding")
     for output in job.outputs:
         add(output.tensor.name, "void*", "written in full")
     found[SCRATCH] = Parameter("void*", "scratch", "needs no clearing, and may be NULL if it has no bytes")

@@ -1,7 +1,8 @@
 """The kernels that are built ahead of time: those that plain calls on contiguous, aligned tensors use."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from math import lcm
 
 from qdsl.codegen.names import identifier
@@ -21,26 +22,33 @@ NAME_LENGTH = 150  # leaves room in a file's name
 
 @dataclass(frozen=True)
 class KernelSet:
+    """The kernels of one source, which get one binary and one C header."""
+
     name: str
     recipe: Recipe
     job: Job
     program: Program
+    seed_by_value: bool
 
 
 def kernel_sets(recipe: Recipe, dtype: Float, cols: int, target: Target) -> Iterator[KernelSet]:
-    """One for each different source that some number of rows leads to."""
+    """A set for each different source that some number of rows, or kind of seed, leads to."""
     for job in plain_jobs(recipe, dtype):
-        texts = set()
-        for suffix, rows in _row_counts(job, cols).items():
-            program = tuned_program(job, dense_call(job, rows, cols), target)
+        texts, seeds = set(), (True, False) if job.needs_seed else (True,)
+        for by_value, (suffix, rows) in product(seeds, _row_counts(job, cols).items()):
+            call = replace(dense_call(job, rows, cols), seed_by_value=by_value)
+            program = tuned_program(job, call, target)
             if program.source.text not in texts:
                 texts.add(program.source.text)
                 name = f"{identifier(job.name)[:NAME_LENGTH]}_{dtype}_{cols}{suffix}"
-                yield KernelSet(name, recipe, job, program)
+                yield KernelSet(name if by_value else f"{name}_device_seed", recipe, job, program, by_value)
 
 
 def plain_jobs(recipe: Recipe, dtype: Float) -> Iterator[Job]:
-    """An input with a value for each column is taken to be a weight or an activation, and the rest scales."""
+    """The jobs that quantize and dequantize with nothing optional given.
+
+    An input with a value for each column is taken to be a weight or an activation, and the rest scales.
+    """
     needed = (node for node in recipe.inputs if node.name not in recipe.defaults)
     given = {node.name: dtype if node.grid.block[COLS] == 1 else F32 for node in needed}
     job = jobs.quantize(recipe, given | {field.name: F32 for field in recipe.fields if field.must_be_given})
@@ -62,7 +70,7 @@ def _row_counts(job: Job, cols: int) -> dict[str, int]:
 
 
 def dense_call(job: Job, rows: int, cols: int) -> Call:
-    """As in a call from torch, an axis of one value has stride 0."""
+    """A call on contiguous inputs. As in a call from torch, an axis of one value has stride 0."""
     shapes = {name: node.grid.shape(rows, cols) for name, node in job.inputs.items() if node.type}
     strides = {
         name: Strides(0, across * (down > 1), int(across > 1)) for name, (down, across) in shapes.items()
