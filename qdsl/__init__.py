@@ -3,14 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qdsl.api.formats import Format, formats, fp8_type, load, parse
 from qdsl.errors import QdslError
 
 if TYPE_CHECKING:
     from qdsl import nn
+    from qdsl.api.formats import Format, formats, fp8_type, load, parse
     from qdsl.api.quantized import Quantized
     from qdsl.checkpoints import load_file, save_file
     from qdsl.gemm import explain_matmul, matmul
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Format",
@@ -27,8 +29,9 @@ __all__ = [
     "save_file",
 ]
 
-# These need torch, so their modules are imported on first use.
+# Each name's module is imported on first use, so that a program pays only for what it needs: torch above all.
 _LAZY = {
+    **dict.fromkeys(("Format", "formats", "fp8_type", "load", "parse"), "qdsl.api.formats"),
     "Quantized": "qdsl.api.quantized",
     "explain_matmul": "qdsl.gemm",
     "load_file": "qdsl.checkpoints",
@@ -44,3 +47,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'qdsl' has no attribute '{name}'")
     value = globals()[name] = getattr(import_module(_LAZY[name]), name)
     return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

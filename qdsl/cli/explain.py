@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from qdsl import lang
-from qdsl.cli.options import Dtype, find_dtype, parse_shape
+from qdsl.cli.options import Dtype, complete_spec, complete_target, find_dtype, parse_shape
 from qdsl.codegen.targets import Target, find_target
 from qdsl.dispatch.shapes import Geometry, array_view, tensor_view
 from qdsl.model.layouts import Axis, Layout
@@ -17,10 +17,14 @@ from qdsl.model.storage import Plane
 
 
 def command(
-    spec: Annotated[str, typer.Argument(metavar="SPEC", help="A format, or a file of them.")],
+    spec: Annotated[
+        str, typer.Argument(metavar="SPEC", help="A format, or a file of them.", autocompletion=complete_spec)
+    ],
     shape: Annotated[str, typer.Option(metavar="R,C", help="The shape of x.")] = "4096,4096",
     dtype: Dtype = "bf16",
-    target: Annotated[str, typer.Option(help="The GPU to plan for.")] = "sm_90",
+    target: Annotated[
+        str, typer.Option(help="The GPU to plan for.", autocompletion=complete_target)
+    ] = "sm_90",
 ) -> None:
     """Show a format's bits, range, tensors, layouts and kernel plan."""
     size, type, gpu = parse_shape(shape), find_dtype(dtype), find_target(target)

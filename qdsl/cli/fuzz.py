@@ -4,20 +4,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from qdsl import lang
 from qdsl.cli import MISMATCH
+from qdsl.cli.options import SPEC_ARGUMENT, complete_dtype, completing
+from qdsl.codegen.targets import TARGETS
 from qdsl.errors import QdslError
 
 T = TypeVar("T")
 
 
 def command(
-    specs: Annotated[list[str] | None, Argument(metavar="SPEC", help="Formats, or files of them.")] = None,
+    specs: Annotated[list[str] | None, SPEC_ARGUMENT] = None,
     backend: Annotated[
         str | None,
-        Option(help="gpu or sim:TARGET, and +portable or +general. Default: the GPU, or else sim:sm_90."),
+        Option(
+            help="gpu or sim:TARGET, and +portable or +general. Default: the GPU, or else sim:sm_90.",
+            autocompletion=completing(["gpu", *(f"sim:{name}" for name in TARGETS)]),
+        ),
     ] = None,
     examples: Annotated[
         int | None, Option(min=1, help="Inputs for each format. Default: 140, and 15 for a random spec.")
@@ -38,7 +43,10 @@ def command(
     ignore_padding: Annotated[
         bool, Option("--ignore-padding", help="Let the function leave anything in padding.")
     ] = False,
-    dtype: Annotated[list[str] | None, Option(help="Only bf16, f16 or f32. May be repeated.")] = None,
+    dtype: Annotated[
+        list[str] | None,
+        Option(help="Only bf16, f16 or f32. May be repeated.", autocompletion=complete_dtype),
+    ] = None,
     multiple: Annotated[
         str | None, Option(metavar="R,C", help="Only shapes that are multiples of this, and not empty.")
     ] = None,
