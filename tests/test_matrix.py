@@ -15,7 +15,7 @@ from qdsl import lang
 from qdsl.codegen.targets import TARGETS
 from qdsl.model.numbers import BF16
 from qdsl.verify.cases import Verb
-from qdsl.verify.limits import DTYPE_NAMES, Limits
+from qdsl.verify.input_limits import DTYPE_NAMES, Limits
 from tests.support.fuzzing import DATA, assert_clean, examples
 
 FORMATS = qdsl.formats()

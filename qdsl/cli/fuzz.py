@@ -71,7 +71,7 @@ def command(
     set_hypothesis_home_dir(cache_dir() / "hypothesis")  # and not in the user's working directory
 
     from qdsl.verify import peers, subjects
-    from qdsl.verify.limits import DTYPE_NAMES, Limits
+    from qdsl.verify.input_limits import DTYPE_NAMES, Limits
     from qdsl.verify.sessions import Session
 
     shape, sizes = _pair("--multiple", multiple, int), _pair("--magnitudes", magnitudes, float)

@@ -13,9 +13,9 @@ from qdsl.model.calls import SEED, Stacking
 from qdsl.model.graph import Input
 from qdsl.model.numbers import DTYPES, F32, Float, Number
 from qdsl.verify.cases import Case, Matrix, Setup, Verb
-from qdsl.verify.limits import Limits
+from qdsl.verify.input_limits import Limits
+from qdsl.verify.textures import Texture, rounded, textured, with_specials
 from qdsl.verify.ties import aimed
-from qdsl.verify.values import Texture, rounded, textured, with_specials
 
 MOST_AIMED = 1 << 16  # elements; aiming runs the emulator several times
 

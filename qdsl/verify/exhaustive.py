@@ -18,8 +18,8 @@ from qdsl.model.grids import COLUMN, WHOLE, ceil_div
 from qdsl.model.numbers import Float
 from qdsl.verify.cases import Case, Matrix, Setup, fitted, job_of
 from qdsl.verify.examples import example
-from qdsl.verify.limits import Limits
-from qdsl.verify.values import Texture, rounded
+from qdsl.verify.input_limits import Limits
+from qdsl.verify.textures import Texture, rounded
 
 _COLS = 1024
 _LONGEST_RUN = 16  # from one anchor to the next

@@ -13,7 +13,7 @@ from qdsl.model.calls import Stacking
 from qdsl.verify import strategies
 from qdsl.verify.cases import Case, Memory, Setup, Verb, fitted
 from qdsl.verify.examples import example
-from qdsl.verify.limits import Limits
+from qdsl.verify.input_limits import Limits
 from qdsl.verify.strategies import ALIGNED, BLOCKED, EMPTY, LARGE, LONG, RAGGED, TALL, TINY, VERY_WIDE, WIDE
 from qdsl.verify.subjects import Subject
 

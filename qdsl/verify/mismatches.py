@@ -12,8 +12,8 @@ from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Node
 from qdsl.model.jobs import Output
 from qdsl.model.storage import Plane
-from qdsl.verify.buffers import Buffers, at_address, lay_out
 from qdsl.verify.cases import Case
+from qdsl.verify.marshalling import Buffers, at_address, lay_out
 from qdsl.verify.subjects import Fault, Subject
 
 

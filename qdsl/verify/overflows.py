@@ -16,7 +16,7 @@ from qdsl.model.grids import WHOLE
 from qdsl.model.numbers import DTYPES, Float
 from qdsl.model.recipe import Recipe
 from qdsl.verify.cases import Setup, fitted
-from qdsl.verify.values import rounded
+from qdsl.verify.textures import rounded
 
 _MOST_COLS = 1024
 _MOST_ELEMENTS = 1 << 18  # once padded; the search runs the emulator hundreds of times

@@ -18,8 +18,8 @@ from qdsl.emulator.arrays import Values
 from qdsl.errors import QdslError
 from qdsl.model.calls import SEED, Call
 from qdsl.model.numbers import Number
-from qdsl.verify.buffers import Buffers, codes_of
 from qdsl.verify.cases import Case
+from qdsl.verify.marshalling import Buffers, codes_of
 from qdsl.verify.subjects import Fault, wait_for_gpu
 
 Quantizer = Callable[..., Mapping[str, torch.Tensor]]

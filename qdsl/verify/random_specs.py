@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from qdsl import lang
 from qdsl.errors import QdslError
 from qdsl.model.grids import COLUMN, ELEMENT, ROW, TENSOR, WHOLE, Block
-from qdsl.verify.declarations import Declarations
 from qdsl.verify.formulas import Choices, Formulas
+from qdsl.verify.random_types import Declarations
 
 # The sides of one format's blocks must nest.
 _ROW_SIDES = (1,), (1,), (1, 2, 4), (1, 4, 32), (1, 16, 128), (1, 3, 6)

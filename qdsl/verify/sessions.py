@@ -16,10 +16,10 @@ from qdsl.errors import QdslError
 from qdsl.verify import fuzzing, saved_cases
 from qdsl.verify.cases import Case
 from qdsl.verify.exhaustive import Sweep
-from qdsl.verify.limits import Limits
+from qdsl.verify.input_limits import Limits
+from qdsl.verify.mismatch_reports import report
 from qdsl.verify.mismatches import Mismatch, compare
 from qdsl.verify.random_specs import specs
-from qdsl.verify.reports import report
 from qdsl.verify.shrinking import shrink
 from qdsl.verify.strategies import drawn
 from qdsl.verify.subjects import Crash, Subject

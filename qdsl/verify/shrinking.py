@@ -13,7 +13,7 @@ from qdsl.emulator.arrays import Values, resize
 from qdsl.model.calls import Stacking
 from qdsl.model.grids import AXES, ROWS, Grid, round_up
 from qdsl.verify.cases import Case, Matrix, Memory, Verb, fitted
-from qdsl.verify.limits import Limits
+from qdsl.verify.input_limits import Limits
 from qdsl.verify.mismatches import Mismatch, compare
 from qdsl.verify.subjects import Subject
 

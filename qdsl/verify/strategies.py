@@ -6,7 +6,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from qdsl.verify.cases import ABSENT, NUMBER
-from qdsl.verify.values import Texture
+from qdsl.verify.textures import Texture
 
 T = TypeVar("T")
 

@@ -21,8 +21,8 @@ from qdsl.runtime.compile.tunings import tuning_for
 from qdsl.runtime.gpu import devices
 from qdsl.runtime.gpu.devices import Device
 from qdsl.runtime.simulator.simulation import SCRATCH_POISON, simulator
-from qdsl.verify.buffers import POISON, Buffers, lay_out
 from qdsl.verify.cases import Case
+from qdsl.verify.marshalling import POISON, Buffers, lay_out
 
 _GUARD_BYTES = 256
 _GENERAL_THREADS, _TILED_THREADS = 1 << 17, 1 << 14  # that are simulated in a few tenths of a second

@@ -19,12 +19,12 @@ from qdsl.model.numbers import BF16
 from qdsl.verify import strategies
 from qdsl.verify.cases import ABSENT, Case, Matrix, Setup, fitted, givable, job_of
 from qdsl.verify.examples import example
-from qdsl.verify.limits import Limits
+from qdsl.verify.input_limits import Limits
+from qdsl.verify.mismatch_reports import report
 from qdsl.verify.mismatches import compare
 from qdsl.verify.peers import Peer, tensor_of
 from qdsl.verify.random_specs import specs
-from qdsl.verify.reports import report
-from qdsl.verify.values import Texture
+from qdsl.verify.textures import Texture
 
 __all__ = ["assert_matches", "specs", "tensors"]
 

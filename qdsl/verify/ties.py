@@ -16,7 +16,7 @@ from qdsl.model.graph import Apply, Encode, Input, Node, Op, walk
 from qdsl.model.grids import ELEMENT, Block, Grid, Split, ceil_div
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import F32, I32, TYPES, Float, Mode, Number, Table
-from qdsl.verify.values import rounded
+from qdsl.verify.textures import rounded
 
 _ROUNDS_TO = {
     **dict.fromkeys((Op.RINT, Op.FLOOR, Op.CEIL, Op.TRUNC), I32),

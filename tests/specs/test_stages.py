@@ -10,7 +10,7 @@ import qdsl
 from qdsl import lang
 from qdsl.model.numbers import BF16
 from qdsl.verify.cases import Verb
-from qdsl.verify.limits import Limits
+from qdsl.verify.input_limits import Limits
 from tests.support.fuzzing import assert_clean
 from tests.support.library import assert_same, normal
 

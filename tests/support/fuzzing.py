@@ -5,9 +5,9 @@ from pathlib import Path
 
 from qdsl import lang
 from qdsl.verify import fuzzing
-from qdsl.verify.limits import Limits
+from qdsl.verify.input_limits import Limits
+from qdsl.verify.mismatch_reports import report
 from qdsl.verify.mismatches import compare
-from qdsl.verify.reports import report
 from qdsl.verify.subjects import Kernels
 
 DATA = Path(__file__).parents[1] / "data"

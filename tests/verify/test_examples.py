@@ -14,10 +14,10 @@ from qdsl.verify import fuzzing
 from qdsl.verify.cases import Memory, Setup, Verb
 from qdsl.verify.examples import example
 from qdsl.verify.exhaustive import Sweep
-from qdsl.verify.limits import DTYPE_NAMES, Limits
+from qdsl.verify.input_limits import DTYPE_NAMES, Limits
 from qdsl.verify.peers import Peer
 from qdsl.verify.subjects import Kernels
-from qdsl.verify.values import Texture
+from qdsl.verify.textures import Texture
 
 
 class Anything(Kernels):

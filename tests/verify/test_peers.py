@@ -6,7 +6,7 @@ import pytest
 
 from qdsl import lang
 from qdsl.verify import fuzzing
-from qdsl.verify.limits import Limits
+from qdsl.verify.input_limits import Limits
 from qdsl.verify.mismatches import compare
 from qdsl.verify.peers import Peer, find_device, load_function
 

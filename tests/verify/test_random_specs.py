@@ -13,8 +13,8 @@ from qdsl.model.grids import Pad, Split
 from qdsl.model.numbers import BF16, Exponent, Float, Integer, Mode, Table
 from qdsl.runtime.compile.compilers import compile_source
 from qdsl.verify import fuzzing, specs
-from qdsl.verify.buffers import lay_out
 from qdsl.verify.cases import Setup, Verb, is_legal, job_of, periods
+from qdsl.verify.marshalling import lay_out
 from qdsl.verify.strategies import drawn
 from qdsl.verify.subjects import Kernels
 from tests.support.fuzzing import ANYTHING, assert_clean

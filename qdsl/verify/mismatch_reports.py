@@ -9,9 +9,9 @@ from qdsl.emulator.arrays import Values
 from qdsl.model.calls import Stacking
 from qdsl.model.graph import Codes, Encode, Input, Node, Reduce, walk
 from qdsl.model.grids import Grid
-from qdsl.verify.buffers import POISON
 from qdsl.verify.cases import Case, Memory, Verb
 from qdsl.verify.examples import operands
+from qdsl.verify.marshalling import POISON
 from qdsl.verify.mismatches import Mismatch, WrongCode, WrongPadding
 from qdsl.verify.subjects import Fault
 

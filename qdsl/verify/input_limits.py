@@ -9,7 +9,7 @@ from qdsl.errors import QdslError
 from qdsl.model.grids import round_up
 from qdsl.model.numbers import DTYPES, Float
 from qdsl.verify.cases import Setup, Verb
-from qdsl.verify.values import rounded
+from qdsl.verify.textures import rounded
 
 DTYPE_NAMES = tuple(type.name for type in DTYPES)
 
