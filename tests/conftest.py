@@ -31,10 +31,10 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def own_plans():
-    """A plan holds its device, which may be one test's stand-in."""
+    """A plan holds its kernels, which may follow from one test's cache or tunings."""
     yield
-    if eager := sys.modules.get("qdsl.dispatch.eager"):
-        eager.forget_plans()
+    if plans := sys.modules.get("qdsl.dispatch.plans"):
+        plans.forget_plans()
 
 
 def pytest_runtest_setup(item):

@@ -149,7 +149,7 @@ def assert_names_work(names, statement):
         compile_source(codegen.generate(job, dense_call(job, 8, 256), TARGETS["sm_90"]).source)
         format, x = qdsl.Format(definition), normal(3, 40)
         for backend in ("sim:sm_90", "sim:gfx950+general"):
-            assert stored(format.quantize(x, backend=backend)) == stored(format.quantize(x))
+            assert stored(format.quantize(x, seed=0, backend=backend)) == stored(format.quantize(x, seed=0))
 
 
 def test_words_of_cpp_are_names_like_any_other():

@@ -1,7 +1,11 @@
-"""The Python interface: from torch tensors to a job and a call, and from those to a backend.
+"""The public classes, `Format` and `Quantized`. Their methods state requests, which `qdsl.dispatch` runs."""
 
-A method of `Format` or `Quantized` states a `Request`. `ops` sends it through the dispatcher while torch is
-tracing, and otherwise straight to `eager`, which looks up a `Plan` and launches it. Only on a miss does
-`tasks` find the job, `plans` check the tensors and `backends` prepare the launch. A call that was made before
-does none of this: the method runs the replay that `replays` kept of it.
-"""
+from importlib import import_module
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the modules that need torch on first use, since loading a format does not."""
+    if name not in ("quantized", "quantizing"):
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return import_module(f"{__name__}.{name}")

@@ -8,14 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-from qdsl.api import ops
-from qdsl.api.formats import down_columns
-from qdsl.dispatch.requests import Request, stage_name
-from qdsl.dispatch.tasks import Operands, geometry_of, spoken, task_for
+from qdsl.dispatch import shards
+from qdsl.dispatch.requests import Request
+from qdsl.dispatch.tasks import Operands, display_name, geometry_of, task_for
+from qdsl.emulator.rounding import seed_of_matrix
 from qdsl.errors import QdslError
-from qdsl.model.calls import Stacking
+from qdsl.model.calls import SEED, Stacking
 from qdsl.model.grids import COLS, ROWS, ceil_div
-from qdsl.transforms.sharding import Cut, Partial, check_cuts, in_stages
+from qdsl.transforms.sharding import Cut, Partial
 
 
 class _Level(NamedTuple):
@@ -26,25 +26,22 @@ class _Level(NamedTuple):
     live: int  # the ranks of the group whose shards are not empty; they come first
 
 
-def localize(asked: tuple[Any, ...], operands: Operands) -> tuple[Request, Operands]:
+def localize(asked: tuple[Any, ...], operands: Operands, seed_is_drawn: bool) -> tuple[Request, Operands]:
     """The request and operands with which this rank finishes alone."""
     request, x = Request(*asked), operands["x"]
     operands = {name: _local(name, value) for name, value in operands.items()}
-    whole = geometry_of(x.shape, request.batched, operands)
+    stacking = geometry_of(x.shape, request.batched, operands).stacking
     cuts, levels = _cuts(x, request.batched)
-    if cuts and whole.stacking in (Stacking.COUNTS, Stacking.OFFSETS):
-        raise QdslError(f"with {whole.stacking}=, a DTensor may be sharded only between its matrices")
-    # These depend on nothing that differs between ranks, so all refuse or none does.
-    job = task_for(request, (), operands).job
-    job.check_shape(whole.rows, whole.cols)
-    check_cuts(job, cuts)
-    stages = in_stages(job, frozenset(cuts))
-    for name, extent in stages.extents.items():
-        operands[name] = float(extent.grid.frame.shape(whole.rows, whole.cols)[extent.axis])
-    for step, partial in enumerate(stages.partials):
-        local = ops.run(request._replace(stage=stage_name(step, cuts)), (), operands, {}, ("out",))["out"]
-        operands[partial.name] = _all_reduce(local, partial, levels)
-    return request._replace(stage=stage_name(len(stages.partials), cuts)), operands
+    if cuts and stacking in (Stacking.COUNTS, Stacking.OFFSETS):
+        raise QdslError(f"with {stacking}=, a DTensor may be sharded only between its matrices")
+    if task_for(request, x.shape, operands).job.needs_seed:
+        for dim in range(x.device_mesh.ndim if seed_is_drawn else 0):
+            dist.broadcast(operands[SEED], group=x.device_mesh.get_group(dim), group_src=0)
+        # In 64 bits with a sign, so that a tensor can add it.
+        step = (seed_of_matrix(2**63, _first_matrix(x) if request.batched else 0)) - 2**63
+        operands[SEED] = operands[SEED] + step
+    local = operands["x"]
+    return shards.share(request, x.shape, operands, cuts, lambda p, run: _all_reduce(run(local), p, levels))
 
 
 def like(x: Tensor, local: Tensor) -> Tensor:
@@ -60,7 +57,7 @@ def _local(name: str, value: object) -> object:
     for placement in value.placements:
         if not (placement.is_replicate() or type(placement) is Shard):
             raise QdslError(
-                f"{spoken(name)} is placed as {placement!r}; redistribute it to Shard or Replicate"
+                f"{display_name(name)} is placed as {placement!r}; redistribute it to Shard or Replicate"
             )
     return value.to_local()
 
@@ -89,17 +86,31 @@ def _cuts(x: DTensor, batched: bool) -> tuple[dict[int, Cut], list[_Level]]:
     return cuts, levels
 
 
+def _first_matrix(x: DTensor) -> int:
+    """The number, in the whole batch, of this rank's first matrix. Each has random bits of its own."""
+    first, sizes = 0, list(x.shape[:-2])
+    for index, placement in enumerate(x.placements):
+        if isinstance(placement, Shard) and (dim := placement.dim) < len(sizes):
+            if prod(x.shape[:dim]) > 1:
+                raise QdslError(
+                    "stochastic rounding numbers the matrices, so shard a batch's first dimension"
+                )
+            chunks, rank = _chunks(sizes[dim], x.device_mesh.size(index)), x.device_mesh.get_local_rank(index)
+            first, sizes[dim] = first + sum(chunks[:rank]) * prod(x.shape[dim + 1 : -2]), chunks[rank]
+    return first
+
+
 def _chunks(size: int, ranks: int) -> list[int]:
     length = ceil_div(size, ranks)
     return [min(length, max(size - rank * length, 0)) for rank in range(ranks)]
 
 
 def _all_reduce(local: Tensor, partial: Partial, levels: list[_Level]) -> Tensor:
-    """A collective's own reductions lose NaN and -0 and have no fixed order, so it only gathers."""
+    """A reduction across ranks. It only gathers: a collective's own lose NaN and -0, and have no order."""
     for level in reversed(levels):
         if level.axis == partial.axis and local.numel():
             gathered = [torch.empty_like(local) for _ in range(dist.get_world_size(level.group))]
             dist.all_gather(gathered, local, group=level.group)
             by_rank = torch.stack(gathered).flatten(1)[: level.live]
-            local = down_columns(partial.kind).quantize(by_rank)["value"].view(local.shape)
+            local = shards.down_columns(partial.kind, by_rank).view(local.shape)
     return local

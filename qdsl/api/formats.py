@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import sys
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qdsl import lang
+from qdsl import api, lang
 from qdsl.codegen.targets import find_target
 from qdsl.errors import QdslError
-from qdsl.model.graph import Reduction
+from qdsl.model.graph import Encode, walk
 from qdsl.model.grids import Split
-from qdsl.model.numbers import BF16
+from qdsl.model.numbers import BF16, Mode
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Mapping, Sequence
 
     import torch
     from torch import Tensor
 
+    import qdsl.api.quantizing  # noqa: F401
     from qdsl.api.quantized import Quantized
-    from qdsl.api.replays import Table
 
     Out = Quantized | Mapping[str, Tensor] | None
-
-# For an `x` that is no tensor, one of a new size, and one of a symbolic size.
-_NO_REPLAYS = AttributeError, KeyError, TypeError
 
 
 class Format:
@@ -50,10 +46,8 @@ class Format:
             **{node.name: node.name for node in recipe.inputs},
             **{name: name for name in self._arrays},
         }
-        self._singles: Table = {}
-        self._duals: Table = {}
-        self._dequantizations: Table = {}
-        self._skips_replays = _compiling_test()
+        nodes = walk(field.codes for field in recipe.fields)
+        self._stochastic = any(isinstance(node, Encode) and node.mode is Mode.STOCHASTIC for node in nodes)
 
     def __repr__(self) -> str:
         return f"Format({self.name})"
@@ -81,18 +75,7 @@ class Format:
         **given: Tensor | float | None,
     ) -> Quantized:
         """Quantize `x`. Fields, inputs and arrays are given by name."""
-        if not self._skips_replays():
-            try:
-                replays = self._singles[x.numel()]
-            except _NO_REPLAYS:
-                replays = ()
-            for replay in replays:
-                if (q := replay(x, given, out, seed, batched, counts, offsets, backend)) is not None:
-                    return q  # type: ignore[no-any-return]
-        import qdsl.api.quantizing as quantizing
-
-        arguments = x, given, out, seed, batched, counts, offsets, backend
-        return quantizing.recorded(quantizing.single, self, "_singles", arguments)
+        return api.quantizing.single(self, x, given, out, seed, batched, counts, offsets, backend)
 
     def quantize_dual(
         self,
@@ -109,24 +92,11 @@ class Format:
         **given: Any,
     ) -> tuple[Quantized, Quantized]:
         """Quantize `x` and its transpose in one pass. A given pair holds a value for each half."""
-        arguments = x, colwise, given, out, seed, batched, counts, offsets, backend
-        if not self._skips_replays():
-            try:
-                replays = self._duals[x.numel()]
-            except _NO_REPLAYS:
-                replays = ()
-            for replay in replays:
-                if (pair := replay(*arguments)) is not None:
-                    return pair  # type: ignore[no-any-return]
-        import qdsl.api.quantizing as quantizing
-
-        return quantizing.recorded(quantizing.dual, self, "_duals", arguments)
+        return api.quantizing.dual(self, x, colwise, given, out, seed, batched, counts, offsets, backend)
 
     def fake_quantize(self, /, x: Tensor, *, backend: str | None = None, **options: Any) -> Tensor:
         """`x` quantized and dequantized. The gradient passes straight through."""
-        import qdsl.api.quantizing as quantizing
-
-        return quantizing.fake(self, x, backend, options)
+        return api.quantizing.fake(self, x, backend, options)
 
     def wrap(
         self,
@@ -140,15 +110,7 @@ class Format:
         **stored: Tensor,
     ) -> Quantized:
         """Adopt stored tensors made elsewhere, or their bytes, as values of `shape` (bfloat16 by default)."""
-        import qdsl.api.quantized as quantized
-
-        return quantized.wrap(self, shape, stored, dtype, batched, counts, offsets)
-
-
-def _compiling_test() -> Callable[[], bool]:
-    """Whether torch.compile is tracing. With no torch to ask, it says yes until a first call replaces it."""
-    torch = sys.modules.get("torch")
-    return torch.compiler.is_dynamo_compiling if torch else lambda: True
+        return api.quantized.wrap(self, shape, stored, dtype, batched, counts, offsets)
 
 
 def require_format(role: str, value: object) -> Format:
@@ -171,12 +133,6 @@ def parse(text: str, name: str | None = None) -> Format:
 def restore(text: str) -> Format:
     """The format whose definition exported `text`."""
     return Format(lang.restore(text))
-
-
-@cache
-def down_columns(kind: Reduction) -> Format:
-    """The format whose field `value` reduces each column. It joins shards' partial results, a row each."""
-    return parse(f"format {kind}_of_shards {{ value: f32 per column = {kind}(x) decode = value }}")
 
 
 def formats() -> list[str]:

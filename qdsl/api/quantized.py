@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Sequence
-from typing import Any
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch.utils import _pytree
 
-from qdsl.api import ops, repacking, replays
 from qdsl.api.formats import Format, require_format
-from qdsl.dispatch import binding, memory, requests
-from qdsl.dispatch.eager import Tensors
+from qdsl.dispatch import memory, ops, repacks, requests
+from qdsl.dispatch.checks import check
 from qdsl.dispatch.requests import Request
 from qdsl.dispatch.shapes import Shape
-from qdsl.dispatch.tasks import Task, float_name, require_tensor, task_for
+from qdsl.dispatch.tasks import Task, Tensors, float_name, require_tensor, task_for
+from qdsl.dispatch.torch_private import pytree
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS
+
+
+class Outline(NamedTuple):
+    """All of a quantized tensor but its tensors."""
+
+    format: Format
+    shape: torch.Size
+    dtype: torch.dtype
+    batched: bool = False
+    grouped_columns: bool = False
+
+    def unflatten(self, tensors: Mapping[str, Tensor]) -> Quantized:
+        """The inverse of `Quantized.flatten`. It checks nothing."""
+        stored = dict(tensors)
+        grouping = stored.pop(COUNTS, None), stored.pop(OFFSETS, None)
+        return Quantized(
+            self.format, self.shape, self.dtype, stored, self.batched, *grouping, self.grouped_columns
+        )
 
 
 class Quantized:
@@ -26,9 +42,6 @@ class Quantized:
 
     The constructor checks nothing: `Format.quantize` and `Format.wrap` are the ways to make one.
     """
-
-    # The constructor's arguments, by which a replay takes one apart and makes another.
-    _fields = "format", "shape", "dtype", "_tensors", "batched", "counts", "offsets", "grouped_columns"
 
     def __init__(
         self,
@@ -84,15 +97,24 @@ class Quantized:
             raise QdslError(
                 f"a quantized tensor moves only to a device, and {device!r} is not one"
             ) from error
-        moved: Quantized = _pytree.tree_map_only(Tensor, lambda tensor: memory.moved(tensor, where), self)
-        return moved._adopted()
+        tensors, outline = self.flatten()
+        return outline.unflatten({name: memory.moved(t, where) for name, t in tensors.items()})._adopted()
+
+    def flatten(self) -> tuple[Tensors, Outline]:
+        """The tensors by name, with the counts or offsets if there are any, and all the rest."""
+        outline = Outline(self.format, self.shape, self.dtype, self.batched, self.grouped_columns)
+        return dict(self._operands()), outline
+
+    def raw(self, name: str) -> Tensor:
+        """A stored tensor's bytes in memory order, padding included, as uint8 that shares its memory."""
+        tensor, view = self[name], self._task().sources[name]
+        return memory.raw(memory.adopt(name, tensor, view), view.nbytes)
 
     def tobytes(self, name: str) -> bytes:
         """A stored tensor's bytes in memory order, padding included."""
-        tensor, view = self[name], self._task().sources[name]
-        if tensor.is_meta:
+        if self[name].is_meta:
             raise QdslError("a tensor on the meta device has no bytes")
-        return memory.raw(memory.adopt(name, tensor, view), view.nbytes).cpu().numpy().tobytes()
+        return self.raw(name).cpu().numpy().tobytes()
 
     def values(self, name: str, *, backend: str | None = None) -> Tensor:
         """A field's grid as float32, with its layout undone."""
@@ -109,47 +131,30 @@ class Quantized:
         backend: str | None = None,
     ) -> Tensor:
         """The decoded values, rounded once to `dtype`. Counts and offsets default to the tensor's own."""
-        arguments = self, dtype, out, counts, offsets, backend
-        # Even outside its mode, a fake tensor may have a symbolic shape, which is no key.
-        if ops.is_traced() or type(self._tensors[self.format._tensors[0]]) is FakeTensor:
-            return Quantized._dequantize(*arguments)
-        table = self.format._dequantizations
-        for replay in table.get(self.shape, ()):
-            if (values := replay(*arguments)) is not None:
-                return values  # type: ignore[no-any-return]
-        return replays.record(table, self.shape, Quantized._dequantize, *arguments)
-
-    def _dequantize(
-        self,
-        dtype: torch.dtype | None,
-        out: Tensor | None,
-        counts: Tensor | None,
-        offsets: Tensor | None,
-        backend: str | None,
-    ) -> Tensor:
         outs = {} if out is None else {"out": require_tensor("out", out).mT if self.grouped_columns else out}
         dtype = (self.dtype if out is None else require_tensor("out", out).dtype) if dtype is None else dtype
         request = self._request(requests.DEQUANTIZE, float_name("the dtype to dequantize to", dtype), backend)
         operands = self._operands()
         if counts is not None or offsets is not None:
-            operands |= groups(counts, offsets)
+            operands = operands | groups(counts, offsets)
         values = ops.run(request, self._x_shape(), operands, outs, ("out",))["out"]
-        return values.mT if self.grouped_columns else values
+        return out if out is not None else values.mT.detach() if self.grouped_columns else values
 
     def repack(self, other: Format, *, backend: str | None = None) -> Quantized:
         """The same values in another format's layout. Nothing is quantized again."""
         request = Request(*self._request(requests.REPACK, require_format("other", other)._text, backend))
         grouping = groups(self.counts, self.offsets)
-        tensors = repacking.run(request, self._unflipped_shape(), self._tensors, grouping)
+        tensors = repacks.run(request, self._unflipped_shape(), self._tensors, grouping)
         stacking = self.batched, self.counts, self.offsets, self.grouped_columns
         return Quantized(other, self.shape, self.dtype, tensors, *stacking)
 
-    def _request(self, verb: str, detail: str, backend: str | None) -> tuple[Any, ...]:
+    def _request(self, verb: str, detail: str, backend: object) -> tuple[Any, ...]:
         dtype = float_name("dtype", self.dtype)
         return verb, self.format._text, detail, dtype, self.batched, self.grouped_columns, backend, ""
 
     def _operands(self) -> Tensors:
-        return self._tensors | groups(self.counts, self.offsets)
+        plain = self.counts is None and self.offsets is None
+        return self._tensors if plain else self._tensors | groups(self.counts, self.offsets)
 
     def _x_shape(self) -> Shape:
         """The shape of the `x` that this was made from."""
@@ -157,7 +162,7 @@ class Quantized:
         return shape if parts == 1 else (*shape[:-1], shape[-1] * parts)
 
     def _unflipped_shape(self) -> Shape:
-        """Calls divide only rows into groups, so grouped columns are run as the transpose."""
+        """The shape with the groups along its rows, which alone a call divides."""
         shape = self.shape
         return (*shape[:-2], shape[-1], shape[-2]) if self.grouped_columns else shape
 
@@ -166,10 +171,10 @@ class Quantized:
         return task_for(request, self._x_shape(), self._operands())
 
     def _adopted(self) -> Quantized:
-        """Checks the tensors and gives each its proper form. While tracing, only their readers check."""
+        """Itself, with each tensor checked and in its proper form. While tracing, only readers check."""
         if not ops.is_traced():
             task = self._task()
-            binding.bind(task, self._operands(), {})
+            check(task, self._operands(), {})
             self._tensors = {
                 name: memory.adopt(name, self[name], view) for name, view in task.sources.items()
             }
@@ -177,7 +182,7 @@ class Quantized:
 
 
 class UnknownTensor(QdslError, KeyError):
-    """Also a KeyError, as code that takes a mapping expects."""
+    """A name that a format does not store. It is a KeyError, as code that takes a mapping expects."""
 
     def __str__(self) -> str:
         name, format, known = self.args
@@ -218,29 +223,19 @@ def wrap(
     return Quantized(format, torch.Size(shape), dtype, tensors, batched, counts, offsets)._adopted()
 
 
-def _flatten_with_keys(q: Quantized) -> tuple[list[tuple[Any, Tensor]], tuple[Any, ...]]:
-    leaves: list[tuple[Any, Tensor]] = [(_pytree.MappingKey(name), tensor) for name, tensor in q.items()]
-    grouping = [(_pytree.GetAttrKey(name), tensor) for name, tensor in groups(q.counts, q.offsets).items()]
-    return leaves + grouping, _flatten(q)[1]
+def _leaves(q: Quantized) -> tuple[list[Tensor], tuple[Outline, tuple[str, ...]]]:
+    tensors, outline = q.flatten()
+    return list(tensors.values()), (outline, tuple(tensors))
 
 
-def _flatten(q: Quantized) -> tuple[list[Tensor], tuple[Any, ...]]:
-    operands = q._operands()
-    return list(operands.values()), (
-        q.format,
-        q.shape,
-        q.dtype,
-        tuple(operands),
-        q.batched,
-        q.grouped_columns,
-    )
+def _keyed_leaves(q: Quantized) -> tuple[list[tuple[Any, Tensor]], Any]:
+    leaves, (outline, names) = _leaves(q)
+    keys: list[Any] = [pytree.MappingKey(name) if name in q else pytree.GetAttrKey(name) for name in names]
+    return list(zip(keys, leaves, strict=True)), (outline, names)
 
 
-def _unflatten(leaves: Iterable[Tensor], context: tuple[Any, ...]) -> Quantized:
-    format, shape, dtype, names, batched, grouped_columns = context
-    tensors = dict(zip(names, leaves, strict=True))
-    counts, offsets = tensors.pop(COUNTS, None), tensors.pop(OFFSETS, None)
-    return Quantized(format, shape, dtype, tensors, batched, counts, offsets, grouped_columns)
+def _from_leaves(leaves: Iterable[Tensor], context: tuple[Outline, tuple[str, ...]]) -> Quantized:
+    return context[0].unflatten(dict(zip(context[1], leaves, strict=True)))
 
 
-_pytree.register_pytree_node(Quantized, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys)
+pytree.register_pytree_node(Quantized, _leaves, _from_leaves, flatten_with_keys_fn=_keyed_leaves)

@@ -1,32 +1,19 @@
 """The bodies of a format's quantizing methods. torch.compile traces them, so they use plain data only."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from qdsl.api import ops, replays
 from qdsl.api.formats import Format, require_format
 from qdsl.api.quantized import Quantized, UnknownTensor, groups
-from qdsl.api.replays import Result
-from qdsl.dispatch.eager import Tensors
+from qdsl.dispatch import ops
 from qdsl.dispatch.requests import QUANTIZE
-from qdsl.dispatch.tasks import Operands, require_tensor
+from qdsl.dispatch.tasks import Operands, Tensors, require_tensor
 from qdsl.errors import QdslError
 from qdsl.model.calls import SEED
-
-
-def recorded(method: Callable[..., Result], format: Format, table: str, arguments: tuple[Any, ...]) -> Result:
-    """Runs `single` or `dual`, and keeps a replay in the format's table of that name, by the size of `x`."""
-    x = arguments[0]
-    if ops.is_traced() or type(x) not in (Tensor, torch.nn.Parameter):
-        return method(format, *arguments)
-    format._skips_replays = is_dynamo_compiling
-    return replays.record(getattr(format, table), x.numel(), partial(method, format), *arguments)
 
 
 def single(
@@ -43,21 +30,19 @@ def single(
     operands: Operands = {"x": x}
     if given:
         operands |= _buffers(format, given)
-    if seed is not None:
-        operands[SEED] = seed
     if counts is not None or offsets is not None:
         operands |= groups(counts, offsets)
         batched = batched or counts is not None
-    outs = {} if out is None else _outs(format, out)
     request: tuple[Any, ...] = QUANTIZE, format._text, "", "", batched, False, backend, ""
-    if type(x) is not Tensor:
-        request, operands = _localized(request, operands)
+    if seed is not None or format._stochastic or type(x) is not Tensor:
+        request, operands = _completed(request, operands, seed, format._stochastic)
         x = operands["x"]
-    tensors = ops.run(request, (), operands, outs, format._tensors)
-    for name in format._arrays:
-        tensors[name] = operands[name]
-    shape = x.shape if format._parts == 1 else _narrowed(format, x.shape)
-    return Quantized(_format_of(out, format), shape, x.dtype, tensors, batched, counts, offsets)
+    shape = x.shape
+    tensors = ops.run(request, shape, operands, {} if out is None else _outs(format, out), format._tensors)
+    if format._arrays:
+        tensors |= {name: operands[name] for name in format._arrays}
+    shape = shape if format._parts == 1 else _narrowed(format, shape)
+    return Quantized(format, shape, x.dtype, tensors, batched, counts, offsets)
 
 
 def dual(
@@ -78,20 +63,16 @@ def dual(
     if given:
         row_given, col_given = _halves((rowwise, colwise), given)
         operands |= _buffers(rowwise, row_given) | _transposed(_buffers(colwise, col_given))
-    if seed is not None:
-        operands[SEED] = seed
     outs = {}
     if out is not None:
         row_out, col_out = _pair("out", out)
         outs = _outs(rowwise, row_out) | _transposed(_outs(colwise, col_out))
-        rowwise, colwise = _format_of(row_out, rowwise), _format_of(col_out, colwise)
     batched = batched or counts is not None
     request: tuple[Any, ...] = QUANTIZE, rowwise._text, colwise._text, "", batched, False, backend, ""
-    if type(x) is not Tensor:
-        request, operands = _localized(request, operands)
-        x = operands["x"]
+    request, operands = _completed(request, operands, seed, rowwise._stochastic or colwise._stochastic)
+    x = operands["x"]
     names = (*rowwise._tensors, *[name + ".T" for name in colwise._tensors])
-    found = operands | ops.run(request, (), operands, outs, names)
+    found = operands | ops.run(request, x.shape, operands, outs, names)
     rows = {name: found[name] for name in rowwise._tensors + rowwise._arrays}
     cols = {name: found[name + ".T"] for name in colwise._tensors + colwise._arrays}
     shape = x.shape
@@ -137,12 +118,22 @@ def _is_sharded(x: Tensor) -> bool:
     return hasattr(x, "device_mesh")
 
 
-def _localized(request: tuple[Any, ...], operands: Operands) -> tuple[tuple[Any, ...], Operands]:
-    if not _is_sharded(require_tensor("x", operands["x"])):
+def _completed(
+    request: tuple[Any, ...], operands: Operands, seed: object, stochastic: bool
+) -> tuple[tuple[Any, ...], Operands]:
+    """The request and the operands with their seed, and for a DTensor those of this rank's shard."""
+    x = require_tensor("x", operands["x"])
+    if seed is not None:
+        operands[SEED] = seed
+    elif stochastic:
+        # It is drawn on the device, so that a replayed graph rounds afresh.
+        like = (x.to_local() if _is_sharded(x) else x).new_empty(1, dtype=torch.int64)
+        operands[SEED] = torch.randint_like(like, 1 << 62)
+    if not _is_sharded(x):
         return request, operands
     import qdsl.api.dtensor as dtensor
 
-    return dtensor.localize(request, operands)
+    return dtensor.localize(request, operands, seed_is_drawn=seed is None)
 
 
 def _buffers(format: Format, given: Operands) -> Operands:
@@ -173,13 +164,8 @@ def _outs(format: Format, out: object) -> Tensors:
     return {name: out[name] for name in format._tensors if name in out}
 
 
-def _format_of(out: object, format: Format) -> Format:
-    """That of `out` is equal, but may be another object. With it, a replay need not make a new result."""
-    return out.format if isinstance(out, Quantized) else format
-
-
 def _halves(formats: tuple[Format, Format], given: Operands) -> tuple[Operands, Operands]:
-    """A single value goes to each half that has its name; to the first, to be refused, if neither has."""
+    """Each half's given values. One that neither half has goes to the first, to be refused."""
     rowwise, colwise = {}, {}
     for name, value in given.items():
         if isinstance(value, tuple):

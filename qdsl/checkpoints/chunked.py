@@ -1,6 +1,6 @@
 """Quantizing a large weight a strip of rows at a time, since the emulator needs many times its input."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import prod
 from typing import NamedTuple
@@ -9,17 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qdsl.api import ops
-from qdsl.api.formats import Format, down_columns
+from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints.layers import quantize_weight
-from qdsl.dispatch.requests import QUANTIZE, Request, recipe_of, stage_name
-from qdsl.dispatch.tasks import FLOATS, Operands, task_for
+from qdsl.dispatch import shards
+from qdsl.dispatch.requests import QUANTIZE, Request, recipe_of
+from qdsl.dispatch.tasks import FLOATS
 from qdsl.errors import QdslError
 from qdsl.model.grids import COLS, ROWS, WHOLE, ceil_div
-from qdsl.model.jobs import Job
 from qdsl.model.storage import Stored
-from qdsl.transforms.sharding import Cut, check_cuts, in_stages
+from qdsl.transforms.sharding import Cut, Partial
 
 STRIP_ELEMENTS, LEAST_HEIGHT = 1 << 19, 128
 
@@ -60,24 +59,19 @@ def _in_strips(format: Format, weight: Tensor, target: Format, height: int) -> Q
 
 
 def _quantized_strips(format: Format, weight: Tensor, height: int) -> Iterator[Quantized]:
-    """The strips are shards of one tensor, so a reduction that spans them takes a pass of its own."""
+    """Each strip in turn. They are shards of one tensor, so a reduction that spans them comes first."""
     request = Request(QUANTIZE, format.definition.export(), "", "", False, False, None, "")
-    job, strips = task_for(request, (), {"x": weight}).job, weight.split(height)
-    check_cuts(job, {ROWS: Cut(frozenset({height}))})
-    stages = in_stages(job, frozenset({ROWS}))
-    shared: Operands = {}
-    for name, extent in stages.extents.items():
-        shared[name] = float(extent.grid.frame.shape(*weight.shape)[extent.axis])
+    strips = weight.split(height)
 
-    def run(step: int, job: Job, strip: Tensor) -> dict[str, Tensor]:
-        stage = request._replace(stage=stage_name(step, [ROWS]))
-        return ops.run(stage, (), {"x": strip} | shared, {}, [output.tensor.name for output in job.outputs])
+    def reduce(partial: Partial, run: Callable[[Tensor], Tensor]) -> Tensor:
+        return shards.down_columns(partial.kind, torch.cat([run(strip) for strip in strips]))
 
-    for step, partial in enumerate(stages.partials):
-        values = torch.cat([run(step, partial.job, strip)["out"] for strip in strips])
-        shared[partial.name] = down_columns(partial.kind).quantize(values)["value"]
+    cuts = {ROWS: Cut(frozenset({height}))}
+    request, shared = shards.share(request, weight.shape, {"x": weight}, cuts, reduce)
     for strip in strips:
-        yield Quantized(format, strip.shape, strip.dtype, run(len(stages.partials), stages.last, strip))
+        yield Quantized(
+            format, strip.shape, strip.dtype, shards.run(request, shared, strip, *format._tensors)
+        )
 
 
 def _slot(tensor: Stored, weight: Tensor, height: int) -> _Slot:

@@ -82,7 +82,7 @@ def find_scheme(format: Format, dtypes: set[torch.dtype]) -> Scheme | None:
     for scheme in (scheme for block in sorted(blocks - {ELEMENT}) for scheme in _schemes(block)):
         with suppress(QdslError):
             recipes = ([each.definition.recipe(type) for each in (format, scheme.format)] for type in types)
-            if not any(repacking(*pair).doubts for pair in recipes):
+            if not any(repacking(*pair).runtime_checks for pair in recipes):
                 return scheme
     return None
 

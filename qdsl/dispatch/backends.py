@@ -1,9 +1,9 @@
-"""The emulator, the simulators and the GPU behind one signature: a launch takes one integer a buffer."""
+"""The emulator, the simulators and the GPU behind one interface."""
 
 import ctypes
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,54 +13,60 @@ from qdsl import codegen
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target, find_target
 from qdsl.codegen.tuning import Tuning
-from qdsl.dispatch import memory, selfcheck
+from qdsl.dispatch import selfcheck, torch_private
 from qdsl.errors import QdslError
-from qdsl.model.calls import SCRATCH, SEED, Call
+from qdsl.model.calls import SEED, Call
 from qdsl.model.jobs import Job
 from qdsl.runtime.compile.tunings import tuning_for
-from qdsl.runtime.gpu import devices
-from qdsl.runtime.gpu.devices import Device
+from qdsl.runtime.gpu.devices import Buffer, Buffers, Device, Gpu
+from qdsl.runtime.gpu.driver import Cuda, Driver, Hip
+from qdsl.runtime.gpu.hardware import CUDA_LIBRARY, target_for
 from qdsl.runtime.simulator.simulation import simulator
-
-# The bytes that each buffer spans, in the order of a launch's arguments; None for a number passed by value.
-Sizes = Mapping[str, int | None]
 
 _KERNELS = re.compile(r"(?:gpu|sim:(?P<target>\w+))(?P<options>(?:\+portable|\+general)*)")
 
 
 class Runner(NamedTuple):
-    launch: Callable[..., None]
-    in_place: bool = False
+    launch: partial[None]  # its arguments may be symbolic
+    in_place: bool = False  # as in a Program
 
 
 class Backend(NamedTuple):
+    """Where a job runs. With none of these set, that is the emulator."""
+
     on_gpu: bool = False
     simulated: Target | None = None
     portable: bool = False
     general: bool = False
+    device: Device | None = None  # in place of the GPU that the tensors are on
 
-    def prepare(self, job: Job, call: Call, sizes: Sizes, device: torch.device) -> Runner:
+    def gpu(self, device: torch.device) -> Device:
+        return self.device or gpu_of(device)
+
+    def prepare(self, job: Job, call: Call, buffers: Buffers, device: torch.device) -> Runner:
         if self.on_gpu:
-            return self._on_device(job, call, sizes, device)
-        if self.simulated is None:
-            from qdsl import emulator  # which a first call on a GPU need not wait for
+            gpu = self.gpu(device)
+            generate = partial(self.generate, job, call, tuning=tuning_for(job, call.concrete(), gpu.target))
+            program = selfcheck.trusted(generate, job, call, gpu, device)
+            return Runner(gpu.prepare(program, call, buffers), program.in_place)
+        if self.simulated:
+            program = self.generate(job, call, self.simulated, Tuning())
+            return Runner(on_host(simulator(self.simulated).run, program, call, buffers), program.in_place)
+        from qdsl import emulator  # which a first call on a GPU need not wait for
 
-            return Runner(partial(_on_host, partial(emulator.run, job, call), sizes))
-        program = self.generate(job, call, self.simulated, Tuning())
-        run = partial(simulator(self.simulated).run, program, call)
-        return Runner(partial(_on_host, run, sizes), program.in_place)
-
-    def _on_device(self, job: Job, call: Call, sizes: Sizes, device: torch.device) -> Runner:
-        gpu = gpu_of(device)
-        generate = partial(self.generate, job, call, tuning=tuning_for(job, call, gpu.target))
-        return runner_on(gpu, selfcheck.trusted(generate, job, call, gpu, device), call, sizes, device)
+        return Runner(on_host(emulator.run, job, call, buffers))
 
     def generate(self, job: Job, call: Call, target: Target, tuning: Tuning) -> Program:
         target = target.portable if self.portable else target
         return codegen.generate(job, call, target, Tuning(general=True) if self.general else tuning)
 
 
+BackendName = str | Backend | None
+
+
 def find_backend(name: object, device: torch.device) -> Backend:
+    if isinstance(name, Backend):
+        return name
     if name is None:
         return Backend(on_gpu=device.type != "cpu")
     if name == "emulator":
@@ -75,30 +81,39 @@ def find_backend(name: object, device: torch.device) -> Backend:
     return Backend(target is None, target, "+portable" in found["options"], "+general" in found["options"])
 
 
-def gpu_of(device: torch.device) -> Device:
+def gpu_of(device: torch.device) -> Gpu:
+    """The GPU that torch calls `device`."""
     if device.type != "cuda":
         raise QdslError(f"kernels run on CUDA and ROCm GPUs, and the tensors are on '{device}'")
-    return devices.gpu(device.index)
+    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
 
 
-def runner_on(gpu: Device, program: Program, call: Call, sizes: Sizes, device: torch.device) -> Runner:
-    nbytes, names = program.scratch_bytes(call), list(sizes)
-    if nbytes:
-        launch = memory.with_scratch(gpu.prepare(program, call, [SCRATCH, *names]), nbytes, device)
+@cache
+def _gpu(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    driver: Driver
+    if torch.version.hip:
+        name, driver = properties.gcnArchName, Hip(ctypes.CDLL(torch_private.LIBRARY))
     else:
-        launch = gpu.prepare(program, call, names)
-    return Runner(gpu.repeated(program, call, names, launch), program.in_place)
+        name, driver = f"sm_{properties.major}{properties.minor}", Cuda(ctypes.CDLL(CUDA_LIBRARY))
+    allocate = partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda", index))
+    return Gpu(target_for(name), driver, index, partial(torch_private.current_stream, index), allocate)
 
 
 def float_bits(value: float) -> int:
-    return int.from_bytes(ctypes.c_float(value), "little")
+    return int.from_bytes(ctypes.c_float(float(value)), "little")
 
 
-def _on_host(run: Callable[[dict[str, Any]], None], sizes: Sizes, *words: int) -> None:
-    run({name: _buffer(name, sizes[name], word) for name, word in zip(sizes, words, strict=True)})
+def on_host(run: Callable[..., None], what: Job | Program, call: Call, buffers: Buffers) -> partial[None]:
+    """The launch of the emulator's or a simulator's `run`, on buffers in the host's memory."""
+    return partial(_run_on_arrays, partial(run, what), call, dict(buffers))
 
 
-def _buffer(name: str, size: int | None, word: int) -> Any:
-    if size is None:
-        return word if name == SEED else float(np.uint32(word).view(np.float32))
-    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(word)), np.uint8)
+def _run_on_arrays(run: Callable[..., None], call: Call, buffers: Buffers) -> None:
+    run(call, {name: _array(name, buffer) for name, buffer in buffers.items()})
+
+
+def _array(name: str, buffer: Buffer) -> Any:
+    if buffer.nbytes is None:
+        return buffer.word if name == SEED else float(np.uint32(buffer.word).view(np.float32))
+    return np.frombuffer(memoryview((ctypes.c_uint8 * buffer.nbytes).from_address(buffer.word)), np.uint8)

@@ -1,120 +1,167 @@
-"""Checking a caller's tensors against a task, and describing them as a call."""
+"""The plan of a task: copies of what no kernel can read or write in place, the allocations and the launch."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import combinations
 from math import prod
-from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qdsl.dispatch import broadcasting, memory
-from qdsl.dispatch.shapes import Geometry, View
-from qdsl.dispatch.tasks import READABLE, Operands, Task, require_tensor, spoken
+from qdsl.dispatch import memory, torch_private
+from qdsl.dispatch.backends import Backend, BackendName, Runner, find_backend, float_bits
+from qdsl.dispatch.broadcasting import broadcast
+from qdsl.dispatch.checks import check
+from qdsl.dispatch.shapes import Shape, row_major
+from qdsl.dispatch.tasks import READABLE, Operands, Task, display_name
+from qdsl.dispatch.tracing import SymbolicTensor, after, deferred
 from qdsl.errors import QdslError
-from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
-from qdsl.model.jobs import Job
+from qdsl.model.calls import COUNTS, OFFSETS, SEED, Call, Stacking, Strides
+from qdsl.model.graph import Input
+from qdsl.model.grids import ELEMENT
+from qdsl.model.jobs import BIAS, Job
+from qdsl.model.layouts import LINEAR
+from qdsl.model.symbols import overlap
+from qdsl.runtime.gpu.devices import Buffer
+
+Tensors = Mapping[str, SymbolicTensor]
 
 
-@dataclass
-class Binding:
-    device: torch.device
-    sizes: dict[str, int | None] = field(default_factory=dict)  # in bytes; None for a number
-    strides: dict[str, Strides] = field(default_factory=dict)
-    # For each operand that no kernel reads as it is, what makes it readable.
-    conversions: dict[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    scattered: dict[str, View] = field(default_factory=dict)  # the outputs whose strides no kernel writes
-
-    def call(self, geometry: Geometry, tensors: Mapping[str, Any]) -> Call:
-        addresses = {name: tensors[name].data_ptr() for name, size in self.sizes.items() if size}
-        alignment = {
-            name: address & -address for name, address in addresses.items() if address % VECTOR_BYTES
-        }
-        by_value = self.sizes.get(SEED) is None
-        return replace(geometry.call, strides=self.strides, alignment=alignment, seed_by_value=by_value)
-
-
-def bind(task: Task, operands: Operands, outs: Mapping[str, Tensor]) -> Binding:
-    check_shape(task.job, task.geometry)
-    binding = Binding(common_device({**operands, **outs}))
-    for name, value in operands.items():
-        binding.sizes[name] = memory.span(value) if isinstance(value, Tensor) else None
-        if name in task.sources:
-            binding.sizes[name] = task.sources[name].nbytes
-            if not memory.in_order(name, value, task.sources[name]):
-                binding.conversions[name] = partial(memory.adopt, name, view=task.sources[name])
-        elif name == SEED:
-            _check_seed(value)
-        elif name in (COUNTS, OFFSETS):
-            if not check_rows(name, value, task.geometry):
-                binding.conversions[name] = lambda rows: rows.to(torch.int32).contiguous()
-        else:
-            _bind_values(binding, name, value, task)
-    for name, out in outs.items():
-        view = task.results[name]
-        binding.sizes[name] = view.nbytes
-        if not memory.in_order(name, out, view):
-            if any(size > 1 and not stride for size, stride in zip(out.shape, out.stride(), strict=True)):
-                raise QdslError(f"{spoken(name)} in out= is expanded, so its elements overlap")
-            binding.scattered[name] = view
-    return binding
+def plan(task: Task, backend_name: BackendName, operands: Operands, outs: Tensors) -> dict[str, Any]:
+    """Every result by name, as it is once the task has run. Those in `outs` are the caller's own."""
+    device = check(task, operands, outs)
+    backend = find_backend(backend_name, device)
+    home = device if backend.on_gpu else torch.device("cpu")
+    reads = Reads(task, operands, home)
+    direct = {
+        n: out for n, out in outs.items() if device == home and memory.is_stored(n, out, task.results[n])
+    }
+    overlapping = set()
+    for name, read in list(_overlaps(task, direct, reads)):
+        overlapping.add(name)
+        coincide = _lie_alike(task.job, reads.call, name, read)
+        if not (coincide and outs[name].data_ptr() == reads.buffers[read].word):
+            direct.pop(name, None)
+    writes, runner = _launch(task, backend, reads, direct)
+    if overlapping & direct.keys() and not runner.in_place:
+        writes, runner = _launch(task, backend, reads, {n: direct[n] for n in direct.keys() - overlapping})
+    # A grouped product skips the rows that are in no group.
+    effects = [deferred(Tensor.zero_, writes["out"])] if task.job.product and task.job.product.grouped else []
+    effects.append(deferred(runner.launch.func, *runner.launch.args))
+    results = {n: writes[n] if device == home else memory.fresh(v, device) for n, v in task.results.items()}
+    results |= outs
+    for name, view in task.results.items():
+        if results[name] is not writes[name]:
+            effects.append(deferred(memory.overwrite, name, results[name], writes[name], view))
+    if outs:
+        effects.append(deferred(torch_private.bump_versions, list(outs.values())))
+    return {name: after(effects, result) for name, result in results.items()}
 
 
-def check_shape(job: Job, geometry: Geometry) -> None:
-    if geometry.stacking in (Stacking.COUNTS, Stacking.OFFSETS):
-        for frame, axis, multiple, construct in job.multiples:
-            # Padding may make a multiple of any count of rows; then it does so of one.
-            if axis == frame.row_axis and frame.shape(1, geometry.cols)[axis] % multiple:
-                raise QdslError(
-                    f"{construct} needs a multiple of {multiple} rows, "
-                    f"and with {geometry.stacking}= only the device knows how many a group has"
-                )
-    job.check_shape(geometry.rows, geometry.cols)
+def _launch(task: Task, backend: Backend, reads: "Reads", outs: Tensors) -> tuple[Tensors, Runner]:
+    """The tensors that the kernels write, which are fresh but for `outs`, and the kernels' launch."""
+    writes = {name: outs.get(name) or memory.fresh(view, reads.home) for name, view in task.results.items()}
+    call = replace(reads.call, alignment=_alignment(reads.tensors | writes))
+    buffers = {name: Buffer(writes[name].data_ptr(), view.nbytes) for name, view in task.results.items()}
+    return writes, backend.prepare(task.job, call, reads.buffers | buffers, reads.home)
 
 
-def common_device(values: Mapping[str, object]) -> torch.device:
-    (first, device), *others = ((n, v.device) for n, v in values.items() if isinstance(v, Tensor))
-    for name, other in others:
-        if other != device:
-            raise QdslError(f"{spoken(name)} is on {other}, but {spoken(first)} is on {device}")
-    return device
+class Reads:
+    """The operands as kernels read them, on the device `home`, and the call that they make."""
+
+    def __init__(self, task: Task, operands: Operands, home: torch.device) -> None:
+        self.home, job = home, task.job
+        self.tensors: dict[str, SymbolicTensor] = {}
+        self.buffers = {name: Buffer(float_bits(value)) for name, value in task.defaults.items()}
+        self.buffers[SEED] = Buffer(0)
+        strides: dict[str, Strides] = {}
+        for name, value in operands.items():
+            if name in task.sources:
+                view = task.sources[name]
+                if value.device != home or not memory.is_stored(name, value, view):
+                    copy = deferred(memory.rearranged, value, view, home)
+                    value = SymbolicTensor(copy, value.dtype, home, view.shape, view.strides)
+                self._add(name, value, view.nbytes)
+            elif not isinstance(value, SymbolicTensor):
+                self.buffers[name] = Buffer(deferred(_seed_bits if name == SEED else float_bits, value))
+            elif name in job.inputs:
+                strides[name] = self._add_input(job.inputs[name], value, task)
+            elif name in (COUNTS, OFFSETS):
+                self._add(name, self._dense(value, torch.int32))
+            elif name == SEED or (job.product and name in ("x", BIAS)):
+                self._add(name, self._dense(value, value.dtype, aligned=True))
+        self.call = replace(task.geometry.call, strides=strides, seed_by_value=SEED not in self.tensors)
+        self.call = replace(self.call, alignment=_alignment(self.tensors))
+        if job.product:
+            *leading, depth = operands["x"].shape
+            self.call = replace(self.call, tokens=prod(leading), strides={"x": Strides(0, depth, 1)})
+
+    def _add(self, name: str, tensor: SymbolicTensor, nbytes: int | None = None) -> None:
+        self.tensors[name] = tensor
+        self.buffers[name] = Buffer(tensor.data_ptr(), memory.span(tensor) if nbytes is None else nbytes)
+
+    def _add_input(self, node: Input, tensor: SymbolicTensor, task: Task) -> Strides:
+        expansion = broadcast(node.name, tensor.shape, node.grid, task.geometry)
+        dtype = tensor.dtype if tensor.dtype in READABLE else torch.float32
+        if tensor.dtype != dtype or tensor.is_neg() or tensor.device != self.home:
+            tensor = self._copy(tensor, tensor.shape, tensor.shape, dtype)
+        strides = expansion.fold(expansion.expand(tensor.shape, tensor.strides))
+        if strides is None:
+            tensor = self._copy(tensor, expansion.own, expansion.shape, dtype)
+            strides = expansion.fold(tensor.strides)
+        assert strides is not None
+        self._add(node.name, tensor)
+        return strides
+
+    def _dense(self, tensor: SymbolicTensor, dtype: torch.dtype, aligned: bool = False) -> SymbolicTensor:
+        fits = (tensor.dtype, tensor.device) == (dtype, self.home) and not tensor.is_neg()
+        fits = fits and memory.has_strides(tensor, row_major(tensor.shape))
+        if fits and not (aligned and memory.misalignment(tensor)):
+            return tensor
+        return self._copy(tensor, tensor.shape, tensor.shape, dtype)
+
+    def _copy(self, tensor: SymbolicTensor, own: Shape, shape: Shape, dtype: torch.dtype) -> SymbolicTensor:
+        copy = deferred(_dense_copy, tensor, own, shape, dtype, self.home)
+        return SymbolicTensor(copy, dtype, self.home, shape, row_major(shape))
 
 
-def check_rows(name: str, value: object, geometry: Geometry) -> bool:
-    """Refuses what cannot be the counts or offsets, and says whether kernels can read them as they are."""
-    rows = require_tensor(name, value)
-    if rows.dtype not in (torch.int32, torch.int64):
-        raise QdslError(f"'{name}' must be int32 or int64, and is {rows.dtype}")
-    if rows.numel() != prod(geometry.batch):
-        raise QdslError(f"'{name}' has {rows.numel()} values, for {prod(geometry.batch)} matrices")
-    return rows.dtype == torch.int32 and rows.is_contiguous()
+def _alignment(tensors: Tensors) -> dict[str, int]:
+    skews = {name: memory.misalignment(tensor) for name, tensor in tensors.items()}
+    return {name: skew & -skew for name, skew in skews.items() if skew}
 
 
-def _check_seed(seed: object) -> None:
-    if isinstance(seed, Tensor) and (seed.dtype != torch.int64 or seed.numel() != 1):
-        raise QdslError(f"a 'seed' tensor must be one int64, and is {seed.dtype} {list(seed.shape)}")
-    if not isinstance(seed, Tensor | Integral):
-        raise QdslError(f"'seed' must be an int or an int64 tensor, and not a {type(seed).__name__}")
+def _dense_copy(tensor: Tensor, own: Shape, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A row-major copy of a tensor, seen as `own` and expanded to `shape`. Integers saturate."""
+    if (tensor.dtype, dtype) == (torch.int64, torch.int32):
+        tensor = tensor.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return torch.empty(shape, dtype=dtype, device=device).copy_(tensor.detach().view(own))
 
 
-def _bind_values(binding: Binding, name: str, value: object, task: Task) -> None:
-    if isinstance(value, Real):
-        return
-    if not isinstance(value, Tensor):
-        raise QdslError(f"{spoken(name)} must be a tensor or a number, and not a {type(value).__name__}")
-    if value.is_complex() or value.dtype == torch.float4_e2m1fn_x2:
-        raise QdslError(f"{spoken(name)} must hold one real number an element, and is {value.dtype}")
-    if name not in task.job.inputs:
-        return
-    broadcast = partial(broadcasting.broadcast, name, grid=task.job.inputs[name].grid, geometry=task.geometry)
-    _, found = broadcast(value)
-    if value.dtype not in READABLE:
-        binding.conversions[name] = Tensor.float
-    elif value.is_neg():
-        binding.conversions[name] = Tensor.resolve_neg
-    elif found is None:
-        binding.conversions[name] = lambda tensor: broadcast(tensor)[0].contiguous()
-    else:
-        binding.strides[name] = found
+def _seed_bits(seed: int) -> int:
+    return int(seed) % 2**64
+
+
+def _overlaps(task: Task, outs: Tensors, reads: Reads) -> Iterator[tuple[str, str]]:
+    """Each output and operand that share memory. Two outputs that do are refused."""
+    written = {name: (out.data_ptr(), task.results[name].nbytes) for name, out in outs.items()}
+    for (first, a), (second, b) in combinations(written.items(), 2):
+        if overlap(*a, *b) and a[1] and b[1]:
+            raise QdslError(f"{display_name(first)} and {display_name(second)} in out= overlap")
+    for name, run in written.items():
+        for read, tensor in reads.tensors.items():
+            if tensor.real is not None and overlap(*run, *reads.buffers[read]):  # type: ignore[arg-type]
+                yield name, read
+
+
+def _lie_alike(job: Job, call: Call, output: str, input: str) -> bool:
+    """Whether the values of an output and of an input lie at the same offsets."""
+    tensor = next(each.tensor for each in job.outputs if each.tensor.name == output)
+    if input not in call.strides or tensor.record:
+        return False
+    node, (plane,), (matrix, row, col) = job.inputs[input], tensor.planes, call.strides[input]
+    down, across = node.grid.shape(call.rows, call.cols)
+    apart = call.stacking is Stacking.OFFSETS or call.matrices <= 1 or matrix == down * across
+    dense = apart and (row == across or down <= 1) and (col == 1 or across <= 1)
+    whole = plane.bits == plane.type.bits and plane.layout == LINEAR and node.grid.block == ELEMENT
+    return dense and whole and (plane.type, plane.grid) == (node.type, node.grid)

@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from torch import Tensor
-
 from qdsl.dispatch.shapes import Geometry, Shape
-from qdsl.dispatch.tasks import spoken
+from qdsl.dispatch.tasks import display_name
 from qdsl.errors import QdslError
 from qdsl.model.calls import Stacking, Strides
 from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Grid, Pad
 
 
-class Target(NamedTuple):
-    """A grid's dimensions as the caller may write them. Each group folds into one stride."""
+class Expansion(NamedTuple):
+    """How a tensor fills a grid, whose dimensions are here as the caller writes them."""
 
+    own: Shape  # the tensor's shape, with a 1 for each axis that it leaves out
     matrices: Shape
     rows: Shape
     cols: Shape
@@ -24,22 +23,40 @@ class Target(NamedTuple):
     def shape(self) -> Shape:
         return (*self.matrices, *self.rows, *self.cols)
 
+    def expand(self, shape: Shape, strides: Shape) -> Shape:
+        """The strides of the tensor once it is expanded to the grid."""
+        steps = iter([stride for size, stride in zip(shape, strides, strict=True) if size != 1])
+        return (0,) * (len(self.shape) - len(self.own)) + tuple(
+            next(steps) if n != 1 else 0 for n in self.own
+        )
 
-def broadcast(buffer: str, tensor: Tensor, grid: Grid, geometry: Geometry) -> tuple[Tensor, Strides | None]:
-    """The tensor expanded to the grid, and its strides if three are enough."""
-    targets = list(_targets(grid, geometry))
-    for candidate in (tensor, _with_spanned_axes(tensor, grid)):
-        for target in targets:
-            if _broadcasts(candidate.shape, target.shape):
-                expanded = candidate.expand(target.shape)
-                return expanded, _fold(expanded.stride(), target)
+    def fold(self, strides: Shape) -> Strides | None:
+        """One stride each for the matrices, the rows and the columns, if three are enough."""
+        rest, folded = iter(strides), []
+        for sizes in self.matrices, self.rows, self.cols:
+            steps = [(size, stride) for size, stride in zip(sizes, rest, strict=False) if size != 1]
+            gaps = any(outer != size * inner for (_, outer), (size, inner) in pairwise(steps))
+            if gaps and all(self.shape):
+                return None
+            folded.append(steps[-1][1] if steps else 0)
+        return Strides(*folded)
+
+
+def broadcast(buffer: str, shape: Shape, grid: Grid, geometry: Geometry) -> Expansion:
+    """How a tensor of `shape` fills a grid. One that does not is refused."""
+    spellings = list(_spellings(grid, geometry))
+    for own in (tuple(shape), _with_spanned_axes(shape, grid)):
+        for expansion in (Expansion(own, *spelling) for spelling in spellings):
+            pairs = zip(reversed(own), reversed(expansion.shape), strict=False)
+            if len(own) <= len(expansion.shape) and all(size in (wanted, 1) for size, wanted in pairs):
+                return expansion
     raise QdslError(
-        f"{spoken(buffer)} has shape {list(tensor.shape)}, which does not broadcast to its grid "
-        f"{list(targets[0].shape)} (one value per {grid.block})"
+        f"{display_name(buffer)} has shape {list(shape)}, which does not broadcast to its grid "
+        f"{[size for sizes in spellings[0] for size in sizes]} (one value per {grid.block})"
     )
 
 
-def _targets(grid: Grid, geometry: Geometry) -> Iterator[Target]:
+def _spellings(grid: Grid, geometry: Geometry) -> Iterator[tuple[Shape, Shape, Shape]]:
     sizes = list(grid.shape(geometry.rows, geometry.cols))
     axis = grid.frame.row_axis
     pads = any(isinstance(step, Pad) and 1 < step.block[axis] < WHOLE for step in grid.frame.steps)
@@ -48,30 +65,15 @@ def _targets(grid: Grid, geometry: Geometry) -> Iterator[Target]:
     if geometry.stacking is Stacking.OFFSETS:
         # Only the device knows how many blocks of rows a group has, so those share the group's value.
         batch, sizes[axis] = ((), sizes[axis]) if follows_x else (batch, 1)
-    yield Target(batch, (sizes[ROWS],), (sizes[COLS],))
+    yield batch, (sizes[ROWS],), (sizes[COLS],)
     if follows_x and axis == ROWS and not geometry.batched:
-        yield Target((), geometry.shape[:-1], (sizes[COLS],))
+        yield (), geometry.shape[:-1], (sizes[COLS],)
 
 
-def _with_spanned_axes(tensor: Tensor, grid: Grid) -> Tensor:
-    """The caller may leave out an axis that the block spans: one scale for each row is a vector."""
+def _with_spanned_axes(shape: Shape, grid: Grid) -> Shape:
+    """The shape with the axes that the block spans, which a caller may leave out."""
+    sizes = list(shape)
     for axis in reversed(AXES):
-        if grid.block[axis] == WHOLE and tensor.dim():
-            tensor = tensor.unsqueeze(axis - 2)
-    return tensor
-
-
-def _broadcasts(shape: Shape, target: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
-
-
-def _fold(strides: Shape, target: Target) -> Strides | None:
-    rest, folded = iter(strides), []
-    for sizes in target:
-        steps = [(size, stride) for size, stride in zip(sizes, rest, strict=False) if size != 1]
-        gaps = any(outer != size * inner for (_, outer), (size, inner) in pairwise(steps))
-        if gaps and 0 not in target.shape:
-            return None
-        folded.append(steps[-1][1] if steps else 0)
-    return Strides(*folded)
+        if grid.block[axis] == WHOLE and sizes:
+            sizes.insert(len(sizes) - 1 + axis, 1)
+    return tuple(sizes)

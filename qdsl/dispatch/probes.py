@@ -1,9 +1,9 @@
-"""A small call that the same kernels can run, and inputs for it that are aimed at their edges."""
+"""The self-check's probes: a small call that the same kernels can run, its inputs and the right results."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import lcm
-from typing import Any
+from math import lcm, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,35 +11,64 @@ from numpy.typing import NDArray
 from qdsl import emulator
 from qdsl.codegen.variant import ROW_MULTIPLES, classify
 from qdsl.dispatch.shapes import array_view
+from qdsl.emulator.storage import pack, to_stream
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
 from qdsl.model.graph import Input
 from qdsl.model.grids import round_up
-from qdsl.model.jobs import Job
-from qdsl.model.numbers import Mode
+from qdsl.model.jobs import BIAS, Job
+from qdsl.model.numbers import Exponent, Mode, Number
+from qdsl.model.storage import Stored
 
 # As the emulator takes them.
 Buffers = dict[str, Any]
 
 _MOST_ELEMENTS = 1 << 20
 _MOST_MATRICES = 3
+_MOST_TOKENS = 70
+_ONE_HOT_ROUNDS = 4
 _RUN = 32  # neighbours that share a magnitude
 _SPECIALS = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1e-39, 3.4e38, -65504], np.float32)
 
 
+class Probe(NamedTuple):
+    """A launch's buffers, and what its outputs must then hold."""
+
+    buffers: Buffers
+    wanted: Buffers
+    type: Number | None = None  # if there is one, the outputs are values of it, and not bytes
+    allowed: Any = 0  # the error of each such value
+
+    def fault(self, found: Buffers) -> str | None:
+        """The first output that is wrong."""
+        for name, wanted in self.wanted.items():
+            if self.type is None:
+                right = np.array_equal(found[name], wanted)
+            else:
+                errors = np.abs(_decoded(self.type, found[name]) - wanted)
+                right = bool(((errors <= self.allowed) | ~np.isfinite(wanted)).all())
+            if not right:
+                return name
+        return None
+
+
+def of(job: Job, call: Call) -> Iterator[Probe]:
+    return _products(job, call) if job.product else _edge_cases(job, call)
+
+
 def shrunken(job: Job, call: Call) -> Call:
-    """Kernels specialise on the width, so only the rows, the matrices and the gaps between them shrink."""
+    """A small call for the same kernels. They specialise on the width, so that alone stays as it is."""
     period = lcm(*(n for frame, axis, n, _ in job.multiples if axis == frame.row_axis))
     variant = classify(job, call)
     for rows in (round_up(rows, period) for rows in (37, 48, 128)):
         probe = _with_rows(job, call, rows)
-        alike = replace(classify(job, probe), small=variant.small) == variant
+        alike = replace(classify(job, probe), small=variant.small, few_tokens=variant.few_tokens) == variant
         if alike and rows * call.cols <= _MOST_ELEMENTS:
             return probe
     return _with_rows(job, call, (call.rows - 1) % lcm(period, *ROW_MULTIPLES) + 1)
 
 
-def edge_cases(job: Job, call: Call) -> Iterator[Buffers]:
-    """Finite values first, since one NaN would blank all that shares its scale."""
+def _edge_cases(job: Job, call: Call) -> Iterator[Probe]:
+    """Inputs aimed at the edges. Finite ones come first, since a NaN blanks all that shares its scale."""
     random = np.random.default_rng(0)
     for extreme in (False, True):
         sizes = {name: call.nbytes(tensor) for name, tensor in job.sources.items()}
@@ -53,17 +82,74 @@ def edge_cases(job: Job, call: Call) -> Iterator[Buffers]:
         ends[-1] = call.rows
         if call.stacking in (Stacking.COUNTS, Stacking.OFFSETS):
             buffers[COUNTS if call.stacking is Stacking.COUNTS else OFFSETS] = ends.view(np.uint8)
-        yield buffers
+        wanted = {output.tensor.name: buffers[output.tensor.name].copy() for output in job.outputs}
+        emulator.run(job, call, buffers | wanted)
+        yield Probe(buffers, wanted)
+
+
+def _products(job: Job, call: Call) -> Iterator[Probe]:
+    """Random weights by one-hot rows, which must pick them out exactly, and then by rows of signs."""
+    random, product, type = np.random.default_rng(0), job.product, job.outputs[0].tensor.planes[0].type
+    assert product
+    buffers = _random_weights(job, call, random)
+    buffers["out"] = np.empty(call.nbytes(job.outputs[0].tensor), np.uint8)
+    emulator.run(replace(job, product=None), call, buffers)
+    weights = _decoded(type, buffers["out"]).reshape(call.matrices, call.rows, -1)
+    depth, ends = weights.shape[-1], np.arange(1, call.matrices + 1) * call.tokens // call.matrices
+    owners = np.searchsorted(ends, np.arange(call.tokens), "right")
+    bias = random.integers(-2, 3, weights.shape[:2]) * bool(product.bias)
+    buffers[OFFSETS] = ends.astype(np.int32).view(np.uint8)
+    buffers["out"] = np.full(call.tokens * call.rows * product.out.bits // 8, 0x7F, np.uint8)
+    buffers |= {BIAS: _encoded(product.bias, bias)} if product.bias else {}
+    one_hot = np.arange(depth) == random.integers(depth, size=(_ONE_HOT_ROUNDS, call.tokens, 1))
+    for x in (*one_hot, random.choice([-1, 1], (call.tokens, depth))):
+        with np.errstate(invalid="ignore"):
+            exact = np.stack([weights[m] @ row + bias[m] for m, row in zip(owners, x, strict=True)]).ravel()
+        wanted = _decoded(product.out, _encoded(product.out, exact))
+        # Matrix instructions may flush the subnormals of float16.
+        allowed = 2.0**-14 * np.abs(x).sum(1).max()
+        if x.dtype != bool:
+            allowed += np.abs(wanted) / 64 + depth * 2.0**-22 * np.abs(weights).sum(2)[owners].ravel()
+        yield Probe(buffers | {"x": _encoded(type, x)}, {"out": wanted}, product.out, allowed)
+
+
+def _random_weights(job: Job, call: Call, random: np.random.Generator) -> Buffers:
+    """Stored tensors in which narrow fields take any value of theirs, and the others moderate ones."""
+
+    def codes(type: Number, shape: tuple[int, ...]) -> Any:
+        values = emulator.decode(type, random.integers(0, 1 << type.bits, shape))
+        moderate = random.uniform(0.25, 4, shape)
+        narrow = type.bits <= 8 and not isinstance(type, Exponent)
+        return emulator.encode(type, np.where((np.abs(values) <= 256) & narrow, values, moderate))
+
+    def matrix(tensor: Stored) -> Any:
+        fields = [codes(plane.type, plane.grid.shape(call.rows, call.cols)) for plane in tensor.planes]
+        return pack(tensor, fields, call.rows, call.cols)
+
+    stored = {n: np.concatenate([matrix(t) for _ in range(call.matrices)]) for n, t in job.sources.items()}
+    arrays = {n: to_stream(codes(a.type, (1, prod(a.shape))), a.type.bits)[0] for n, a in job.arrays.items()}
+    return stored | arrays
+
+
+def _encoded(type: Number, values: Any) -> Any:
+    codes = emulator.encode(type, np.asarray(values, np.float32), Mode.EVEN)
+    return codes.astype(f"u{type.bits // 8}").ravel().view(np.uint8)
+
+
+def _decoded(type: Number, data: Any) -> Any:
+    return emulator.decode(type, data.view(f"u{type.bits // 8}")).astype(np.float64)
 
 
 def _with_rows(job: Job, call: Call, rows: int) -> Call:
-    strides = {}
-    for name, own in call.strides.items():
+    strides = dict(call.strides)
+    for name in strides.keys() & job.inputs.keys():
+        own = strides[name]
         down, across = (round_up(n, VECTOR_BYTES) for n in job.inputs[name].grid.shape(rows, call.cols))
         # What is left over a whole vector decides which loads are aligned.
         enough = zip(own, (down * across, across, down), strict=True)
         strides[name] = Strides(*(min(stride, most + stride % VECTOR_BYTES) for stride, most in enough))
-    return replace(call, rows=rows, strides=strides, matrices=min(call.matrices, _MOST_MATRICES))
+    matrices, tokens = min(call.matrices, _MOST_MATRICES), min(call.tokens, _MOST_TOKENS)
+    return replace(call, rows=rows, strides=strides, matrices=matrices, tokens=tokens)
 
 
 def _input(node: Input, call: Call, random: np.random.Generator, extreme: bool) -> Any:
@@ -71,12 +157,11 @@ def _input(node: Input, call: Call, random: np.random.Generator, extreme: bool) 
         return 1.5
     extents = call.matrices, *node.grid.shape(call.rows, call.cols)
     count = 1 + sum((n - 1) * stride for n, stride in zip(extents, call.strides[node.name], strict=True))
-    codes = emulator.encode(node.type, _values(count, random, extreme), Mode.EVEN)
-    return codes.astype(f"u{node.type.bits // 8}").view(np.uint8)
+    return _encoded(node.type, _values(count, random, extreme))
 
 
 def _values(count: int, random: np.random.Generator, extreme: bool) -> NDArray[np.float32]:
-    """Half have so few digits that they land on ties."""
+    """Random values, half of which have so few digits that they land on ties."""
     values = random.standard_normal(count)
     values = np.where(random.random(count) < 0.5, np.rint(values * 16) / 16, values)
     exponents = random.integers(*((-150, 125) if extreme else (-6, 6)), count // _RUN + 1)

@@ -2,28 +2,29 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qdsl import lang
 from qdsl.errors import QdslError
 from qdsl.model import jobs
 from qdsl.model.grids import Flip, Frame
-from qdsl.model.jobs import Job, Output
+from qdsl.model.jobs import BIAS, Job, Output, Product
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import DTYPES, TYPES, Number
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import plain
 from qdsl.transforms.frames import reframed
 from qdsl.transforms.repacking import Repacking, repacking
-from qdsl.transforms.sharding import in_stages
+from qdsl.transforms.sharding import shard
 
 QUANTIZE, DEQUANTIZE, VALUES, REPACK, PROVE_REPACK = "quantize", "dequantize", "values", "repack", "prove"
+MULTIPLY = "multiply"  # the generated GEMM, of `x` and the stored weights; a batch of them is grouped
 
 _COLUMN_MAJOR = Layout("column_major", LINEAR.splits, LINEAR.dimensions[::-1])
 
 
 class Request(NamedTuple):
-    """Methods pass a bare tuple in this order, which is cheaper to make."""
+    """A verb and its formats. Methods pass a bare tuple in this order, which is cheaper to make."""
 
     verb: str
     format: str  # as exported
@@ -31,7 +32,7 @@ class Request(NamedTuple):
     dtype: str  # of `x`; empty when `x` is an operand
     batched: bool
     grouped_columns: bool  # the tensor is the column half of a dual quantization with counts or offsets
-    backend: str | None
+    backend: Any  # a BackendName
     stage: str  # of a quantization in shards, or empty
 
     @property
@@ -56,7 +57,8 @@ def recipe_of(text: str, dtype: str, flipped: bool = False) -> Recipe:
 
 def job_for(request: Request, types: Mapping[str, Number | None]) -> Job:
     """`types` has those of the given buffers. Equal requests share a job, and with it their kernels."""
-    return _job(request._replace(batched=False, backend=None), frozenset(types.items()))
+    batched = request.batched and request.verb == MULTIPLY
+    return _job(request._replace(batched=batched, backend=None), frozenset(types.items()))
 
 
 @lru_cache(maxsize=256)
@@ -69,8 +71,8 @@ def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
     recipe, detail = request.recipe, request.detail
     if request.stage:
         step, *axes = map(int, request.stage.split())
-        stages = in_stages(_job(request._replace(stage=""), types), frozenset(axes))
-        return stages.partials[step].job if step < len(stages.partials) else stages.last
+        sharded = shard(_job(request._replace(stage=""), types), frozenset(axes))
+        return sharded.partials[step].job if step < len(sharded.partials) else sharded.last
     if request.verb == QUANTIZE:
         job = jobs.quantize(recipe, _given(dict(types), ""))
         if detail:
@@ -78,6 +80,10 @@ def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
         return job
     if request.verb == DEQUANTIZE:
         return _dequantize(recipe, TYPES[detail])
+    if request.verb == MULTIPLY:
+        x, bias = map(dict(types).get, ("x", BIAS))
+        assert x
+        return jobs.multiply(recipe, x, Product(TYPES[detail], bias, grouped=request.batched))
     if request.verb == VALUES:
         return _values(recipe, detail)
     return request.repacking.job if request.verb == REPACK else request.repacking.proof

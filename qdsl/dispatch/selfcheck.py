@@ -1,4 +1,4 @@
-"""On a kind of GPU that qdsl has never run on, a kernel must equal the emulator before it is used."""
+"""The self-check: on a kind of GPU that qdsl has never run on, a kernel must pass before it is used."""
 
 import warnings
 from collections.abc import Callable
@@ -10,12 +10,12 @@ import torch
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target
 from qdsl.errors import QdslError
-from qdsl.model.calls import SCRATCH, SEED, VECTOR_BYTES, Call
+from qdsl.model.calls import SEED, VECTOR_BYTES, Call
 from qdsl.model.jobs import Job
-from qdsl.runtime.gpu.devices import Device
+from qdsl.runtime.gpu.devices import Buffer, Device
 
-# For each source that was checked: the first output in which it differed, or None.
-_verdicts: dict[tuple[str, str], str | None] = {}
+# For each GPU and each source that was checked on it: the first output that was wrong, or None.
+_verdicts: dict[tuple[Device, str], str | None] = {}
 
 
 def trusted(
@@ -37,45 +37,39 @@ def trusted(
     return program
 
 
+def refuse_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise QdslError(
+            "on this GPU a new kernel is checked first, which a graph capture does not allow; "
+            "warm up by making the same call once before capturing"
+        )
+
+
 def _verdict(program: Program, job: Job, call: Call, gpu: Device, where: torch.device) -> str | None:
-    key = gpu.target.name, program.source.text
+    key = gpu, program.source.text
     if key not in _verdicts:
-        if where.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise QdslError(
-                f"on {gpu.target.name} a new kernel is first compared with the emulator, which a graph "
-                "capture does not allow; warm up by making the same call once before capturing"
-            )
-        _verdicts[key] = _first_difference(program, job, call, gpu, where)
+        from qdsl.dispatch import probes  # with the emulator, which a known GPU has no use for
+
+        refuse_capture(where)
+        call = probes.shrunken(job, call.concrete())
+        faults = (
+            probe.fault(_run(program, call, probe.buffers, gpu, where)) for probe in probes.of(job, call)
+        )
+        _verdicts[key] = next(filter(None, faults), None)
     return _verdicts[key]
 
 
-def _first_difference(program: Program, job: Job, call: Call, gpu: Device, where: torch.device) -> str | None:
-    # Imported here, since a first call on a known GPU has no use for them.
-    from qdsl import emulator
-    from qdsl.dispatch.probes import edge_cases, shrunken
-
-    call = shrunken(job, call)
-    for buffers in edge_cases(job, call):
-        found = _run(program, call, buffers, gpu, where)
-        emulator.run(job, call, buffers)
-        for name in (output.tensor.name for output in job.outputs):
-            if not np.array_equal(found[name].cpu().numpy(), buffers[name]):
-                return name
-    return None
-
-
 def _run(
-    program: Program, call: Call, buffers: dict[str, Any], gpu: Device, where: torch.device
+    program: Program, call: Call, values: dict[str, Any], gpu: Device, where: torch.device
 ) -> dict[str, Any]:
-    tensors = {SCRATCH: torch.empty(program.scratch_bytes(call), dtype=torch.uint8, device=where)}
-    words = {}
-    for name, value in buffers.items():
+    """What the arrays among the values hold after a launch on copies of them."""
+    tensors, buffers = {}, {}
+    for name, value in values.items():
         if isinstance(value, np.ndarray):
             skew = call.alignment.get(name, 0) % VECTOR_BYTES
             tensors[name] = torch.empty(skew + value.size, dtype=torch.uint8, device=where)[skew:]
-            tensors[name].copy_(torch.from_numpy(value))
+            buffers[name] = Buffer(tensors[name].copy_(torch.from_numpy(value)).data_ptr(), value.size)
         else:
-            words[name] = value if name == SEED else int(np.float32(value).view(np.uint32))
-    words |= {name: tensor.data_ptr() for name, tensor in tensors.items()}
-    gpu.prepare(program, call, list(words))(*words.values())
-    return tensors
+            buffers[name] = Buffer(value if name == SEED else int(np.float32(value).view(np.uint32)))
+    gpu.prepare(program, call, buffers)()
+    return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}

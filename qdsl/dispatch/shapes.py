@@ -40,6 +40,7 @@ class View(NamedTuple):
     shape: Shape
     strides: Shape
     nbytes: int  # with the padding that the strides hide
+    transposed: bool = False  # only then may they hide any
 
     def __str__(self) -> str:
         strides = "" if self.strides == row_major(self.shape) else f" with strides {self.strides}"
@@ -47,11 +48,12 @@ class View(NamedTuple):
 
     @property
     def hides_padding(self) -> bool:
-        return prod(self.shape) * self.dtype.itemsize != self.nbytes
+        return self.transposed and prod(self.shape) * self.dtype.itemsize != self.nbytes
 
     def stacked(self, batch: Shape) -> "View":
         steps = (step * (self.nbytes // self.dtype.itemsize) for step in row_major(batch))
-        return View(self.dtype, (*batch, *self.shape), (*steps, *self.strides), prod(batch) * self.nbytes)
+        shape, strides = (*batch, *self.shape), (*steps, *self.strides)
+        return self._replace(shape=shape, strides=strides, nbytes=prod(batch) * self.nbytes)
 
 
 class Geometry(NamedTuple):
@@ -158,11 +160,11 @@ def _arranged(plane: Plane, dtype: Dtype, down: int, across: int) -> View:
         if _leads_with_rows(layout, dimension):
             live = down * prod(sizes[axis.name] for axis in dimension[len(layout.splits[ROWS]) :])
             shape[i] = ceil_div(live * plane.bits, 8 * dtype.itemsize) if i == len(shape) - 1 else live
-    return view._replace(shape=tuple(shape[::-1]), strides=view.strides[::-1])
+    return view._replace(shape=tuple(shape[::-1]), strides=view.strides[::-1], transposed=True)
 
 
 def _packed(dtype: Dtype, codes: Shape, bits: int) -> View:
-    """The last dimension counts words. Where it does not end on one, the tensor is flat bytes."""
+    """A view whose last dimension counts words, or flat bytes if that does not end on one."""
     word = 8 * dtype.itemsize
     if codes[-1] * bits % word == 0:
         return contiguous(dtype, (*codes[:-1], codes[-1] * bits // word))

@@ -5,20 +5,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qdsl.dispatch import requests
 from qdsl.dispatch.requests import Request
 from qdsl.dispatch.shapes import Geometry, Shape, View, array_view, contiguous, dtype_of, tensor_view
+from qdsl.dispatch.tracing import AnyTensor
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, Stacking
-from qdsl.model.jobs import Job
+from qdsl.model.jobs import BIAS, Job
 from qdsl.model.numbers import F32, I32, TYPES, Number
 from qdsl.model.storage import Stored
+from qdsl.model.symbols import value_of
 from qdsl.transforms.sharding import WHOLE_TENSOR
 
 # By buffer name: tensors, and numbers that are passed by value.
 Operands = dict[str, Any]
+
+Tensors = dict[str, torch.Tensor]
 
 FLOATS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 FLOATS_BY_NAME = {name: dtype for dtype, name in FLOATS.items()}
@@ -40,9 +43,11 @@ class Task:
 
 
 def task_for(request: Request, shape: Shape, operands: Operands) -> Task:
-    """`shape` is that of `x`, for requests that do not have it as an operand."""
+    """`shape` is that of the `x` that is, or was, quantized."""
+    if request.verb == requests.MULTIPLY:
+        return _multiplying(request, shape, operands)
     if request.verb == requests.QUANTIZE:
-        return _quantizing(request._replace(dtype=float_name("x", operands["x"].dtype)), operands)
+        return _quantizing(request._replace(dtype=float_name("x", operands["x"].dtype)), shape, operands)
     geometry = geometry_of(shape, request.batched, operands)
     job = requests.job_for(request, {})
     if request.verb in (requests.REPACK, requests.PROVE_REPACK):
@@ -60,15 +65,17 @@ def float_name(role: str, dtype: Any) -> str:
     return FLOATS[dtype]
 
 
-def spoken(buffer: str) -> str:
-    """A buffer as messages name it."""
+def display_name(buffer: str) -> str:
+    """A buffer's name, as messages give it."""
     name = f"'{buffer.split('.')[0]}'"
     return f"{name} of the column half" if buffer.endswith(".T") else name
 
 
-def require_tensor(buffer: str, value: object) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise QdslError(f"{spoken(buffer)} must be a tensor, and not a {type(value).__name__}")
+def require_tensor(buffer: str, value: object) -> Any:
+    if not isinstance(value, AnyTensor):
+        raise QdslError(
+            f"{display_name(buffer)} must be a tensor, and not a {type(value_of(value)).__name__}"
+        )
     return value
 
 
@@ -87,17 +94,17 @@ def geometry_of(shape: Shape, batched: bool, operands: Mapping[str, Any]) -> Geo
             "offsets= divides the rows of one matrix, so it goes with neither batched= nor counts="
         )
     offsets = require_tensor(OFFSETS, operands[OFFSETS])
-    if offsets.dim() != 1:
+    if len(offsets.shape) != 1:
         raise QdslError(f"'offsets' must be a vector of each group's end row, and is {list(offsets.shape)}")
     return Geometry(tuple(shape), Stacking.OFFSETS, offsets.shape[0])
 
 
-def _quantizing(request: Request, operands: Operands) -> Task:
+def _quantizing(request: Request, shape: Shape, operands: Operands) -> Task:
     halves = {"": request, ".T": request._replace(format=request.detail)} if request.detail else {"": request}
     arrays = {name: view for suffix, half in halves.items() for name, view in _arrays(half, suffix).items()}
     defaults = {name + s: value for s, half in halves.items() for name, value in half.recipe.defaults.items()}
     types = {
-        name: READABLE.get(value.dtype, F32) if isinstance(value, Tensor) else None
+        name: READABLE.get(value.dtype, F32) if isinstance(value, AnyTensor) else None
         for name, value in operands.items()
         if name not in ("x", SEED, COUNTS, OFFSETS, *arrays) and not name.startswith(WHOLE_TENSOR)
     }
@@ -105,10 +112,19 @@ def _quantizing(request: Request, operands: Operands) -> Task:
     job = requests.job_for(request, dict.fromkeys(defaults) | types)
     for name in (*job.inputs, *arrays):
         if name not in operands and name not in defaults:
-            raise QdslError(f"{spoken(name)} must be given to quantize to {request.recipe.name}")
-    geometry = geometry_of(operands["x"].shape, request.batched, operands)
+            raise QdslError(f"{display_name(name)} must be given to quantize to {request.recipe.name}")
+    geometry = geometry_of(shape, request.batched, operands)
     left_out = {name: value for name, value in defaults.items() if name not in operands}
     return Task(job, geometry, left_out, arrays, _results(job, geometry))
+
+
+def _multiplying(request: Request, shape: Shape, operands: Operands) -> Task:
+    """The offsets of a product divide `x`, and the geometry is that of the weights."""
+    types = {name: READABLE[operands[name].dtype] for name in ("x", BIAS) if name in operands}
+    geometry = geometry_of(shape, request.batched, {})
+    sources = _views(request.recipe.tensors, geometry) | _arrays(request, "")
+    out = contiguous(dtype_of(TYPES[request.detail]), (*operands["x"].shape[:-1], shape[-2]))
+    return Task(requests.job_for(request, types), geometry, {}, sources, {"out": out})
 
 
 def _arrays(request: Request, suffix: str) -> dict[str, View]:

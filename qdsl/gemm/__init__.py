@@ -1,8 +1,8 @@
-"""Products of plain and quantized matrices.
+"""The GEMM: products of plain and quantized matrices.
 
-`ops` sends a call through the dispatcher when torch traces or differentiates it, and otherwise straight to
-`plans`, which looks up how such operands are multiplied. On a miss `problems` checks them, and the first path
-that suits them makes the plan: `scaled`, `integers`, `skinny`, `grouped` or `decoded`.
+`ops` sends a call through torch's dispatcher when torch traces or differentiates it, and otherwise to its
+plan. On a miss `problem` checks the operands, and `select` takes the first path that suits them: `scaled_mm`,
+`int8`, `generated` or `dequantized`.
 """
 
 from qdsl.gemm.choices import Choice

@@ -3,17 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import expm1, log1p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from qdsl.api.quantized import Quantized
-
-Operand = Tensor | Quantized
-
-# It takes a, w, the bias and the offsets.
-Run = Callable[..., Tensor]
+from qdsl.model.symbols import value_of
 
 # Matrix instructions truncate twice where IEEE rounds once: in aligning a term, and in storing the sum.
 STEP_ERROR = 2.0**-22
@@ -41,9 +35,9 @@ class Choice:
         return "\n".join((f"{self.path}: {self.how}", *reasons))
 
 
-class Plan(NamedTuple):
+class Path(NamedTuple):
     choice: Choice
-    run: Run
+    plan: Callable[[], Any]  # gives the symbolic result. It is apart, so that explaining compiles nothing
 
 
 class UnsuitedError(Exception):
@@ -57,4 +51,4 @@ def require(condition: object, otherwise: str) -> None:
 
 def float32_error(terms: int) -> float:
     """The bound for a float32 sum of products in any order: no term passes through more steps than that."""
-    return expm1((terms + OTHER_STEPS) * log1p(STEP_ERROR))
+    return expm1((value_of(terms) + OTHER_STEPS) * log1p(STEP_ERROR))

@@ -8,16 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from qdsl.api.formats import restore
-from qdsl.api.ops import is_traced
-from qdsl.api.quantized import Quantized
-from qdsl.dispatch.eager import NoMemory
+from qdsl.api.quantized import Outline
 from qdsl.errors import QdslError
-from qdsl.gemm.choices import Choice, Operand
-from qdsl.gemm.plans import plan_for
-from qdsl.gemm.problems import check_kinds, problem_of
-from qdsl.model.calls import COUNTS, OFFSETS
+from qdsl.gemm import select
+from qdsl.gemm.choices import Choice
+from qdsl.gemm.problem import Operand, check_kinds, problem_of, solve
 
 # An operand as a schema carries it. A plain one has no format, and is the only one of its tensors.
 _OPERAND = (
@@ -47,13 +45,12 @@ def matmul(
     `offsets` ends each group: of the rows of `a` if `w` is a stack of experts, and otherwise of the columns
     of both, which gives a stack of products.
     """
-    if not is_traced() and not (torch.is_grad_enabled() and _wants_gradient(a, w, bias)):
-        try:
-            return plan_for(a, w, bias, offsets, out_dtype, backend).run(a, w, bias, offsets)
-        except NoMemory:
-            pass
-    check_kinds(a, w, bias, offsets)
-    result: Tensor = torch.ops.qdsl.matmul(*_flatten(a), *_flatten(w), bias, offsets, out_dtype, backend)
+    result: Tensor | None = None
+    if not is_dynamo_compiling() and not (torch.is_grad_enabled() and _wants_gradient(a, w, bias)):
+        result = solve(select.plan, a, w, bias, offsets, out_dtype, backend)
+    if result is None:
+        check_kinds(a, w, bias, offsets)
+        result = torch.ops.qdsl.matmul(*_flatten(a), *_flatten(w), bias, offsets, out_dtype, backend)
     return result
 
 
@@ -67,10 +64,11 @@ def explain_matmul(
     offsets: Tensor | None = None,
 ) -> Choice:
     """The path that `matmul` takes for these arguments, why, and the bound on its error."""
-    try:
-        return plan_for(a, w, bias, offsets, out_dtype, backend).choice
-    except NoMemory:
-        raise QdslError("the path depends on the device, so the operands must be real tensors") from None
+    choice: Choice | None = solve(select.explain, a, w, bias, offsets, out_dtype, backend)
+    if choice is None:
+        problem_of(a, w, bias, offsets, out_dtype, backend)
+        raise QdslError("the path depends on the device, so the operands must be real tensors")
+    return choice
 
 
 def sum_rows(values: Tensor, offsets: Tensor | None) -> Tensor:
@@ -82,7 +80,7 @@ def sum_rows(values: Tensor, offsets: Tensor | None) -> Tensor:
 
 
 def as_matrix(values: Tensor) -> Tensor:
-    """With the leading dimensions folded into rows."""
+    """The values, with their leading dimensions folded into rows."""
     return values[None].flatten(0, -2)
 
 
@@ -96,19 +94,17 @@ def _wants_gradient(*values: object) -> bool:
 def _flatten(operand: Operand) -> tuple[Any, ...]:
     if isinstance(operand, Tensor):
         return [operand], "", "", list(operand.shape), operand.dtype, False, False
-    tensors = operand._operands()
-    stacking = operand.batched, operand.grouped_columns
-    names, text = " ".join(list(tensors)), operand.format._text
-    return [t.detach() for t in tensors.values()], names, text, list(operand.shape), operand.dtype, *stacking
+    tensors, (format, shape, *others) = operand.flatten()
+    return [t.detach() for t in tensors.values()], " ".join(list(tensors)), format._text, list(shape), *others
 
 
 def _unflatten(arguments: Sequence[Any]) -> Any:
-    leaves, names, text, shape, dtype, batched, grouped_columns = arguments
+    leaves, names, text, shape, *others = arguments
     if not text:
         return leaves[0]
-    tensors = dict(zip(names.split(), leaves, strict=True))
-    grouping = tensors.pop(COUNTS, None), tensors.pop(OFFSETS, None)
-    return Quantized(restore(text), torch.Size(shape), dtype, tensors, batched, *grouping, grouped_columns)
+    return Outline(restore(text), torch.Size(shape), *others).unflatten(
+        dict(zip(names.split(), leaves, strict=True))
+    )
 
 
 def _operands(arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -116,8 +112,10 @@ def _operands(arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _run(*arguments: Any) -> Tensor:
-    operands = _operands(arguments)
-    return plan_for(*operands).run(*operands[:4])
+    result: Tensor | None = solve(select.plan, *_operands(arguments))
+    if result is None:
+        raise QdslError("a product needs tensors with memory of their own, and one of these has none")
+    return result
 
 
 def _fake(*arguments: Any) -> Tensor:

@@ -1,11 +1,12 @@
 """Everything about one run of a job but the contents of its buffers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import NamedTuple
 
 from qdsl.model.storage import Stored
+from qdsl.model.symbols import value_of
 
 VECTOR_BYTES = 16
 
@@ -27,7 +28,7 @@ class Stacking(StrEnum):
 
 
 class Strides(NamedTuple):
-    """Of an input's grid, in elements; 0 repeats.
+    """The strides of an input's grid, in elements; 0 repeats.
 
     Under OFFSETS, a grid with a value for each row of `x` has them all, and a matrix starts at its own.
     """
@@ -47,6 +48,13 @@ class Call:
     matrices: int = 1
     seed_by_value: bool = True  # or else SEED is memory
     tokens: int = 0  # the rows of `x` in a product, where `rows` and `cols` describe the weights
+
+    def concrete(self) -> "Call":
+        """The call, with the present values of its symbols."""
+        sizes = {name: value_of(getattr(self, name)) for name in ("rows", "cols", "matrices", "tokens")}
+        return replace(
+            self, strides={n: Strides(*map(value_of, s)) for n, s in self.strides.items()}, **sizes
+        )
 
     def nbytes(self, tensor: Stored) -> int:
         """The size of a stored tensor's buffer."""

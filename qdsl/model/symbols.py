@@ -28,20 +28,20 @@ class Guard(NamedTuple):
 _guards: ContextVar[list[Guard]] = ContextVar("guards")
 
 
-def _overlap(start: int, size: int, other: int, other_size: int) -> bool:
-    return -other_size < other - start < size
+def _overlap(distance: int, size: int, other_size: int) -> bool:
+    return -other_size < distance < size
 
 
 # The operations of arithmetic, as Python.
 SPELLINGS: dict[Operation, str] = {
-    operator.add: "({} + {})",
-    operator.sub: "({} - {})",
-    operator.mul: "({} * {})",
-    operator.floordiv: "({} // {})",
-    operator.mod: "({} % {})",
-    min: "({0} if {0} < {1} else {1})",
-    max: "({0} if {0} > {1} else {1})",
-    _overlap: "(-{3} < {2} - {0} < {1})",
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.floordiv: "{} // {}",
+    operator.mod: "{} % {}",
+    min: "{0} if {0} < {1} else {1}",
+    max: "{0} if {0} > {1} else {1}",
+    _overlap: "{0} < {1} and -{2} < {0}",
 }
 
 
@@ -61,7 +61,10 @@ def _comparison(operation: Operation, sign: str, otherwise: str) -> Operation:
 
 
 class Symbol:
-    """A value that a plan works out at each call: `operation(*args)`, or the Python text `operation`."""
+    """A value that a plan works out at each call: `operation(*args)`, or Python text with a {} for each.
+
+    One whose present `value` is not known is a call with effects, and no guard may depend on it.
+    """
 
     def __init__(self, operation: Operation | str, args: tuple[Any, ...] = (), value: Any = None) -> None:
         self.operation, self.args, self.value = operation, args, value
@@ -147,7 +150,7 @@ def greater(a: int, b: int) -> int:
 
 def overlap(start: int, size: int, other: int, other_size: int) -> bool:
     """Whether two runs of bytes share one. Its one guard does not say which comes first."""
-    return bool(compute(_overlap, start, size, other, other_size))
+    return bool(compute(_overlap, other - start, size, other_size))
 
 
 def _linear(base: Symbol, scale: int, offset: int) -> Any:

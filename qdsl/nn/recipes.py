@@ -10,7 +10,7 @@ from qdsl.api.formats import Format
 from qdsl.codegen.targets import TARGETS, Target, find_target
 from qdsl.dispatch import backends
 from qdsl.errors import QdslError
-from qdsl.gemm.schemes import mx_layout
+from qdsl.gemm.scalings import mx_layout
 from qdsl.model import graph
 from qdsl.model.numbers import BF16, Mode
 from qdsl.transforms.rotations import require_cancelling

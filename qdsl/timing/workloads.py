@@ -3,17 +3,18 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.codegen import Tuning
-from qdsl.dispatch import eager
+from qdsl.dispatch import plans
 from qdsl.dispatch.shapes import array_view
+from qdsl.dispatch.torch_private import pytree
 from qdsl.model.graph import Reduce, walk
 from qdsl.model.grids import ROWS, WHOLE
 from qdsl.model.numbers import BF16
@@ -35,14 +36,14 @@ class Workload:
 
     def plan(self, tuning: Tuning | None = None) -> Site:
         """Plans the call anew, with a tuning or with the one in the cache. It holds until the next plan."""
-        eager.forget_plans()
+        plans.forget_plans()
         with trying(tuning) as seen:
             self.call(self.inputs[0])
         return seen[-1]
 
     def results(self) -> list[Tensor]:
         """Of the last input. Plans run the first, so recycled memory does not already hold the answer."""
-        return tree_leaves(self.call(self.inputs[-1]))
+        return pytree.tree_leaves(self.call(self.inputs[-1]))
 
 
 def activations(shape: tuple[int, int], dtype: torch.dtype) -> list[Tensor]:
@@ -78,13 +79,17 @@ def _random_array(array: Array, device: torch.device) -> Tensor:
     return torch.randint(256, (array_view(array).nbytes,), dtype=torch.uint8, device=device)
 
 
-def workload(fmt: Format, verb: Verb, xs: Sequence[Tensor], given: Collection[str] = ()) -> Workload:
+def workload(
+    fmt: Format, verb: Verb, xs: Sequence[Tensor], given: Collection[str] = (), backend: Any = None
+) -> Workload:
     others = _for_both_halves if verb is Verb.DUAL else operands
     calls: list[dict[str, Any]] = [{"x": x, **others(fmt, x, given)} for x in xs]
     if verb is Verb.DEQUANTIZE:
-        return Workload(Quantized.dequantize, [fmt.quantize(**arguments) for arguments in calls])
+        return Workload(
+            partial(Quantized.dequantize, backend=backend), [fmt.quantize(**arguments) for arguments in calls]
+        )
     method = fmt.quantize_dual if verb is Verb.DUAL else fmt.quantize
-    return Workload(lambda arguments: method(**arguments), calls)
+    return Workload(lambda arguments: method(**arguments, backend=backend), calls)
 
 
 def needed_bytes(site: Site) -> int:

@@ -24,15 +24,15 @@ from qdsl.transforms.integer_sums import EXACT_BITS, Sum, as_sum, block_size, is
 
 
 class Repacking(NamedTuple):
-    """Both jobs take the shape of the decoded values as that of `x`."""
+    """The jobs of a repack. Both take the shape of the decoded values as that of `x`."""
 
     names: tuple[str, str]
     job: Job
     frames: tuple[Frame, Frame]  # the two formats' padded matrices, which must be of one shape
     arrays: dict[str, str]  # the source's name for each of the target's given arrays
-    # What only the data can tell. Each output of the proof is all zero, or else the doubt is the reason.
+    # What only the data can tell. Each output of the proof is all zero, or else its check gives the reason.
     proof: Job
-    doubts: tuple[str, ...]
+    runtime_checks: tuple[str, ...]
 
 
 @lru_cache(maxsize=256)
@@ -46,9 +46,11 @@ def repacking(source: Recipe, target: Recipe) -> Repacking:
             pairing.refuse(f"nothing in {source.name} tells what '{name}' holds")
     outputs = (Output(t, tuple(pairing.codes[plane.field] for plane in t.planes)) for t in target.tensors)
     job = Job(f"repack_{source.name}_to_{target.name}", tuple(outputs))
-    proof = Job(f"prove_{job.name}", tuple(_largest(i, error) for i, error in enumerate(pairing.doubts)))
+    proof = Job(
+        f"prove_{job.name}", tuple(_largest(i, error) for i, error in enumerate(pairing.runtime_checks))
+    )
     return Repacking(
-        (source.name, target.name), job, frames, pairing.arrays, proof, tuple(pairing.doubts.values())
+        (source.name, target.name), job, frames, pairing.arrays, proof, tuple(pairing.runtime_checks.values())
     )
 
 
@@ -62,7 +64,7 @@ class _Pairing:
     target: str
     codes: dict[str, Node] = field(default_factory=dict)
     arrays: dict[str, str] = field(default_factory=dict)
-    doubts: dict[Node, str] = field(default_factory=dict)  # a value that must be zero, and why
+    runtime_checks: dict[Node, str] = field(default_factory=dict)  # a value that must be zero, and why
     _held: dict[str, object] = field(default_factory=dict)
     _matched: set[tuple[Node, Node]] = field(default_factory=set)
 
@@ -108,7 +110,7 @@ class _Pairing:
             ((zero_sign, zero),) = rest.terms
             value = -zero_sign * rest.constant
             reason = f"the second has no field for {_describe(zero)}, which is not {value} throughout"
-            self.doubts[rest.on(zero.grid)] = reason
+            self.runtime_checks[rest.on(zero.grid)] = reason
         elif rest.constant:
             self.refuse(
                 f"{_describe(ours)} and {_describe(theirs)} stand for integers {abs(rest.constant)} apart"
@@ -132,7 +134,7 @@ class _Pairing:
             if high < type.lowest or low > type.largest:
                 self.refuse(reason)
             if low < type.lowest or high > type.largest:
-                self.doubts[graph.apply(Op.SUBTRACT, Decode(grid, (codes,), type), wanted)] = reason
+                self.runtime_checks[graph.apply(Op.SUBTRACT, Decode(grid, (codes,), type), wanted)] = reason
 
     def _hold(self, name: str, what: object) -> bool:
         """Notes what a field or array of the target holds, and says whether that was known."""

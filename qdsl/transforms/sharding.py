@@ -17,14 +17,14 @@ WHOLE_TENSOR = "whole."
 
 
 class Cut(NamedTuple):
-    """Along one axis of `x`. Every shard starts at a sum of multiples of `lengths`."""
+    """A cut along one axis of `x`. Every shard starts at a sum of multiples of `lengths`."""
 
     lengths: frozenset[int]
     interleaved: bool = False  # a shard is several runs, as when a folded dimension but the first is cut
 
 
 class Partial(NamedTuple):
-    """Each shard runs `job`. The results, reduced across the shards of `axis`, are the input `name`."""
+    """A partial reduction. The results of `job`, reduced across shards, are the input `name`."""
 
     name: str
     job: Job
@@ -32,14 +32,17 @@ class Partial(NamedTuple):
     axis: int  # of `x`
 
 
-class Stages(NamedTuple):
+class ShardedJob(NamedTuple):
+    """The jobs that each shard runs: the partial reductions in order, and then the rest."""
+
     extents: dict[str, Extent]  # inputs that are `rows` or `cols` of the whole tensor
     partials: list[Partial]
     last: Job
 
 
 @lru_cache(maxsize=256)
-def in_stages(job: Job, axes: frozenset[int]) -> Stages:
+def shard(job: Job, axes: frozenset[int]) -> ShardedJob:
+    """The job for one shard of an `x` that is cut along `axes`."""
     extents: dict[str, Extent] = {}
     partials: list[Partial] = []
 
@@ -62,7 +65,7 @@ def in_stages(job: Job, axes: frozenset[int]) -> Stages:
             value = Input(grid, (), name, F32)
         return value if value.grid == node.grid else replace(node, args=(value,))
 
-    return Stages(extents, partials, job.with_roots(graph.rebuild(job.roots, share)))
+    return ShardedJob(extents, partials, job.with_roots(graph.rebuild(job.roots, share)))
 
 
 def check_cuts(job: Job, cuts: Mapping[int, Cut]) -> None:

@@ -13,13 +13,12 @@ from qdsl import codegen
 from qdsl.codegen.program import Program
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import FEW_ELEMENTS
-from qdsl.dispatch.backends import find_backend, float_bits
+from qdsl.dispatch.backends import find_backend, float_bits, gpu_of
 from qdsl.errors import QdslError
 from qdsl.model.calls import SCRATCH, SEED, Call, Stacking
 from qdsl.runtime.compile.builds import MissingCompiler
 from qdsl.runtime.compile.tunings import tuning_for
-from qdsl.runtime.gpu import devices
-from qdsl.runtime.gpu.devices import Device
+from qdsl.runtime.gpu.devices import Buffer, Device
 from qdsl.runtime.simulator.simulation import SCRATCH_POISON, simulator
 from qdsl.verify.cases import Case
 from qdsl.verify.marshalling import POISON, Buffers, lay_out
@@ -108,7 +107,7 @@ def _faults() -> Iterator[None]:
 
 
 def _gpu() -> Device:
-    return devices.gpu(torch.cuda.current_device())
+    return gpu_of(torch.device("cuda"))
 
 
 def _run_on_gpu(program: Program, call: Call, buffers: Buffers) -> None:
@@ -122,7 +121,7 @@ def _run_on_gpu(program: Program, call: Call, buffers: Buffers) -> None:
         for name, data in arrays.items()
     }
     words |= {name: tensor.data_ptr() + starts[name] for name, tensor in guarded.items()}
-    _gpu().prepare(program, call, list(words))(*words.values())
+    _gpu().prepare(program, call, {name: Buffer(word) for name, word in words.items()})()
     wait_for_gpu()
     for name, tensor in guarded.items():
         before, arrays[name][:], after = np.split(tensor.cpu().numpy(), [starts[name], -_GUARD_BYTES])

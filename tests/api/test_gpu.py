@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import qdsl
-from qdsl.dispatch import backends, eager, selfcheck
+from qdsl.dispatch import plans
+from qdsl.dispatch.backends import Backend, gpu_of
 from qdsl.runtime.gpu.graphs import PATIENCE
 from tests.support.tensors import bits, normal, stored
 
@@ -132,10 +133,10 @@ def test_a_replay_sees_new_input_and_a_new_seed(fmt):
 
 @pytest.mark.parametrize("on_a_side_stream", [False, True])
 def test_repeated_calls_of_two_launches_keep_their_own_tensors_and_never_wait(on_a_side_stream):
-    fmt, xs = qdsl.load("fp8_per_tensor"), [normal(5, 384, seed=i) for i in range(4 * PATIENCE)]
+    fmt, xs = qdsl.load("fp8_per_tensor"), [normal(5 + 9 * i, 384, seed=i) for i in range(4 * PATIENCE)]
     stream = torch.cuda.Stream() if on_a_side_stream else torch.cuda.default_stream()
     on_gpu, graph = [x.cuda() for x in xs], torch.cuda.CUDAGraph()
-    eager.forget_plans()
+    plans.forget_plans()
     with torch.cuda.stream(stream):
         fmt.quantize(on_gpu[0])
         torch.cuda._sleep(2_000_000_000)
@@ -143,7 +144,7 @@ def test_repeated_calls_of_two_launches_keep_their_own_tensors_and_never_wait(on
     assert not stream.query()
     with torch.cuda.graph(graph, stream=stream if on_a_side_stream else None):
         captured = fmt.quantize(on_gpu[1])
-        eager.forget_plans()  # which must not harm the capture
+        plans.forget_plans()  # which must not harm the capture
     graph.replay()
     assert list(map(stored, [*found, captured])) == [stored(fmt.quantize(x)) for x in [*xs, xs[1]]]
 
@@ -155,7 +156,7 @@ try:
     with torch.cuda.graph(graph):
         q = fmt.quantize(x)
 except qdsl.QdslError as error:
-    assert "warm up" in str(error) and not qdsl.runtime.gpu.devices.gpu(0).target.run_on_hardware
+    assert "warm up" in str(error) and not qdsl.dispatch.backends.gpu_of(x.device).target.run_on_hardware
 else:
     x.normal_()
     graph.replay()
@@ -179,14 +180,20 @@ def test_the_last_rows_are_right_past_32_bit_limits(shape):
     assert bits(q.dequantize(out=x)[-2:]) == bits(expected.dequantize())
 
 
-def test_the_first_use_check_passes_on_this_gpu(monkeypatch):
-    gpu = backends.gpu_of(torch.device("cuda", 0))
-    monkeypatch.setattr(gpu, "target", replace(gpu.target, run_on_hardware=False))
-    eager.forget_plans()
-    monkeypatch.setattr(selfcheck, "_verdicts", {})
-    x, fmt = normal(130, 256), qdsl.load("nvfp4_swizzled")
-    assert bits(fmt.quantize(x.cuda()).dequantize()) == bits(fmt.quantize(x).dequantize())
-    assert list(selfcheck._verdicts.values()) == [None, None]
+class Untried:
+    """This GPU, as if qdsl had never run on its kind."""
+
+    def __init__(self):
+        gpu = gpu_of(torch.device("cuda"))
+        self.target, self.prepare = replace(gpu.target, run_on_hardware=False), gpu.prepare
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_first_use_check_passes_on_this_gpu():
+    x, fmt, backend = normal(130, 256), qdsl.load("nvfp4_swizzled"), Backend(on_gpu=True, device=Untried())
+    q = fmt.quantize(x.cuda(), backend=backend)
+    assert bits(q.dequantize(backend=backend)) == bits(fmt.quantize(x).dequantize())
+    assert bits(qdsl.matmul(x[:3].cuda(), q, backend=backend)) == bits(qdsl.matmul(x[:3].cuda(), q))
 
 
 def test_the_tensors_gpu_is_used_and_the_current_one_is_kept():

@@ -138,7 +138,26 @@ def test_a_seed_means_the_same_as_a_number_and_as_a_tensor(seed):
     x, fmt = normal(4, 64), qdsl.load("mx(mode = stochastic)")
     as_tensor = torch.tensor(seed, dtype=torch.uint64).view(torch.int64)
     assert stored(fmt.quantize(x, seed=seed)) == stored(fmt.quantize(x, seed=as_tensor))
-    assert stored(fmt.quantize(x, seed=seed)) != stored(fmt.quantize(x)) == stored(fmt.quantize(x, seed=0))
+    assert stored(fmt.quantize(x, seed=seed)) != stored(fmt.quantize(x, seed=0))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_seed_that_is_not_given_comes_from_torchs_generator(compiled):
+    def draws(x):
+        return fmt.quantize(x).dequantize(), plain.quantize_dual(x, colwise=fmt)[1].dequantize().T
+
+    x, fmt, plain = normal(32, 64), qdsl.load("mxfp4(mode = stochastic)"), qdsl.load("mxfp4")
+    draws = torch.compile(draws, backend="aot_eager", fullgraph=True) if compiled else draws
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        found = torch.stack([torch.stack(draws(x)) for _ in range(50)]).float()
+        torch.manual_seed(0)
+        assert torch.equal(torch.stack(draws(x)), found[0])
+        state = torch.get_rng_state()
+        plain.quantize(x)
+        assert torch.equal(torch.get_rng_state(), state)
+    # One draw errs by about 0.16, and the mean of 50 independent ones by a seventh of that, but for clipping.
+    assert all((mean - x).norm() / x.float().norm() < 0.08 for mean in found.mean(0))
 
 
 @pytest.mark.parametrize("batched", [False, True])

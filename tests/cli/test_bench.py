@@ -5,10 +5,10 @@ import torch
 
 import qdsl
 from qdsl.codegen import Tuning
-from qdsl.dispatch import eager
-from qdsl.runtime.gpu import devices
+from qdsl.dispatch import plans
 from qdsl.timing import tuner
 from tests.support.tensors import normal, stored
+from tests.support.toys import gpu as gpu_at
 
 HEADER = ["format", "call", "rows", "cols", "device", "us", "of", "copy", "host", "us"]
 
@@ -68,10 +68,10 @@ def test_a_tuning_is_kept_and_the_next_call_uses_it(cli, tmp_path, monkeypatch):
     kept = [Tuning(**json.loads(file.read_text())) for file in (tmp_path / "tunings").iterdir()]
     assert kept == [Tuning(threads=512)] * 2
 
-    gpu, launched = devices.gpu(torch.cuda.current_device()), []
+    gpu, launched = gpu_at(torch.cuda.current_device()), []
     prepare = gpu.prepare
     monkeypatch.setattr(gpu, "prepare", lambda *args: launched.append(args[0].summary[0]) or prepare(*args))
-    eager.forget_plans()
+    plans.forget_plans()
     format, x = qdsl.load("mxfp8"), normal(48, 1024)
     assert stored(format.quantize(x.cuda())) == stored(format.quantize(x))
     assert "512 threads" in launched[-1]

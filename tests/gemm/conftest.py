@@ -4,32 +4,29 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qdsl.gemm import trials
 from tests.support import cublas
-from tests.support.operands import simulate_gpu
+from tests.support.devices import SimulatedGpu
 
 
 @pytest.fixture
 def simulated(monkeypatch):
-    """Call it with a target. backend="gpu" is then its simulator, with models of torch's matmuls."""
+    """Gives the backend of a target's simulator, with models of that target's matmuls in place of torch's."""
 
     def become(name):
-        simulate_gpu(monkeypatch, name)
         scaled_mm = functools.partial(cublas.scaled_mm, swizzled=name.startswith("sm_"))
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
         monkeypatch.setattr(torch, "_int_mm", cublas.int_mm)
         monkeypatch.setattr(torch.nn.functional, "scaled_mm", cublas.scaled_mm_v2)
+        return SimulatedGpu(name).backend
 
-    yield become
-    trials.refusal_of.cache_clear()
+    return become
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
 def hopper(request):
     """The device and the backend of an sm_90."""
     if request.param == "simulated":
-        request.getfixturevalue("simulated")("sm_90")
-        return SimpleNamespace(device="cpu", backend="gpu")
+        return SimpleNamespace(device="cpu", backend=request.getfixturevalue("simulated")("sm_90"))
     if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs an sm_90")
     return SimpleNamespace(device="cuda", backend=None)

@@ -1,6 +1,5 @@
 """What `matmul` takes and refuses, and how it behaves under torch's transforms and settings."""
 
-import ctypes
 import gc
 import weakref
 
@@ -9,8 +8,7 @@ import torch
 from torch.nn import functional
 
 import qdsl
-from qdsl.dispatch import backends
-from qdsl.gemm import selfcheck
+from tests.support.devices import SimulatedGpu
 from tests.support.operands import check, load, quantized, values, varied
 from tests.support.tensors import normal
 
@@ -74,7 +72,7 @@ def test_a_choice_says_what_and_why(w):
         ({"a": normal(2, 64)}, r"equal last dimensions, but 'a' is \[2, 64\] and 'w' is \[24, 96\]"),
         ({"a": torch.tensor(1.0)}, "equal last dimensions"),
         ({"a": normal(2, 96).double()}, "'a' must be bfloat16, float16 or float32"),
-        ({"a": normal(2, 96).to_sparse()}, "dense tensors"),
+        ({"a": normal(2, 96).to_sparse()}, "must be a dense tensor"),
         ({"a": normal(2, 96).to("meta")}, "'w' is on cpu, but 'a' is on meta"),
         ({"w": normal(24, 96).half()}, "plain operands must have one dtype"),
         ({"w": normal(2, 24, 96)}, "a stack of experts needs offsets="),
@@ -148,51 +146,73 @@ def test_meta_operands_give_a_meta_result(w):
     ("spec", "rows"), [("ptpc_fp8", 20), ("int8_per_token", 20), ("nf4", 2), ("nf4", 20)]
 )
 def test_a_plan_keeps_no_operand_alive(simulated, spec, rows):
-    simulated("sm_90")
+    gpu = simulated("sm_90")
     a, w = quantized(spec, normal(rows, 64)), quantized(spec, normal(16, 64))
-    qdsl.matmul(a, w, backend="gpu")
+    qdsl.matmul(a, w, backend=gpu)
     references = [weakref.ref(q["data"]) for q in (a, w)]
     del a, w
     gc.collect()
     assert [reference() for reference in references] == [None, None]
 
 
-def spoil(monkeypatch, when):
-    """The kernels for the targets that `when` picks get one bit of their first result wrong."""
-    make = backends.runner_on
-
-    def runner(gpu, program, *rest):
-        right = make(gpu, program, *rest)
-
-        def launch(*addresses):
-            right.launch(*addresses)
-            ctypes.c_uint8.from_address(addresses[-1]).value ^= 1
-
-        return right._replace(launch=launch) if when(program.source.target) else right
-
-    monkeypatch.setattr(backends, "runner_on", runner)
-
-
-def test_an_untried_gpu_checks_the_kernel_first(simulated, w):
-    simulated("gfx950")
-    check("skinny", normal(3, 96), w, normal(24), backend="gpu")
+def test_an_untried_gpu_checks_the_kernel_first(w):
+    gpu = SimulatedGpu("gfx950")
+    check("skinny", normal(3, 96), w, normal(24), backend=gpu.backend)
     experts = quantized("mxfp4", varied(2, 24, 96), batched=True)
-    check("skinny", normal(3, 96), experts, backend="gpu", offsets=torch.tensor([0, 2]))
-    assert list(selfcheck._verdicts.values()) == [True, True]
+    check("skinny", normal(3, 96), experts, backend=gpu.backend, offsets=torch.tensor([0, 2]))
+    assert gpu.runs == 2 * (5 + 2)
 
 
-def test_a_wrong_kernel_gives_way_to_the_portable_one(simulated, monkeypatch, w):
-    simulated("gfx950")
-    spoil(monkeypatch, lambda target: target.native)
+def test_a_wrong_kernel_gives_way_to_the_portable_one(w):
+    gpu = SimulatedGpu("gfx950", lambda program: program.source.target.native, "out")
     with pytest.warns(RuntimeWarning, match="portable form is used"):
-        check("skinny", normal(3, 96), w, backend="gpu")
+        check("skinny", normal(3, 96), w, backend=gpu.backend)
 
 
-def test_a_kernel_that_is_wrong_either_way_is_refused(simulated, monkeypatch, w):
-    simulated("gfx950")
-    spoil(monkeypatch, lambda target: True)
-    with pytest.raises(qdsl.QdslError, match="does not give the decoded weights"):
-        qdsl.matmul(normal(3, 96), w, backend="gpu")
+class Idle(SimulatedGpu):
+    def _run(self, program, call, arrays):
+        arrays["out"][:] = 0
+
+
+def test_the_callers_zero_weights_do_not_pass_a_kernel_that_writes_zeros():
+    zeros = quantized("mxfp4", torch.zeros(24, 96))
+    with pytest.raises(qdsl.QdslError, match="and so does its portable form"):
+        qdsl.matmul(normal(3, 96), zeros, backend=Idle("gfx950").backend)
+
+
+@pytest.mark.parametrize("spec", ["nf4", "gptq_int3", "gguf_q4_k", "aqlm_2x8", "mxfp8(element = e5m2)"])
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_sound_kernels_pass_the_check(spec, dtype):
+    check(
+        "skinny",
+        normal(2, 256, dtype=dtype),
+        quantized(spec, varied(32, 256)),
+        backend=SimulatedGpu("sm_80").backend,
+    )
+
+
+def test_a_choice_says_when_the_scalar_kernel_runs(w):
+    odd = quantized("mxfp4(block = 1x24)", varied(24, 96))
+    for x, weights in (normal(2, 96), odd), (normal(2, 96, dtype=F32), w):
+        assert "scalar kernel" in qdsl.explain_matmul(x, weights, backend="sim:sm_90").how
+    assert "scalar" not in qdsl.explain_matmul(normal(2, 96), w, backend="sim:sm_90").how
+
+
+@pytest.mark.parametrize("backend", [None, "sim:sm_90"])
+def test_results_are_not_views(w, backend):
+    experts, ends = quantized("mxfp4", varied(2, 24, 96), batched=True), torch.tensor([1, 3])
+    assert qdsl.matmul(normal(2, 3, 96), w, backend=backend)._base is None
+    assert qdsl.matmul(normal(3, 96), experts, backend=backend, offsets=ends)._base is None
+
+
+@pytest.mark.parametrize("backend", [None, "sim:sm_90"])
+def test_int64_offsets_are_clamped(backend):
+    x, experts = normal(3, 96), quantized("mxfp4", varied(2, 24, 96), batched=True)
+    found, wanted = (
+        qdsl.matmul(x, experts, backend=backend, offsets=torch.tensor(ends))
+        for ends in ([2 - 2**32, 2**32 + 1], [0, 3])
+    )
+    assert torch.equal(found, wanted) and wanted.any()
 
 
 @pytest.mark.gpu

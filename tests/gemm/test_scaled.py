@@ -1,5 +1,7 @@
 """torch's scaled and int8 matmuls. Without a GPU, models of them check what they are given."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -106,22 +108,22 @@ def test_the_structure_decides_and_not_the_name(hopper):
 
 
 def test_codes_off_a_vector_boundary_take_another_path(simulated):
-    simulated("sm_90")
+    gpu = simulated("sm_90")
     a, w = operands("ptpc_fp8", "ptpc_fp8", (20, 16, 64))
     skewed = w.format.wrap(w.shape, data=as_bytes(w.tobytes("data"), 1), scale=w["scale"])
-    check("decoded", a, skewed, backend="gpu")
+    check("decoded", a, skewed, backend=gpu)
     skewed = w.format.wrap(w.shape, data=w["data"], scale=as_bytes(w.tobytes("scale"), 4))
-    check("scaled", a, skewed, backend="gpu")
+    check("scaled", a, skewed, backend=gpu)
 
 
-def test_operands_in_the_wanted_form_are_passed_as_they_are(simulated, monkeypatch):
-    simulated("sm_90")
+def test_operands_in_the_wanted_form_are_passed_as_they_are(simulated):
+    gpu = simulated("sm_90")
     for specs in (("ptpc_fp8", "ptpc_fp8"), ("fp8_per_group_tma", "fp8_block")):
         a, w = operands(*specs, (20, 128, 512))
-        qdsl.explain_matmul(a, w, backend="gpu")
-        with monkeypatch.context() as patch:
-            patch.setattr(torch, "_scaled_mm", lambda *args: [tensor.data_ptr() for tensor in args[:4]])
-            passed = qdsl.matmul(a, w, backend="gpu")
+        qdsl.explain_matmul(a, w, backend=gpu)
+        with mock.patch.object(torch, "_scaled_mm", wraps=torch._scaled_mm) as scaled_mm:
+            qdsl.matmul(a, w, backend=gpu)
+        passed = [tensor.data_ptr() for tensor in scaled_mm.call_args.args[:4]]
         assert passed == [q[name].data_ptr() for name in ("data", "scale") for q in (a, w)]
 
 
@@ -131,6 +133,7 @@ def test_operands_in_the_wanted_form_are_passed_as_they_are(simulated, monkeypat
         ("sm_100a", "mxfp8_swizzled", "mxfp8", "scaled"),
         ("sm_100a", "fp8_per_group_ue8m0", "te_mxfp8", "scaled"),
         ("sm_100a", "mxfp4_swizzled", "compressed_mxfp4", "scaled"),
+        ("sm_120a", "mxfp4_swizzled", "compressed_mxfp4", "decoded"),
         ("sm_100a", "mxfp8", "mxfp4", "decoded"),
         ("sm_100a", "fp8_per_group", "fp8_block", "decoded"),
         ("sm_120a", "nvfp4_swizzled", "compressed_nvfp4", "scaled"),
@@ -143,15 +146,15 @@ def test_operands_in_the_wanted_form_are_passed_as_they_are(simulated, monkeypat
     ],
 )
 def test_other_gpus(simulated, target, a, w, path):
-    simulated(target)
-    check(path, *operands(a, w, (37, 160, 384)), normal(160), backend="gpu")
+    gpu = simulated(target)
+    check(path, *operands(a, w, (37, 160, 384)), normal(160), backend=gpu)
 
 
 def test_a_torch_that_reads_scales_in_another_layout_is_not_used(simulated, monkeypatch):
-    simulated("gfx950")
+    gpu = simulated("gfx950")
     monkeypatch.setattr(torch, "_scaled_mm", cublas.scaled_mm)
     with pytest.warns(RuntimeWarning, match="gives a wrong product"):
-        check("decoded", *operands("mxfp8", "mxfp8", (37, 160, 384)), backend="gpu")
+        check("decoded", *operands("mxfp8", "mxfp8", (37, 160, 384)), backend=gpu)
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from qdsl.model.numbers import F32
 from qdsl.runtime.aot.c_header import APIS, c_header
 from qdsl.runtime.aot.kernel_sets import kernel_sets
 from qdsl.runtime.compile.compilers import compile_source
-from qdsl.runtime.gpu.devices import gpu
+from tests.support.toys import gpu
 
 # Two launches, scratch, a number, a seed, and names that C has uses for.
 SPEC = """

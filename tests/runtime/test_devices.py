@@ -10,10 +10,10 @@ from qdsl.codegen.targets import TARGETS
 from qdsl.errors import QdslError
 from qdsl.runtime.compile.compilers import compile_source
 from qdsl.runtime.gpu import hardware
-from qdsl.runtime.gpu.devices import gpu
+from qdsl.runtime.gpu.devices import Buffer
 from qdsl.runtime.gpu.driver import Cuda, Hip
 from tests.support.machines import ADD, ADDRESS, STREAMS, Machine
-from tests.support.toys import CALL, launch, need_compiler, program, source
+from tests.support.toys import CALL, gpu, launch, need_compiler, program, source
 
 
 @pytest.fixture(params=[(Cuda, "sm_90"), (Hip, "gfx942")], ids=["cuda", "hip"])
@@ -90,7 +90,7 @@ def test_a_first_call_during_capture_works_or_asks_for_a_warm_up(machine, monkey
 
 
 def test_no_launches_need_no_kernel(machine):
-    machine.gpus[0].prepare(program(machine.target, "not C++"), CALL, ["x"])(0)
+    machine.gpus[0].prepare(program(machine.target, "not C++"), CALL, {})()
     assert machine.log() == []
 
 
@@ -141,7 +141,7 @@ class TestOnTheGpu:
 
     def add(self, n):
         toy = program(gpu(0).target, self.text, launch("add", "x", "out", n))
-        gpu(0).prepare(toy, CALL, ["x", "out"])(self.x.data_ptr(), self.out.data_ptr())
+        gpu(0).prepare(toy, CALL, {"x": Buffer(self.x.data_ptr()), "out": Buffer(self.out.data_ptr())})()
 
     def test_the_driver_and_torch_agree_on_the_target(self):
         assert hardware.machine_target() == gpu(0).target

@@ -2,18 +2,17 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
 from qdsl.codegen.program import Address
 from qdsl.model.calls import SCRATCH
+from qdsl.runtime.gpu.devices import Buffer
 from qdsl.runtime.gpu.driver import Cuda
 from qdsl.runtime.gpu.graphs import PATIENCE, SCRATCH_BYTES
-from tests.support.machines import ADD, ADDRESS, STREAMS, Machine
+from tests.support.machines import ADD, ADDRESS, CALLERS_SCRATCH, STREAMS, Machine
 from tests.support.toys import CALL, launch, program
 
-CALLERS_SCRATCH = 4096
 LAUNCHES = launch("add", "x", SCRATCH, 5), launch("other", Address(SCRATCH, 16), "out", "x", threads=96)
 
 
@@ -23,9 +22,7 @@ def machine(library, capfd):
 
 
 def repeated(machine, launches=LAUNCHES, nbytes=SCRATCH_BYTES):
-    gpu, toy = machine.gpus[0], program("sm_90", ADD, *launches, scratch=nbytes)
-    one_by_one = partial(gpu.prepare(toy, CALL, [SCRATCH, "x", "out"]), CALLERS_SCRATCH)
-    return gpu.repeated(toy, CALL, ["x", "out"], one_by_one)
+    return machine.prepare(0, *launches, scratch=nbytes)
 
 
 def warm(machine, run):
@@ -49,6 +46,16 @@ def test_a_graph_follows_the_arguments(machine):
         assert machine.log() == [("graph",), *expected(machine, x, out, scratch)]
 
 
+def test_a_graph_follows_the_grid(machine):
+    launches = LAUNCHES[0], launch("other", Address(SCRATCH, 16), "out", "x", workgroups=(7, 1, 1))
+    prepared = machine.gpus[0].prepare(
+        program("sm_90", ADD, *launches), CALL, dict.fromkeys(["x", "out"], Buffer(0))
+    )
+    warm(machine, lambda *_: prepared())
+    prepared.func(*prepared.args[:-3], 9, 2, 1)
+    assert [line[3:6] for line in machine.log()] == [(), (1, 1, 1), (9, 2, 1)]
+
+
 def test_each_stream_has_its_own_graphs_which_share_their_scratch(machine):
     runs, scratches = [repeated(machine), repeated(machine)], {}
     for stream in 0, STREAMS:
@@ -61,23 +68,25 @@ def test_each_stream_has_its_own_graphs_which_share_their_scratch(machine):
 
 
 @pytest.mark.parametrize("is_warm", [False, True])
-@pytest.mark.parametrize("change", ["device", "capture"])
+@pytest.mark.parametrize("change", ["device", "capture", "green context"])
 def test_kernels_go_one_by_one_where_a_graph_would_be_wrong(machine, change, is_warm, monkeypatch):
     run = repeated(machine)
     warm(machine, run) if is_warm else machine.log()
     if change == "device":
         machine.driver.set_context(machine.driver.context(1))
     else:
-        monkeypatch.setenv("STAND_IN_CAPTURING", "1")
+        monkeypatch.setenv("STAND_IN_CAPTURING" if change == "capture" else "STAND_IN_GREEN", "1")
     for x in range(2 * PATIENCE):
         run(x, 4)
         assert machine.log() == expected(machine, x, 4)
 
 
-@pytest.mark.parametrize("want", ["one launch", "more scratch", "free memory"])
+@pytest.mark.parametrize("want", ["one launch", "more scratch", "free memory", "a stream of its own"])
 def test_some_calls_never_get_a_graph(machine, want, monkeypatch):
     launches = LAUNCHES[:1] if want == "one launch" else LAUNCHES
     run = repeated(machine, launches, SCRATCH_BYTES + (want == "more scratch"))
+    if want == "a stream of its own":
+        machine.streams[0] = 2  # which is another in each thread
     if want == "free memory":
         monkeypatch.setenv("STAND_IN_FULL", "1")
     assert warm(machine, run) == []

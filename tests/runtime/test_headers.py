@@ -11,8 +11,8 @@ import pytest
 from qdsl.codegen.targets import TARGETS, Family
 from qdsl.model.numbers import TYPES
 from qdsl.runtime.compile.compilers import compile_source
-from qdsl.runtime.gpu.devices import gpu
 from tests.support import toys
+from tests.support.toys import gpu
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
 

@@ -7,7 +7,8 @@ from qdsl.codegen.targets import TARGETS
 from qdsl.model.numbers import BF16, F16
 from qdsl.runtime.aot.kernel_sets import dense_call, kernel_sets, plain_jobs
 from qdsl.runtime.compile import tunings
-from tests.support.tensors import RecordingDevice, normal, use_as_gpu
+from tests.support.devices import RecordingGpu
+from tests.support.tensors import normal
 
 WIDE = Tuning(threads=512, elements=16, staged=False)
 
@@ -51,12 +52,12 @@ def test_a_trial_lists_its_sites_and_overrides_the_cache_while_it_lasts():
         assert tunings.tuning_for(*here) == WIDE and seen == [here]
 
 
-def test_calls_and_builds_take_the_tuned_kernel(monkeypatch):
+def test_calls_and_builds_take_the_tuned_kernel():
     tunings.keep(site(), WIDE)
     tuned = generate(*site(), WIDE).source.text
     assert tuned != generate(*site()).source.text
-    device = use_as_gpu(monkeypatch, RecordingDevice())
-    qdsl.load("mxfp8").quantize(normal(8, 1024), backend="gpu")
-    assert [program.source.text for program, _ in device.prepared] == [tuned]
+    device = RecordingGpu()
+    qdsl.load("mxfp8").quantize(normal(8, 1024), backend=device.backend)
+    assert [program.source.text for program in device.prepared] == [tuned]
     built = kernel_sets(lang.load("mxfp8").recipe(BF16), BF16, 1024, TARGETS["sm_90"])
     assert tuned in [kernels.program.source.text for kernels in built]

@@ -12,7 +12,9 @@ def int_mm(a, b):
     return _int_mm(a, b)
 
 
-def scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, swizzled=True, outer=1):
+def scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, swizzled=True, outer=None):
+    if a.dtype == torch.float4_e2m1fn_x2 and swizzled and outer is None:
+        raise RuntimeError("Invalid scaling configuration")  # on NVIDIA, only F.scaled_mm takes MXFP4
     assert a.is_contiguous() and b.T.is_contiguous() and a.data_ptr() % 16 == b.data_ptr() % 16 == 0
     assert b.shape[0] % 16 == b.shape[1] % 16 == 0
     assert bias is None or bias.dtype == out_dtype != torch.float32
@@ -23,11 +25,12 @@ def scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, swizzled=Tr
         scales = _float_scales(a, w, scale_a, scale_b.T)
     else:
         scales = _tiled_scales(a, scale_a, swizzled), _tiled_scales(w, scale_b, swizzled)
-    return ((a * scales[0]) @ (w * scales[1]).T * outer + (0 if bias is None else bias)).to(out_dtype)
+    return ((a * scales[0]) @ (w * scales[1]).T * (outer or 1) + (0 if bias is None else bias)).to(out_dtype)
 
 
 def scaled_mm_v2(a, b, scales_a, kinds_a, scales_b, kinds_b, swizzles_a, swizzles_b, bias, out_dtype):
-    outer = scales_a[1].item() * scales_b[1].item()
+    assert kinds_a[0].name == ("BlockWise1x16" if scales_a[1:] else "BlockWise1x32")
+    outer = scales_a[1].item() * scales_b[1].item() if scales_a[1:] else 1
     return scaled_mm(a, b, scales_a[0], scales_b[0], bias, None, out_dtype, outer=outer)
 
 

@@ -1,17 +1,12 @@
-"""Operands in any library format, the float64 reference, and a GPU made of the simulator."""
+"""Operands in any library format, and the float64 reference."""
 
 import functools
-from types import SimpleNamespace
 
 import torch
 
 import qdsl
-from qdsl.codegen.targets import find_target
-from qdsl.dispatch import backends, eager
-from qdsl.gemm import selfcheck, trials
 from qdsl.model import jobs
 from qdsl.model.numbers import BF16, Integer
-from qdsl.runtime.simulator.simulation import simulator
 from tests.support.tensors import normal
 
 load = functools.cache(qdsl.load)
@@ -90,22 +85,3 @@ def check(path, a, w, bias=None, out_dtype=None, backend=None, offsets=None):
     assert_within_bound(found, choice, a, w, bias, offsets)
     assert torch.equal(found, qdsl.matmul(*arguments, offsets=offsets))
     return found
-
-
-def simulate_gpu(monkeypatch, name):
-    """CPU tensors with backend="gpu" then take a GPU's paths, and their kernels run in the simulator."""
-    target = find_target(name)
-
-    def on_device(backend, *arguments):
-        return backends.Backend(simulated=target).prepare(*arguments)
-
-    def runner(gpu, program, call, sizes, device):
-        run = functools.partial(simulator(target).run, program, call)
-        return backends.Runner(functools.partial(backends._on_host, run, sizes))
-
-    monkeypatch.setattr(backends, "gpu_of", lambda _: SimpleNamespace(target=target))
-    monkeypatch.setattr(backends.Backend, "_on_device", on_device)
-    monkeypatch.setattr(backends, "runner_on", runner)
-    eager.forget_plans()
-    monkeypatch.setattr(selfcheck, "_verdicts", {})
-    trials.refusal_of.cache_clear()

@@ -1,7 +1,8 @@
 // Stands in for both vendors' drivers, with two devices. It runs nothing, and logs each load and launch.
 //
 // The environment says how many arguments a kernel takes, if not three (ARGS_OF_name), whether a graph is
-// being captured (STAND_IN_CAPTURING) and whether memory has run out (STAND_IN_FULL).
+// being captured (STAND_IN_CAPTURING), whether streams belong to a green context (STAND_IN_GREEN) and whether
+// memory has run out (STAND_IN_FULL).
 // Device d owns the hundred streams from 2^40 + 100 d on.
 #include <stdint.h>
 #include <stdio.h>
@@ -45,7 +46,7 @@ static int count_args(const char* kernel) {
 }
 
 static int launch(int device, Function* f, unsigned x, unsigned y, unsigned z, unsigned threads, uint64_t stream, void** args) {
-  if (f->device != device || (stream && (stream - (1ull << 40)) / 100 != device)) return INVALID_HANDLE;
+  if (f->device != device || (stream > 2 && (stream - (1ull << 40)) / 100 != device)) return INVALID_HANDLE;
   if (!x || y > 65535 || z > 65535 || threads > 1024) return INVALID_VALUE;
   usleep(1);  // lets other threads in before the arguments are read
   char line[2048];
@@ -82,6 +83,10 @@ int cuGetErrorString(int, const char** text) { return *text = "the stand-in refu
 LAUNCH(cuLaunchKernel, context ? *context : -1)
 int cuLaunchKernelEx(const Config* c, Function* f, void** args, void** extra) {
   return c->count ? INVALID_VALUE : cuLaunchKernel(f, c->x, c->y, c->z, c->threads, c->block_y, c->block_z, c->shared, c->stream, args, extra);
+}
+int cuStreamGetCtx(uint64_t stream, int** found) {
+  static int green;
+  return *found = getenv("STAND_IN_GREEN") ? &green : stream > 2 ? &contexts[(stream - (1ull << 40)) / 100] : context, 0;
 }
 int cuStreamIsCapturing(uint64_t, int* status) { return *status = !!getenv("STAND_IN_CAPTURING"), 0; }
 int cuMemAlloc_v2(uint64_t* address, size_t size) {

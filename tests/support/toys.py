@@ -8,7 +8,7 @@ from qdsl.codegen.targets import TARGETS, Family
 from qdsl.model.calls import Call
 from qdsl.runtime.compile.builds import MissingCompiler, shipped
 from qdsl.runtime.compile.compilers import find_compiler
-from qdsl.runtime.gpu.devices import gpu
+from qdsl.runtime.gpu.devices import Buffer
 from qdsl.runtime.simulator.simulation import simulator
 
 CALL = Call(1, 1)
@@ -43,11 +43,19 @@ def simulate(toy, **buffers):
     simulator(toy.source.target).run(toy, CALL, flat)
 
 
+def gpu(index):
+    import torch
+
+    from qdsl.dispatch.backends import gpu_of
+
+    return gpu_of(torch.device("cuda", index))
+
+
 def run_on_gpu(toy, **arrays):
     import torch
 
     flat = [array.reshape(-1).view(np.uint8) for array in arrays.values()]
     tensors = [torch.from_numpy(array).cuda() for array in flat]
-    gpu(0).prepare(toy, CALL, list(arrays))(*(tensor.data_ptr() for tensor in tensors))
+    gpu(0).prepare(toy, CALL, {n: Buffer(t.data_ptr()) for n, t in zip(arrays, tensors, strict=True)})()
     for array, tensor in zip(flat, tensors, strict=True):
         array[:] = tensor.cpu().numpy()

@@ -9,10 +9,10 @@ from qdsl.codegen import Tuning
 from qdsl.runtime.compile.tunings import tuning_for
 from qdsl.timing import tuner
 from qdsl.timing.workloads import Workload
-from tests.support.tensors import SimulatedGpu, normal, stored, use_as_gpu
+from tests.support.devices import SimulatedGpu
+from tests.support.tensors import normal, stored
 
 MXFP8 = qdsl.load("mxfp8")
-WORK = Workload(partial(MXFP8.quantize, backend="gpu"), [normal(5, 64, seed=seed) for seed in range(2)])
 
 
 @pytest.fixture
@@ -21,32 +21,35 @@ def gpu(tmp_path, monkeypatch):
 
     def device_us(call, inputs):
         call(inputs[0])
-        return gpu.times.get(gpu.last_run.summary[0].rpartition(", ")[2], 100)
+        return gpu.times.get(gpu.prepared[-1].summary[0].rpartition(", ")[2], 100)
 
     monkeypatch.setenv("QDSL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuner, "CHOICES", {"elements": (16,), "threads": (64, 256)})
     monkeypatch.setattr(tuner, "device_us", device_us)
-    gpu = use_as_gpu(monkeypatch, SimulatedGpu(lambda program: False, "sm_90"))
+    gpu = SimulatedGpu()
+    gpu.work = Workload(
+        partial(MXFP8.quantize, backend=gpu.backend), [normal(5, 64, seed=i) for i in range(2)]
+    )
     gpu.times = {}
     return gpu
 
 
 def test_each_choice_builds_on_the_best_so_far_and_the_next_call_uses_the_result(gpu):
     gpu.times = {"128 threads of 16 values": 90, "64 threads of 16 values": 80}
-    assert tuner.tune(WORK) == Tuning(elements=16, threads=64)
+    assert tuner.tune(gpu.work) == Tuning(elements=16, threads=64)
     x = normal(7, 64)
-    assert stored(qdsl.load("mxfp8").quantize(x, backend="gpu")) == stored(MXFP8.quantize(x))
-    assert gpu.last_run.summary[0].endswith("64 threads of 16 values")
+    assert stored(qdsl.load("mxfp8").quantize(x, backend=gpu.backend)) == stored(MXFP8.quantize(x))
+    assert gpu.prepared[-1].summary[0].endswith("64 threads of 16 values")
 
 
 def test_a_gain_within_the_noise_changes_nothing(gpu):
     gpu.times = {"128 threads of 16 values": 99.5}
-    assert tuner.tune(WORK) == Tuning()
+    assert tuner.tune(gpu.work) == Tuning()
 
 
 def test_a_choice_that_gives_other_bytes_is_an_error_and_is_not_kept(gpu):
     gpu.is_faulty = lambda program: "256 threads" in program.summary[0]
     gpu.times = {"128 threads of 16 values": 90}
     with pytest.raises(qdsl.QdslError, match=r"gives other bytes with .*threads=256"):
-        tuner.tune(WORK)
-    assert tuning_for(*WORK.plan()) == Tuning()
+        tuner.tune(gpu.work)
+    assert tuning_for(*gpu.work.plan()) == Tuning()

@@ -1,9 +1,9 @@
 import pytest
 
 import qdsl
-from qdsl.dispatch import backends, plans
 from qdsl.timing.workloads import Verb, needed_bytes, workload
-from tests.support.tensors import RecordingDevice, normal, use_as_gpu
+from tests.support.devices import RecordingGpu
+from tests.support.tensors import normal
 
 X = 2 * 64 * 256  # bytes of bf16
 CODES = 64 * 256
@@ -22,8 +22,6 @@ CODES = 64 * 256
         ("aqlm_2x8", Verb.DEQUANTIZE, [], CODES // 4 + 2 * 64 + X),
     ],
 )
-def test_the_bytes_that_a_call_has_to_move(monkeypatch, spec, verb, given, nbytes):
-    use_as_gpu(monkeypatch, RecordingDevice())
-    monkeypatch.setattr(plans, "find_backend", lambda *_: backends.Backend(on_gpu=True))
-    work = workload(qdsl.load(spec), verb, [normal(64, 256)], given)
+def test_the_bytes_that_a_call_has_to_move(spec, verb, given, nbytes):
+    work = workload(qdsl.load(spec), verb, [normal(64, 256)], given, RecordingGpu().backend)
     assert needed_bytes(work.plan()) == nbytes

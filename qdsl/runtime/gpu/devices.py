@@ -1,32 +1,43 @@
 """GPUs as devices: a program is compiled and loaded once, and then launched on torch's current stream."""
 
-import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import c_void_p
-from functools import cache, partial
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
-from qdsl.codegen.program import Launch, Program, Source
+from qdsl.codegen.program import Address, Launch, Program, Source
 from qdsl.codegen.targets import Target
 from qdsl.model.calls import SCRATCH, Call
 from qdsl.runtime.compile.compilers import compile_source
-from qdsl.runtime.gpu.arguments import Arguments, Run, lay_out
-from qdsl.runtime.gpu.driver import Cuda, Driver, Hip
-from qdsl.runtime.gpu.graphs import SCRATCH_BYTES, Graphs
-from qdsl.runtime.gpu.hardware import CUDA_LIBRARY, check_limits, target_for
-from qdsl.runtime.gpu.launcher import launcher
+from qdsl.runtime.gpu.driver import Cuda, Driver
+from qdsl.runtime.gpu.graphs import Graphs
+from qdsl.runtime.gpu.hardware import check_limits
+from qdsl.runtime.gpu.launches import Launches, one_by_one
+
+
+class Buffer(NamedTuple):
+    """An address and a size, or with no size the bits of a number that is passed by value."""
+
+    word: int
+    nbytes: int | None = None
+
+
+Buffers = Mapping[str, Buffer]
 
 
 class Device(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def prepare(self, program: Program, call: Call, names: Sequence[str]) -> Run:
-        """A function that launches the program on the device's current stream, without waiting."""
+    def __hash__(self) -> int: ...
 
-    def repeated(self, program: Program, call: Call, names: Sequence[str], run: Run) -> Run:
-        """Stands for `run`, which finds its own scratch memory, and may cost less when it is called often."""
+    def prepare(self, program: Program, call: Call, buffers: Buffers) -> partial[None]:
+        """The program's launch on the device's current stream, which does not wait.
+
+        The call and the buffers may be symbolic, and then so are the launch's arguments. Scratch memory is
+        the device's to find, unless it is among the buffers.
+        """
 
 
 class _Module(NamedTuple):
@@ -36,31 +47,51 @@ class _Module(NamedTuple):
 
 
 class Gpu:
-    def __init__(self, target: Target, driver: Driver, index: int, current_stream: Callable[[], int]) -> None:
+    """A device behind a driver. `allocate` gives a tensor of so many bytes, for use on the current stream."""
+
+    def __init__(
+        self,
+        target: Target,
+        driver: Driver,
+        index: int,
+        current_stream: Callable[[], int],
+        allocate: Callable[[int], Any],
+    ) -> None:
         self.target = target
-        self._driver, self._current_stream = driver, current_stream
+        self._driver, self._current_stream, self._allocate = driver, current_stream, allocate
         self._context = driver.context(index)
         self._graphs = Graphs(driver, self._context, current_stream) if isinstance(driver, Cuda) else None
         # Modules are never unloaded, since a captured graph may launch their kernels at any time.
         self._modules: dict[object, _Module] = {}
 
-    def prepare(self, program: Program, call: Call, names: Sequence[str]) -> Run:
-        return launcher(self._driver, self._context, self._current_stream, self._load(program, call, names))
-
-    def repeated(self, program: Program, call: Call, names: Sequence[str], run: Run) -> Run:
-        if self._graphs and len(program.launches(call)) > 1 and program.scratch_bytes(call) <= SCRATCH_BYTES:
-            return self._graphs.launcher(self._load(program, call, [SCRATCH, *names]), run)
-        return run
-
-    def _load(self, program: Program, call: Call, names: Sequence[str]) -> Callable[[], Arguments]:
-        launches = program.launches(call)
-        for launch in launches:
+    def prepare(self, program: Program, call: Call, buffers: Buffers) -> partial[None]:
+        listed = program.launches(call)
+        for launch in listed:
             check_limits(launch, self.target)
-        functions = self._module(program.source, launches).functions if launches else {}
-        return partial(lay_out, launches, functions, names)
+        functions = self._module(program.source, listed).functions if listed else {}
+        args = [arg for launch in listed for arg in (*launch.args, *launch.workgroups)]
+        starts = {SCRATCH: 0} | {name: buffer.word for name, buffer in buffers.items()}
+        words = [starts[arg.buffer] + arg.offset if isinstance(arg, Address) else arg for arg in args]
+        launches = Launches(
+            [(each.kernel, functions[each.kernel], each.threads, len(each.args)) for each in listed],
+            [i for i, arg in enumerate(args) if isinstance(arg, Address) and arg.buffer not in buffers],
+        )
+        run, allocate = (
+            one_by_one(self._driver, self._context, self._current_stream, launches),
+            self._allocate,
+        )
+        if not launches.scratch_words:
+            return partial(run, *words)
+
+        def run_with_scratch(nbytes: int, *words: int) -> None:
+            scratch = allocate(nbytes)
+            run(*launches.placed(words, scratch.data_ptr()))
+
+        repeated = self._graphs.launcher(launches, run_with_scratch) if self._graphs and listed[1:] else None
+        return partial(repeated or run_with_scratch, program.scratch_bytes(call), *words)
 
     def _module(self, source: Source, launches: list[Launch]) -> _Module:
-        """With the launches' kernels loaded. Threads that race here load twice, and agree on one."""
+        """The source's module, with the launches' kernels. Threads that race load twice, and agree on one."""
         key = (source.text, *source.headers.items())
         if key not in self._modules:
             binary = compile_source(source)
@@ -76,18 +107,3 @@ class Gpu:
     def _loading(self) -> Iterator[None]:
         with self._driver.using(self._context), self._driver.loading(self._current_stream()):
             yield
-
-
-@cache
-def gpu(index: int) -> Gpu:
-    """The GPU that torch calls cuda:index."""
-    import torch
-
-    properties = torch.cuda.get_device_properties(index)
-    current_stream = partial(torch._C._cuda_getCurrentRawStream, index)
-    if torch.version.hip:
-        # Symbols are looked up through torch's own library, to reach the very runtime that owns its streams.
-        driver = Hip(ctypes.CDLL(torch._C.__file__))
-        return Gpu(target_for(properties.gcnArchName), driver, index, current_stream)
-    target = target_for(f"sm_{properties.major}{properties.minor}")
-    return Gpu(target, Cuda(ctypes.CDLL(CUDA_LIBRARY)), index, current_stream)

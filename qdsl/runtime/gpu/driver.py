@@ -1,14 +1,14 @@
 """The CUDA driver and the HIP runtime, which differ in little but their names."""
 
 import ctypes
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from qdsl.codegen.program import Launch
 from qdsl.errors import QdslError
 
 Context = c_void_p | c_int  # what a thread makes current to use a device: a CUcontext, or HIP's device index
@@ -16,12 +16,6 @@ Context = c_void_p | c_int  # what a thread makes current to use a device: a CUc
 CAPTURE_MODE_RELAXED = 2
 INVALID_DEVICE = 101
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
-
-
-class Kernel(NamedTuple):
-    function: c_void_p
-    launch: Launch
-    parameters: Any  # an array of the addresses of its arguments
 
 
 class LaunchConfig(ctypes.Structure):
@@ -37,8 +31,27 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
+class Kernel:
+    """A kernel, and the memory from which the driver reads its arguments and its grid.
+
+    The driver copies them before it returns, so they are busy for one launch only.
+    """
+
+    def __init__(self, name: str, function: c_void_p, threads: int, arguments: int) -> None:
+        self.name, self.function = name, function
+        # The grid follows the arguments, so that one call fills both.
+        words = ctypes.sizeof(c_uint64) * arguments
+        memory = (c_uint64 * (arguments + ctypes.sizeof(LaunchConfig) // ctypes.sizeof(c_uint64)))()
+        self.fill = partial(struct.Struct(f"{arguments}P3I").pack_into, memory, 0)
+        start = ctypes.addressof(memory)
+        self.parameters = (c_void_p * arguments)(*range(start, start + words, ctypes.sizeof(c_uint64)))
+        self.config = LaunchConfig.from_buffer(memory, words)
+        self.config.threads = threads, 1, 1
+        self.stream = c_void_p.from_buffer(self.config, LaunchConfig.stream.offset)
+
+
 class Driver(ABC):
-    """Functions have no `argtypes`, which are slow: pass every pointer as a ctypes object."""
+    """A vendor's library. Its functions have no `argtypes`, which are slow: pass ctypes pointers."""
 
     prefix: ClassVar[str]
     get_context: Any
@@ -51,8 +64,8 @@ class Driver(ABC):
     def context(self, index: int) -> Context: ...
 
     @abstractmethod
-    def starter(self, context: Context, kernel: Kernel) -> tuple[Callable[[], int], c_void_p]:
-        """A function that makes the launch and returns a status, and where it reads the stream from.
+    def starter(self, context: Context, kernel: Kernel) -> Callable[[], int]:
+        """A function that makes the launch and returns a status.
 
         Where `context` is not the current one, it either launches in it all the same, or fails harmlessly.
         """
@@ -108,13 +121,10 @@ class Cuda(Driver):
         self.call("DevicePrimaryCtxRetain", byref(context), self._device(index))
         return context
 
-    def starter(self, context: Context, kernel: Kernel) -> tuple[Callable[[], int], c_void_p]:
+    def starter(self, context: Context, kernel: Kernel) -> Callable[[], int]:
         """The driver itself refuses a function that does not belong to the stream's context."""
-        function, launch, parameters = kernel
-        config = LaunchConfig(launch.workgroups, (launch.threads, 1, 1))
-        handle = c_void_p.from_param(function.value)
-        start = partial(self.library.cuLaunchKernelEx, byref(config), handle, byref(parameters), None)
-        return start, c_void_p.from_buffer(config, LaunchConfig.stream.offset)
+        config, handle = byref(kernel.config), c_void_p.from_param(kernel.function.value)
+        return partial(self.library.cuLaunchKernelEx, config, handle, byref(kernel.parameters), None)
 
     def allocate(self, nbytes: int) -> int:
         """The address of new memory on the current device."""
@@ -160,14 +170,15 @@ class Hip(Driver):
     def context(self, index: int) -> Context:
         return c_int(index)
 
-    def starter(self, context: Context, kernel: Kernel) -> tuple[Callable[[], int], c_void_p]:
+    def starter(self, context: Context, kernel: Kernel) -> Callable[[], int]:
         """HIP does not promise to refuse another device's function, so the device is asked for first."""
-        function, launch, parameters = kernel
-        stream, current = c_void_p(), c_int()
+        current = c_int()
         get_device = partial(self.get_context, byref(current))
-        shape = (*launch.workgroups, launch.threads, 1, 1, 0)
-        start = partial(self.library.hipModuleLaunchKernel, function, *shape, stream, parameters, None)
-        return lambda: get_device() or (start() if current.value == context.value else INVALID_DEVICE), stream
+        # The grid, the thread block and the shared memory, which ctypes reads anew at each call.
+        shape = [c_uint.from_buffer(kernel.config, i * ctypes.sizeof(c_uint)) for i in range(7)]
+        launch = self.library.hipModuleLaunchKernel
+        start = partial(launch, kernel.function, *shape, kernel.stream, kernel.parameters, None)
+        return lambda: get_device() or (start() if current.value == context.value else INVALID_DEVICE)
 
     def describe(self, status: int) -> str:
         return str(self.library.hipGetErrorString(status).decode())

@@ -58,6 +58,14 @@ def check_two_ranks(mesh):
     assert_agrees(qdsl.load("nvfp4"), x.view(2, 4, 64), mesh, 0, batched=True)
     assert_agrees(qdsl.load("signed_hadamard | mxfp4"), x, mesh, 1)
 
+    noisy = qdsl.load("mxfp4(mode = stochastic)")
+    assert_agrees(noisy, x.view(4, 2, 64), mesh, 0, batched=True, seed=5)
+    assert_agrees(noisy, x.view(4, 2, 64), mesh, 0, batched=True, seed=torch.tensor(-5))
+    assert_refused("first dimension", noisy, x.view(2, 2, 2, 64), mesh, 1, batched=True)
+    torch.manual_seed(dist.get_rank())  # replicas must agree all the same
+    replicas = DTensor.from_local(noisy.quantize(sharded(x, mesh, [None])).dequantize(), mesh, [Shard(0)])
+    assert torch.equal(*replicas.full_tensor().chunk(2))
+
     fmt = qdsl.load("fp8_per_token")
     _, colwise = fmt.quantize_dual(sharded(x, mesh, [0]))
     assert bits(colwise["scale"]) == bits(fmt.quantize(x.T)["scale"])
@@ -87,7 +95,7 @@ def check_four_ranks(mesh):
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.full)])
 def test_shards_have_the_codes_of_the_whole(ranks, tmp_path, pytestconfig):
-    command = [sys.executable, "-m", "tests.api.test_shards", str(tmp_path / "store"), str(ranks)]
+    command = [sys.executable, "-m", "tests.api.test_dtensor", str(tmp_path / "store"), str(ranks)]
     start = {
         "cwd": pytestconfig.rootpath,
         "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},

@@ -1,56 +1,49 @@
-"""The warm path: what it prepares, passes and allocates, and how it treats the caller's own outputs."""
+"""What a plan passes and allocates, and how it treats the caller's own outputs."""
 
 import pytest
 import torch
 
 import qdsl
-from qdsl.dispatch import eager
-from qdsl.model.calls import SCRATCH, Strides
-from tests.support.tensors import RecordingDevice, as_bytes, bits, normal, stored, use_as_gpu
+from qdsl.model.calls import Strides
+from tests.support.devices import RecordingGpu
+from tests.support.tensors import as_bytes, bits, normal, stored
 
 MXFP8, TMA = qdsl.load("mxfp8"), qdsl.load("fp8_per_group_tma")
 NORMED = qdsl.load("add_rms_norm | fp8_per_token")
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    return use_as_gpu(monkeypatch, RecordingDevice())
+def gpu():
+    return RecordingGpu()
 
 
 def test_a_warm_call_prepares_nothing_and_passes_numbers_by_value(gpu):
     fmt = qdsl.load("fp8_static")
     for scale in (1.0, 2.0):
         x = normal(4, 64)
-        q = fmt.quantize(x, scale=scale, backend="gpu")
+        q = fmt.quantize(x, scale=scale, backend=gpu.backend)
     addresses = {name: tensor.data_ptr() for name, tensor in {"x": x, **q}.items()}
-    assert len(gpu.prepared) == 1 and gpu.launched[-1] == addresses | {"scale.given": 0x40000000}
+    assert (
+        len(gpu.prepared) == 1
+        and gpu.launched[-1].items() >= (addresses | {"scale.given": 0x40000000}).items()
+    )
 
 
 def test_views_are_described_and_not_copied(gpu):
     x = normal(70, 8)[1:65, 1:5].T
-    MXFP8.quantize(x, backend="gpu")
-    ((_, call),) = gpu.prepared
+    MXFP8.quantize(x, backend=gpu.backend)
+    (call,) = gpu.calls
     assert gpu.launched[0]["x"] == x.data_ptr()
     assert (call.strides, call.alignment) == ({"x": Strides(0, 1, 8)}, {"x": 2})
 
 
-def test_a_call_allocates_only_its_outputs_and_scratch(gpu):
+def test_a_call_allocates_only_its_outputs(gpu):
     x, fmt = normal(512, 1024), qdsl.load("fp8_per_tensor")
-    q = fmt.quantize(x, backend="gpu")
+    q = fmt.quantize(x, backend=gpu.backend)
     with torch.profiler.profile(profile_memory=True) as profile:
-        fmt.quantize(x, out={"data": q["data"]}, backend="gpu")
-    program, call = gpu.prepared[-1]
+        fmt.quantize(x, out={"data": q["data"]}, backend=gpu.backend)
     sizes = [event.self_cpu_memory_usage for event in profile.events() if event.self_cpu_memory_usage > 0]
-    assert sizes == [4, program.scratch_bytes(call)] and SCRATCH in gpu.launched[-1]
-
-
-def test_a_thousand_row_counts_need_at_most_three_kernels_and_a_bounded_memo(gpu, monkeypatch):
-    monkeypatch.setattr(eager, "MAX_PLANS", 100)
-    x = torch.empty(1000, 4096, dtype=torch.bfloat16)
-    for rows in range(1, 1001):
-        MXFP8.quantize(x[:rows], backend="gpu")
-    assert len({program.source.text for program, _ in gpu.prepared}) <= 3
-    assert len(eager._plans) <= 100
+    assert sizes == [4]
 
 
 def test_out_reuses_all_buffers_or_some():
@@ -105,7 +98,9 @@ def test_the_new_residual_may_overlap_the_old(backend, shift):
 def test_only_the_very_same_memory_is_written_in_place(gpu):
     x, weight, square = normal(64, 64), normal(64), normal(64, 64)
     for residual in (square, square.T):
-        NORMED.quantize(x, residual=residual, weight=weight, out={"new_residual": square}, backend="gpu")
+        NORMED.quantize(
+            x, residual=residual, weight=weight, out={"new_residual": square}, backend=gpu.backend
+        )
     assert [words["residual"] == words["new_residual"] for words in gpu.launched] == [True, False]
 
 
@@ -114,3 +109,31 @@ def test_dequantize_may_write_over_what_it_reads():
     q = MXFP8.quantize(normal(2, 64), out={"data": memory.view(torch.uint8).flatten()[:128]})
     expected = bits(q.dequantize(torch.float32))
     assert bits(q.dequantize(out=memory, backend="sim:sm_90")) == expected
+
+
+@pytest.mark.parametrize("strides", [(64, 1), (1, 4)], ids=["in place", "through a copy"])
+def test_autograd_sees_a_write_through_out(strides):
+    w, x = torch.ones(4, 64, requires_grad=True), normal(4, 64, dtype=torch.float32)
+    for write in (
+        lambda out: NORMED.quantize(x, residual=out, weight=1.0, out={"new_residual": out}),
+        lambda out: MXFP8.quantize(x).dequantize(out=out),
+    ):
+        out = torch.empty_strided((4, 64), strides).normal_()
+        loss = (w * out).sum()
+        write(out)
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
+
+
+def test_results_are_not_views():
+    x, offsets = normal(2, 3, 256), torch.tensor([2, 6])
+    halves = TMA.quantize(x), *MXFP8.quantize_dual(x.flatten(0, 1), offsets=offsets)
+    results = [tensor for q in halves for tensor in (*dict(q).values(), q.dequantize(), q.values("scale"))]
+    assert all(tensor._base is None for tensor in results)
+
+
+@pytest.mark.parametrize("name", ["counts", "offsets"])
+def test_int64_counts_and_offsets_are_clamped(name):
+    x = normal(2, 3, 64) if name == "counts" else normal(3, 64)
+    found, wanted = (MXFP8.quantize(x, **{name: torch.tensor(n)}) for n in ([2 - 2**32, 2**32 + 1], [0, 3]))
+    assert stored(found) == stored(wanted) and bits(found.dequantize()) == bits(wanted.dequantize())

@@ -1,10 +1,9 @@
 """Running a repack, and refusing it where this shape or this data would not keep its values."""
 
-from qdsl.api import ops
-from qdsl.dispatch.eager import Tensors
+from qdsl.dispatch import ops
 from qdsl.dispatch.requests import PROVE_REPACK, Request
 from qdsl.dispatch.shapes import Shape
-from qdsl.dispatch.tasks import geometry_of
+from qdsl.dispatch.tasks import Tensors, geometry_of
 from qdsl.model.jobs import Job
 from qdsl.transforms.repacking import refusal
 
@@ -24,9 +23,9 @@ def run(request: Request, shape: Shape, stored: Tensors, grouping: Tensors) -> T
         if have != want:
             raise refusal(*repacking.names, f"the first pads this shape to {have}, and the second to {want}")
     tensors = results(request, repacking.job)
-    if repacking.doubts:
+    if repacking.runtime_checks:
         errors = results(request._replace(verb=PROVE_REPACK), repacking.proof)
-        for error, doubt in zip(errors.values(), repacking.doubts, strict=True):
+        for error, reason in zip(errors.values(), repacking.runtime_checks, strict=True):
             if not error.is_meta and error.cpu().any():
-                raise refusal(*repacking.names, doubt)
+                raise refusal(*repacking.names, reason)
     return tensors | {name: stored[own] for name, own in repacking.arrays.items()}

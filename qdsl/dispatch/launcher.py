@@ -1,0 +1,122 @@
+"""A plan, printed as one Python function with no loop in it. For `quantize`, in short:
+
+def launch(arguments):
+    x = arguments[1]["x"]
+    if not alike(x): return None
+    rows, x_at = x.shape[0], address(x)
+    if not (2 <= rows <= 8192 and x_at % 16 == 0): return None
+    scale, data = empty((rows, 1), (1, 1), f32), empty((rows, 256), (256, 1), e4m3)
+    run(address(scale), address(data), x_at, 256, rows, 256, (rows + 3) // 4, 1, 1)
+    return {"scale": scale, "data": data}
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from math import inf
+from typing import Any
+
+from qdsl.dispatch import torch_private
+from qdsl.dispatch.guards import Bounds, Guards
+from qdsl.dispatch.tracing import Arguments, SymbolicTensor, after
+from qdsl.model.calls import Call
+from qdsl.model.symbols import SPELLINGS, Guard, Symbol
+
+# It takes the call's arguments, and returns None if they fail a guard.
+Launcher = Callable[..., Any]
+
+
+def launcher(arguments: Arguments, recorded: Sequence[Guard], result: Any) -> Launcher:
+    """The function that tests the guards, makes the deferred calls and returns `result`."""
+    tensors = list(arguments.tensors.values())
+    guards = Guards(recorded, tensors)
+    script = _Script(guards)
+    script.require(*arguments.conditions)
+    script.require(*(f"type({text}) is {script.spell(kind)}" for text, kind in arguments.types))
+    shapes, strides = [guards.fixed(t.shape) for t in tensors], [guards.fixed(t.strides) for t in tensors]
+    alike = torch_private.tensor_guard([t.real for t in tensors if t.real is not None], shapes, strides)
+    script.require(script.call(alike, tensors))
+    script.lines = ["try:", *(f"    {line}" for line in script.lines), "except KeyError: return None"]
+    # Sizes come first, since arithmetic may divide by one.
+    for computed in False, True:
+        bounds: dict[str, Bounds] = {}
+        for symbol, (low, high) in guards.bounds:
+            if (symbol.operation in SPELLINGS) == computed:
+                least, most = bounds.get(text := script.spell(symbol), (low, high))
+                bounds[text] = max(low, least), min(high, most)
+        script.require(*(_within(text, *limits) for text, limits in bounds.items()))
+    compared = [(script.spell(left), sign, script.spell(right)) for left, sign, right in guards.comparisons]
+    script.require(*(" ".join(parts) for parts in compared if parts[0] != parts[2]))
+    script.lines.append(f"return {script.spell(result)}")
+    text = "\n    ".join(["def launch(arguments):", *script.lines])
+    exec(compile(text, "<qdsl plan>", "exec"), script.constants)
+    return script.constants.pop("launch")  # type: ignore[no-any-return]
+
+
+class _Script:
+    """Lines of Python, and the constants that they name."""
+
+    def __init__(self, guards: Guards) -> None:
+        self.lines: list[str] = []
+        self.constants: dict[str, Any] = {}
+        self._guards = guards
+        self._variables: dict[object, str] = {}  # by their text, or for a call with effects by its identity
+
+    def require(self, *conditions: str) -> None:
+        if conditions:
+            self.lines.append(f"if not ({' and '.join(dict.fromkeys(conditions))}): return None")
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any]) -> str:
+        return f"{self.spell(function)}({', '.join(map(self.spell, args))})"
+
+    def spell(self, value: Any) -> str:
+        """An expression for the value. The calls that it needs are added to the lines."""
+        value = self._guards.simplify(value.symbol if isinstance(value, SymbolicTensor) else value)
+        if isinstance(value, Symbol):
+            return self._symbol(value)
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{name!r}: {self.spell(part)}' for name, part in value.items())}}}"
+        if type(value) in (tuple, list):
+            return f"({''.join(self.spell(part) + ', ' for part in value)})"
+        if _is_symbolic(value):
+            return self.call(type(value), _parts(value))
+        if value is None or type(value) in (int, bool):
+            return repr(value)
+        self.constants[name := f"constant{id(value)}"] = value
+        return name
+
+    def _symbol(self, symbol: Symbol) -> str:
+        operation, args = symbol.operation, symbol.args
+        if operation is after:
+            return [self.spell(arg) for arg in args][1]
+        if isinstance(operation, str):
+            return self._variable(operation.format(*map(self.spell, args)) if args else operation)
+        if operation in SPELLINGS:
+            return self._variable(SPELLINGS[operation].format(*map(self.spell, args)))
+        if symbol.value is not None:
+            return self._variable(self.call(operation, args))
+        return self._variables.get(id(symbol)) or self._variable(self.call(operation, args), id(symbol))
+
+    def _variable(self, text: str, key: object = None) -> str:
+        if (key or text) not in self._variables:
+            self._variables[key or text] = f"variable{len(self._variables)}"
+            self.lines.append(f"{self._variables[key or text]} = {text}")
+        return self._variables[key or text]
+
+
+def _within(text: str, low: float, high: float) -> str:
+    if low == high:
+        return f"{text} == {low}" if low else f"not {text}"
+    return f"{f'{low} <= ' if low > -inf else ''}{text}{f' <= {high}' if high < inf else ''}"
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    """What a container holds, in its constructor's order."""
+    if isinstance(value, Call):
+        return [getattr(value, field.name) for field in fields(value)]
+    return (
+        list(value.values()) if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    )
+
+
+def _is_symbolic(value: Any) -> bool:
+    return isinstance(value, Symbol | SymbolicTensor) or any(map(_is_symbolic, _parts(value)))
