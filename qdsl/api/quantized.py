@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from qdsl.api.formats import Format, require_format
-from qdsl.dispatch import memory, ops, repacks, requests
+from qdsl.dispatch import memory, ops, requests
 from qdsl.dispatch.checks import check
 from qdsl.dispatch.requests import Request
 from qdsl.dispatch.shapes import Shape
-from qdsl.dispatch.tasks import Task, Tensors, float_name, require_tensor, task_for
+from qdsl.dispatch.tasks import Task, Tensors, float_name, geometry_of, require_tensor, task_for
 from qdsl.dispatch.torch_private import pytree
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS
+from qdsl.model.jobs import Job
+from qdsl.transforms.repacking import refusal
 
 
 class Outline(NamedTuple):
@@ -144,7 +146,7 @@ class Quantized:
         """The same values in another format's layout. Nothing is quantized again."""
         request = Request(*self._request(requests.REPACK, require_format("other", other)._text, backend))
         grouping = groups(self.counts, self.offsets)
-        tensors = repacks.run(request, self._unflipped_shape(), self._tensors, grouping)
+        tensors = _repacked(request, self._unflipped_shape(), self._tensors, grouping)
         stacking = self.batched, self.counts, self.offsets, self.grouped_columns
         return Quantized(other, self.shape, self.dtype, tensors, *stacking)
 
@@ -221,6 +223,29 @@ def wrap(
     tensors = {name: require_tensor(name, stored[name]) for name in names}
     dtype, batched = torch.bfloat16 if dtype is None else dtype, batched or counts is not None
     return Quantized(format, torch.Size(shape), dtype, tensors, batched, counts, offsets)._adopted()
+
+
+def _repacked(request: Request, shape: Shape, stored: Tensors, grouping: Tensors) -> Tensors:
+    """The target's stored tensors and arrays, unless this shape or this data would not keep its values."""
+
+    def results(request: Request, job: Job) -> Tensors:
+        operands = {name: stored[name.removesuffix(".from")] for name in job.sources} | grouping
+        return ops.run(request, shape, operands, {}, [output.tensor.name for output in job.outputs])
+
+    repacking = request.repacking
+    geometry = geometry_of(shape, request.batched, grouping)
+    # A group may have any number of rows, and two paddings that agree on one row agree on all.
+    for rows in (geometry.rows, 1) if grouping else (geometry.rows,):
+        have, want = (list(frame.shape(rows, geometry.cols)) for frame in repacking.frames)
+        if have != want:
+            raise refusal(*repacking.names, f"the first pads this shape to {have}, and the second to {want}")
+    tensors = results(request, repacking.job)
+    if repacking.runtime_checks:
+        errors = results(request._replace(verb=requests.PROVE_REPACK), repacking.proof)
+        for error, reason in zip(errors.values(), repacking.runtime_checks, strict=True):
+            if not error.is_meta and error.cpu().any():
+                raise refusal(*repacking.names, reason)
+    return tensors | {name: stored[own] for name, own in repacking.arrays.items()}
 
 
 def _leaves(q: Quantized) -> tuple[list[Tensor], tuple[Outline, tuple[str, ...]]]:

@@ -13,8 +13,7 @@ from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import DTYPES, TYPES, Number
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import plain
-from qdsl.transforms.frames import reframed
-from qdsl.transforms.repacking import Repacking, repacking
+from qdsl.transforms.repacking import Repacking, reframed, repacking
 from qdsl.transforms.sharding import shard
 
 QUANTIZE, DEQUANTIZE, VALUES, REPACK, PROVE_REPACK = "quantize", "dequantize", "values", "repack", "prove"

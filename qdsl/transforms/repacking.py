@@ -6,20 +6,20 @@ for sums of small integers: those are exact, so constants may move between their
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 from qdsl.codegen.rewrites import fold_constants
 from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
 from qdsl.model.graph import Apply, Codes, Constant, Decode, Encode, Lookup, Node, Op, Reduce, Reduction
-from qdsl.model.grids import TENSOR, Frame, Split
+from qdsl.model.grids import TENSOR, Frame, Grid, Split
 from qdsl.model.jobs import Job, Output
 from qdsl.model.numbers import F32, Integer
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import plain
-from qdsl.transforms.frames import reframed
 from qdsl.transforms.integer_sums import EXACT_BITS, Sum, as_sum, block_size, is_field, unbroadcast
 
 
@@ -51,6 +51,24 @@ def repacking(source: Recipe, target: Recipe) -> Repacking:
     )
     return Repacking(
         (source.name, target.name), job, frames, pairing.arrays, proof, tuple(pairing.runtime_checks.values())
+    )
+
+
+def reframed(recipe: Recipe, move: Callable[[Frame], Frame]) -> Recipe:
+    """The recipe with every frame moved. It serves to read stored tensors, and no longer to quantize."""
+
+    def moved(grid: Grid) -> Grid:
+        return Grid(move(grid.frame), grid.block)
+
+    roots = [recipe.decode, *(field.codes for field in recipe.fields)]
+    decode, *codes = graph.rebuild(roots, lambda _, node: replace(node, grid=moved(node.grid)))
+    fields = (replace(f, codes=cast(Encode, c)) for f, c in zip(recipe.fields, codes, strict=True))
+    tensors = (
+        replace(tensor, planes=tuple(replace(plane, grid=moved(plane.grid)) for plane in tensor.planes))
+        for tensor in recipe.tensors
+    )
+    return replace(
+        recipe, fields=tuple(fields), tensors=tuple(tensors), decode=decode, frame=move(recipe.frame)
     )
 
 
