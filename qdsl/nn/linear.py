@@ -1,6 +1,5 @@
 """A linear layer whose weights stay quantized."""
 
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,10 @@ from qdsl.api.quantized import Quantized
 from qdsl.dispatch import memory
 from qdsl.errors import QdslError
 from qdsl.gemm import matmul
+from qdsl.nn import digests
 
 # A format, or what `qdsl.load` takes.
 Spec = Format | str | Path
-
-_DIGEST = "format_digest"
 
 
 class Linear(torch.nn.Module):
@@ -45,7 +43,7 @@ class Linear(torch.nn.Module):
         for name, view in weight._task().sources.items():
             data = memory.raw(memory.adopt(name, weight[name], view), view.nbytes)
             self.register_buffer(self._names[name], data)
-        self.register_buffer(_DIGEST, torch.tensor(self._digest(), dtype=torch.uint8, device=weight.device))
+        self.register_buffer(digests.KEY, digests.digest(weight))
         self.register_load_state_dict_pre_hook(_refuse_another_format)  # type: ignore[no-untyped-call]
 
     @property
@@ -68,11 +66,6 @@ class Linear(torch.nn.Module):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         activations = f", activations={self.activations.name}" if self.activations else ""
         return f"{sizes}, bias={self.bias is not None}, weights={self.format.name}{activations}"
-
-    def _digest(self) -> list[int]:
-        """Of all that gives the bytes their meaning."""
-        meaning = f"{self.format._text} {self.weight_dtype} {self.out_features} {self.in_features}"
-        return list(sha256(meaning.encode()).digest()[:16])
 
 
 def as_format(spec: Spec) -> Format:
@@ -98,10 +91,4 @@ def _check(weight: object, bias: Tensor | None) -> None:
 
 
 def _refuse_another_format(layer: Linear, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Many formats have tensors of the same names and sizes, which would load and decode to nonsense."""
-    digest = state.get(prefix + _DIGEST)
-    if digest is not None and not digest.is_meta and digest.tolist() != layer._digest():
-        raise QdslError(
-            f"the state of '{prefix.removesuffix('.') or 'the layer'}' was saved from weights of another "
-            f"format, shape or dtype than its {layer.weight}"
-        )
+    digests.admit(state, prefix, layer.weight, layer._names)
