@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 # The tests start Python many times, and without bytecode each would compile qdsl again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-full lint generated tables toolchain compilers
+.PHONY: run test test-full lint generated toolchain compilers
 
 run: .venv/installed toolchain
 	$(BIN)/qdsl build docs/my_fp4.qdsl --out build/my_fp4
@@ -28,9 +28,6 @@ lint: .venv/installed
 
 generated: .venv/installed
 	$(BIN)/python -m tests.codegen.test_generated
-
-tables: .venv/installed
-	$(BIN)/python -c "from qdsl.lang import tables; tables.save()"
 
 # Development uses one version of torch; the package itself takes any from 2.11 on.
 # pip would compile every module to bytecode on one core, and most of them are never imported.

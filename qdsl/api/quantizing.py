@@ -10,10 +10,12 @@ from torch import Tensor
 from qdsl.api.formats import Format, require_format
 from qdsl.api.quantized import Quantized, UnknownTensor, groups
 from qdsl.dispatch import ops
-from qdsl.dispatch.requests import QUANTIZE
-from qdsl.dispatch.tasks import Operands, Tensors, require_tensor
+from qdsl.dispatch.requests import QUANTIZE, recipe_of
+from qdsl.dispatch.tasks import FLOATS, Operands, Tensors, require_tensor
+from qdsl.dispatch.torch_private import constant_result
 from qdsl.errors import QdslError
 from qdsl.model.calls import SEED
+from qdsl.transforms.meanings import meaning
 
 
 def single(
@@ -149,7 +151,8 @@ def _buffers(format: Format, given: Operands) -> Operands:
 
 def _outs(format: Format, out: object) -> Tensors:
     if isinstance(out, Quantized):
-        if out.format._text != format._text:
+        texts = format._text, out.format._text
+        if texts[0] != texts[1] and not _mean_the_same(*texts, FLOATS[out.dtype], int(out.shape[-1])):
             raise QdslError(f"out= is in format {out.format.name}, which is not this {format.name}")
         return {name: out[name] for name in format._tensors} if format._arrays else out._tensors
     if out is None:
@@ -162,6 +165,12 @@ def _outs(format: Format, out: object) -> Tensors:
         if name not in format._tensors:
             raise UnknownTensor(name, format.name, format._tensors)
     return {name: out[name] for name in format._tensors if name in out}
+
+
+@constant_result
+def _mean_the_same(first: str, second: str, dtype: str, cols: int) -> bool:
+    """Whether two formats differ at most in their encoders, as a mended one does from that of an old file."""
+    return meaning(recipe_of(first, dtype), cols) == meaning(recipe_of(second, dtype), cols)
 
 
 def _halves(formats: tuple[Format, Format], given: Operands) -> tuple[Operands, Operands]:

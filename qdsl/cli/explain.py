@@ -87,4 +87,7 @@ def _pattern(layout: Layout) -> str:
 
     left = " ".join(group(split, sized=True) for split in layout.splits)
     right = " ".join(group(dimension, sized=False) for dimension in layout.dimensions)
+    if other := layout.alternative:
+        condition = f"{layout.open_axes[other.axis].name} {other.sign} {other.tiles}"
+        right += f", or if {condition} {other.layout}{_pattern(other.layout)}"
     return "" if layout.rows_start_on_bytes else f" = {left} -> {right}"

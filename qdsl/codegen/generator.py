@@ -21,12 +21,13 @@ from qdsl.codegen.variant import Variant, classify
 from qdsl.model.calls import Call
 from qdsl.model.graph import Decode, Encode, Part
 from qdsl.model.grids import AXES, WHOLE
-from qdsl.model.jobs import Job
+from qdsl.model.jobs import Job, fitted
 
 _DEFAULT = Tuning()
 
 
 def generate(job: Job, call: Call, target: Target, tuning: Tuning = _DEFAULT) -> Program:
+    job = fitted(job, call)
     return _generate(job, classify(job, call), target, tuning)
 
 

@@ -13,6 +13,7 @@ from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import DTYPES, TYPES, Number
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import plain
+from qdsl.transforms.given_fields import require_followed
 from qdsl.transforms.repacking import Repacking, reframed, repacking
 from qdsl.transforms.sharding import shard
 
@@ -73,9 +74,9 @@ def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
         sharded = shard(_job(request._replace(stage=""), types), frozenset(axes))
         return sharded.partials[step].job if step < len(sharded.partials) else sharded.last
     if request.verb == QUANTIZE:
-        job = jobs.quantize(recipe, _given(dict(types), ""))
+        job = _quantize(recipe, _given(dict(types), ""))
         if detail:
-            job = jobs.dual(job, jobs.quantize(recipe_of(detail, request.dtype), _given(dict(types), ".T")))
+            job = jobs.dual(job, _quantize(recipe_of(detail, request.dtype), _given(dict(types), ".T")))
         return job
     if request.verb == DEQUANTIZE:
         return _dequantize(recipe, TYPES[detail])
@@ -91,6 +92,12 @@ def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
 def _given(types: Mapping[str, Number | None], suffix: str) -> jobs.Given:
     half = (name for name in types if name.endswith(".T") == bool(suffix))
     return {name.removesuffix(suffix).removesuffix(".given"): types[name] for name in half}
+
+
+def _quantize(recipe: Recipe, given: jobs.Given) -> Job:
+    if any(field.name in given and not field.must_be_given for field in recipe.fields):
+        require_followed(recipe, given)
+    return jobs.quantize(recipe, given)
 
 
 def _dequantize(recipe: Recipe, type: Number) -> Job:

@@ -11,7 +11,7 @@ from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target
 from qdsl.errors import QdslError
 from qdsl.model.calls import SEED, VECTOR_BYTES, Call
-from qdsl.model.jobs import Job
+from qdsl.model.jobs import Job, fitted
 from qdsl.runtime.gpu.devices import Buffer, Device
 
 # For each GPU and each source that was checked on it: the first output that was wrong, or None.
@@ -51,6 +51,7 @@ def _verdict(program: Program, job: Job, call: Call, gpu: Device, where: torch.d
         from qdsl.dispatch import probes  # with the emulator, which a known GPU has no use for
 
         refuse_capture(where)
+        job = fitted(job, call.concrete())  # before the probe's fewer rows could select another layout
         call = probes.shrunken(job, call.concrete())
         faults = (
             probe.fault(_run(program, call, probe.buffers, gpu, where)) for probe in probes.of(job, call)

@@ -1,11 +1,13 @@
 """Every name of torch's that starts with an underscore, so that an upgrade has one file to check."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import _C, Tensor
 from torch.utils import _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _guards: Any = _C._dynamo.guards
 
@@ -40,6 +42,12 @@ def tensor_guard(
     and functorch set for the thread, but not always those of modes.
     """
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+
+
+def constant_result(function: F) -> F:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo, and take a second over it."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_wrapper(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from qdsl.emulator.rounding import seed_of_matrix
 from qdsl.emulator.storage import from_stream, pack, unpack
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, Call, Stacking
 from qdsl.model.graph import Input
-from qdsl.model.jobs import Job
+from qdsl.model.jobs import Job, fitted
 from qdsl.model.storage import Array
 
 # Flat uint8 arrays, and numbers for what is passed by value.
@@ -29,6 +29,7 @@ class _Matrix(NamedTuple):
 
 def run(job: Job, call: Call, buffers: Buffers) -> None:
     """Writes every byte of the outputs, and only once all has been read, so they may overlap the inputs."""
+    job = fitted(job, call)
     shared = {name: _read_array(array, buffers[name]) for name, array in job.arrays.items()}
     seed = _read_seed(call, buffers[SEED]) if job.needs_seed else 0
     unread = {name: buffers[name] for name in job.sources}

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from qdsl.lang import limits, syntax
+from qdsl.lang.context import Blocks, Context, keyword_first
 from qdsl.lang.diagnostics import OverLimit, Problem, Span, listing, suggest
 from qdsl.lang.expressions import Evaluator
 from qdsl.lang.scopes import Entry, Scope
-from qdsl.lang.site import Blocks, Site, keyword_first
 from qdsl.lang.values import UNKNOWN, Operand, kind_of
 from qdsl.model.graph import Node
 from qdsl.model.grids import TENSOR
@@ -75,7 +75,7 @@ class Resolver:
         return target
 
     def parameters(self, entry: Entry, depth: int = 0) -> dict[str, bool]:
-        """Its own and those that it keeps of its targets'. One that several links have maps to False."""
+        """A declaration's parameters and those of its links. One that several links have maps to False."""
         declared = procedure(entry)
         if depth >= limits.NESTING:
             raise OverLimit(
@@ -94,7 +94,7 @@ class Resolver:
         return self._parameters[entry]
 
     def _bind(self, scope: Scope, parameter: syntax.Binding, argument: Operand | None) -> None:
-        """The default decides the parameter's kind."""
+        """Defines a parameter as its argument, or else its default, which decides its kind."""
         value = self._evaluate(parameter, scope).value
         if argument:
             default, value = value, UNKNOWN
@@ -104,8 +104,8 @@ class Resolver:
             scope.define(parameter.at, value)
 
     def _evaluate(self, binding: syntax.Binding, scope: Scope) -> Operand:
-        site = Site(self.evaluator.nodes, Blocks(), binding.at.text, None)
-        operand = self.evaluator.evaluate(binding.value, scope, site)
+        context = Context(self.evaluator.nodes, Blocks(), binding.at.text, None)
+        operand = self.evaluator.evaluate(binding.value, scope, context)
         with self.report:
             value = operand.plain()
             if isinstance(value, Node) and value.grid.block != TENSOR:

@@ -6,10 +6,10 @@ from typing import NamedTuple, cast
 
 from qdsl.lang import syntax
 from qdsl.lang.chains import Resolver, procedure
+from qdsl.lang.context import Blocks, Context
 from qdsl.lang.diagnostics import Problem, Report, listing
 from qdsl.lang.expressions import Evaluator
 from qdsl.lang.scopes import Entry, File, check_new
-from qdsl.lang.site import Blocks, Site
 from qdsl.lang.statements import Body, Interface
 from qdsl.lang.values import UNKNOWN, Unknown
 from qdsl.model.graph import Encode, Input, Node
@@ -42,14 +42,14 @@ def check_entry(entry: Entry, report: Report) -> None:
             _check_for_each_dtype(entry, report)
         case syntax.Function(at=at, arguments=arguments):
             evaluator = Evaluator(report, DTYPES[0])
-            site = Site(evaluator.nodes, Blocks(), at.text, UNKNOWN)
-            evaluator.expand(entry, at, [UNKNOWN] * len(arguments), site)
+            context = Context(evaluator.nodes, Blocks(), at.text, UNKNOWN)
+            evaluator.expand(entry, at, [UNKNOWN] * len(arguments), context)
         case _:
             _ = entry.value
 
 
 def _check_for_each_dtype(entry: Entry, report: Report) -> None:
-    """A mistake that only some types of `x` bring out says which."""
+    """Checks a format for each type of `x`. A mistake that only some bring out says which."""
     failing: dict[Problem, list[Float]] = {}
     for dtype in DTYPES:
         report.recent.clear()
@@ -100,7 +100,7 @@ def elaborate(entry: Entry, dtype: Float, report: Report) -> Elaboration:
 
 
 def _well_placed(declared: syntax.Procedure, report: Report) -> tuple[syntax.Statement, ...]:
-    """The others are reported and left out, but for a `split`, whose names later statements need."""
+    """The statements that stand where they may. A misplaced `split` stays, as later ones need its names."""
     wrong = set()
     for problem in _misplaced(declared):
         report.add(problem)

@@ -1,11 +1,12 @@
 """Types, layouts and constant arrays: the declarations that mean the same wherever they are used."""
 
+from dataclasses import replace
 from math import isfinite, prod
 
 from qdsl.lang import limits, syntax
 from qdsl.lang.diagnostics import Problem, Span, listing, suggest
-from qdsl.lang.values import integer, to_float32
-from qdsl.model.layouts import Axis, Layout
+from qdsl.lang.values import Operand, integer, to_float32
+from qdsl.model.layouts import Alternative, Axis, Layout
 from qdsl.model.numbers import F32, Float, Number, Specials, Table
 from qdsl.model.storage import Array
 
@@ -93,6 +94,19 @@ def layout(declared: syntax.Layout, word: Number | None) -> Layout:
     )
     transposed = bool(declared.transposed)
     return Layout(declared.at.text, (rows, cols), dimensions, word, transposed, reshaped=reshaped)
+
+
+def with_alternative(own: Layout, declared: syntax.Alternative, operand: Operand) -> Layout:
+    other, open_axes = operand.layout(), [axis.name for axis in own.open_axes]
+    if declared.axis.text not in open_axes:
+        message = f"'{declared.axis.text}' is not an axis that takes the rest"
+        raise Problem(declared.axis, message, f"those are {listing(open_axes)}")
+    if own.tile_order is None or (other.tile, other.tile_order) != (own.tile, own.tile_order):
+        hint = "both need tiles of one shape, and to start their order with the same two axes without a size"
+        raise Problem(operand.at, f"'{other}' must differ from '{own}' only inside a tile", hint)
+    size = integer(declared.size.at, declared.size.value, "a number of tiles", 0, limits.LAYOUT_TILE)
+    axis = open_axes.index(declared.axis.text)
+    return replace(own, alternative=Alternative(other, axis, declared.sign.text, size))
 
 
 def _placed_axes(declared: syntax.Layout, dimensions: syntax.Dimensions) -> dict[str, Axis]:

@@ -12,19 +12,19 @@ _EXCERPT_REACH = 100  # characters shown on each side of a caret
 
 
 class SpecError(QdslError):
-    """A spec has mistakes. The message lists them, each with its place."""
+    """The error for a spec with mistakes. Its message lists them, each with its place."""
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class SpecText:
     name: str
     text: str
 
 
 class Span(NamedTuple):
-    """One token."""
+    """One token, and where it stands."""
 
-    source: Source
+    source: SpecText
     start: int
     text: str
 
@@ -69,7 +69,7 @@ class OverLimit(Problem):
 
 
 class Undecided(Exception):
-    """A construct cannot be checked, because it uses something unknown. That is no new mistake."""
+    """The end of checking a construct that uses something unknown. It is no new mistake."""
 
 
 class Report:

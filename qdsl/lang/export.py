@@ -40,7 +40,7 @@ def find_references(root: Entry, enters: Callable[[Entry], bool] = lambda _: Tru
 
 
 def distinct_names(order: list[Entry]) -> dict[Entry, str]:
-    """Of two declarations with one name, the later keeps it."""
+    """A name of its own for each declaration. Of two with one name, the later keeps it."""
     words = {token.text for entry in order for token in entry.tokens}
     keepers = {entry.name: entry for entry in order}
     names = {}
@@ -59,5 +59,5 @@ def line(entry: Entry, references: dict[Span, Entry], names: dict[Entry, str]) -
 
 
 def spell(tokens: Iterable[str]) -> str:
-    """One line, whose spacing owes nothing to the original's."""
+    """The tokens as one line, spaced in a fixed way."""
     return _NEEDLESS_SPACE.sub("", " ".join(tokens))

@@ -1,23 +1,17 @@
 """Expressions to graph nodes. Calls are expanded in place."""
 
-from __future__ import annotations
-
 from math import inf
-from typing import TYPE_CHECKING
 
 from qdsl.lang import builtins, limits, syntax
+from qdsl.lang.context import Context
 from qdsl.lang.diagnostics import OverLimit, Problem, Report, Span
 from qdsl.lang.nodes import Nodes, identity
 from qdsl.lang.scopes import Entry, Scope
-from qdsl.lang.site import Site
-from qdsl.lang.values import UNKNOWN, BuiltIn, Operand, integer, kind_of
+from qdsl.lang.values import UNKNOWN, BuiltIn, Operand, Value, integer, kind_of
 from qdsl.model.graph import CONNECTIVES, Extent, Lookup, Node, Op, finest
 from qdsl.model.grids import COLS, ROWS, TENSOR, Block
 from qdsl.model.numbers import Float, Number
 from qdsl.model.storage import Array
-
-if TYPE_CHECKING:
-    from qdsl.lang.values import Value
 
 _EXTENTS = {"rows": ROWS, "cols": COLS}
 
@@ -43,7 +37,7 @@ class Evaluator:
             hint = f"the limit is {limits.FILE_OPERATIONS} operations in all; spread them over several files"
             raise OverLimit(at, "the file's formats are too large", hint)
 
-    def evaluate(self, expression: syntax.Expression, scope: Scope, site: Site) -> Operand:
+    def evaluate(self, expression: syntax.Expression, scope: Scope, context: Context) -> Operand:
         value: Value = UNKNOWN
         self._depth += 1
         with self.report:
@@ -51,28 +45,28 @@ class Evaluator:
             if self._depth > limits.NESTING:
                 hint = f"the limit is {limits.NESTING} levels, calls included; name a part with 'let'"
                 raise OverLimit(expression.at, "this is nested too deeply", hint)
-            value = self._evaluate(expression, scope, site)
+            value = self._evaluate(expression, scope, context)
         self._depth -= 1
         self.results[id(expression)] = value
         return Operand(expression.at, value, named=isinstance(expression, syntax.Name))
 
-    def _evaluate(self, expression: syntax.Expression, scope: Scope, site: Site) -> Value:
+    def _evaluate(self, expression: syntax.Expression, scope: Scope, context: Context) -> Value:
         if isinstance(expression, syntax.Name):
             return self._name(expression, scope)
         if isinstance(expression, syntax.Literal):
             return self.nodes.constant(expression.value)
         if isinstance(expression, syntax.BlockLiteral):
             return _block(expression.at)
-        operands = [self.evaluate(operand, scope, site) for operand in expression.operands]
+        operands = [self.evaluate(operand, scope, context) for operand in expression.operands]
         match expression:
             case syntax.Negation():
                 return self.nodes.apply(Op.NEGATE, operands[0].node())
             case syntax.Operations():
                 return self._fold(expression.operators, operands)
             case syntax.Index():
-                return self._index(self.evaluate(expression.array, scope, site), operands)
+                return self._index(self.evaluate(expression.array, scope, context), operands)
             case syntax.Call():
-                return self._call(self.evaluate(expression.callee, scope, site), operands, site)
+                return self._call(self.evaluate(expression.callee, scope, context), operands, context)
 
     def _name(self, name: syntax.Name, scope: Scope) -> Value:
         text = name.at.text
@@ -106,36 +100,36 @@ class Evaluator:
         indices = tuple(operand.node() for operand in operands)
         return self.nodes.share(Lookup(finest(indices), indices, array))
 
-    def _call(self, callee: Operand, operands: list[Operand], site: Site) -> Value:
+    def _call(self, callee: Operand, operands: list[Operand], context: Context) -> Value:
         at, target = callee.at, callee.value
         if isinstance(target, BuiltIn):
             _check_count(at, operands, target.usage, target.usage.count(",") + 1)
             before = len(self.nodes)
-            node = target.build(site, at, *operands)
+            node = target.build(context, at, *operands)
             self.spend(at, max(0, len(self.nodes) - before - 1))  # `hadamard` makes many
             return node
         if isinstance(target, Number):
             _check_count(at, operands, f"{at.text}(v) or {at.text}(v, MODE)", 1, 2)
-            return builtins.cast(target, site, *operands)
+            return builtins.cast(target, context, *operands)
         if isinstance(target, Entry) and isinstance(target.declaration, syntax.Function):
             names = [argument.text for argument in target.declaration.arguments]
             _check_count(at, operands, f"{at.text}({', '.join(names)})", len(names))
-            return self.expand(target, at, [operand.plain() for operand in operands], site)
+            return self.expand(target, at, [operand.plain() for operand in operands], context)
         raise Problem(
             at, f"'{at.text}' is {kind_of(target)}, and cannot be called", "is an operator missing?"
         )
 
-    def expand(self, function: Entry, at: Span, arguments: list[Value], site: Site) -> Value:
+    def expand(self, function: Entry, at: Span, arguments: list[Value], context: Context) -> Value:
         declared = function.declaration
         assert isinstance(declared, syntax.Function)
         # A fn with a stochastic cast moves the count on, so its next call is expanded afresh.
-        key = (function, site, site.stochastic_casts, *map(identity, arguments))
+        key = (function, context, context.stochastic_casts, *map(identity, arguments))
         if key not in self._calls:
             scope = Scope(function)
             for name, argument in zip(declared.arguments, arguments, strict=True):
                 scope.define(name, argument)
             self.report.uses.append(at)
-            result = self.evaluate(declared.value, scope, site)
+            result = self.evaluate(declared.value, scope, context)
             self.report.uses.pop()
             self._calls[key] = result.plain()
         return self._calls[key]

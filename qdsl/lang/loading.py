@@ -7,7 +7,7 @@ from pathlib import Path
 from qdsl.lang import limits, syntax
 from qdsl.lang.checker import check_entry, check_file
 from qdsl.lang.definition import Definition
-from qdsl.lang.diagnostics import Report, Source, Span, SpecError, suggest
+from qdsl.lang.diagnostics import Report, Span, SpecError, SpecText, suggest
 from qdsl.lang.listings import formats
 from qdsl.lang.parser import Parsed, parse_chain, parse_file
 from qdsl.lang.scopes import Entry, File, Library, library
@@ -17,12 +17,12 @@ _EXPORT_CHARACTERS = 4 * limits.SPEC_CHARACTERS
 
 
 def load(spec: str | Path) -> Definition:
-    """`spec` is a name, `name(arguments)` or a chain, alone or after `FILE:`; a bare file means its last."""
+    """The format of a name, a call or a chain, alone or after `FILE:`. A bare file means its last."""
     return Definition(_entries(spec)[-1])
 
 
 def load_all(spec: str | Path) -> list[Definition]:
-    """Like `load`, but a bare file means all of its formats."""
+    """The formats that a spec names: as `load`, but a bare file means all of its own."""
     return [Definition(entry) for entry in _entries(spec)]
 
 
@@ -51,13 +51,13 @@ def _entries(spec: str | Path) -> list[Entry]:
 
 
 def _is_path(text: str) -> bool:
-    """A file that happens to be called `mxfp8` does not hide the library's format."""
+    """Whether a spec names a file. One that is called `mxfp8` does not hide the library's format."""
     if text.endswith(".qdsl") or ("/" in text and not {"(", ":"} & set(text)):
         return True
     return not text.isidentifier() and os.path.exists(text)  # noqa: PTH110
 
 
-def _read(path: str) -> Source:
+def _read(path: str) -> SpecText:
     try:
         with Path(path).open(encoding="utf-8-sig") as file:
             return _source(path, file.read(limits.SPEC_CHARACTERS + 1))
@@ -67,13 +67,13 @@ def _read(path: str) -> Source:
         raise SpecError(f"{path}: {getattr(error, 'strerror', error)}") from error
 
 
-def _source(name: str, text: str, limit: int = limits.SPEC_CHARACTERS) -> Source:
+def _source(name: str, text: str, limit: int = limits.SPEC_CHARACTERS) -> SpecText:
     if len(text) > limit:
         raise SpecError(f"{name}: the spec is too long; the limit is {limit} characters")
-    return Source(name, re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
+    return SpecText(name, re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
 
 
-def _select(source: Source, outer: Library | None, request: str | None) -> list[Entry]:
+def _select(source: SpecText, outer: Library | None, request: str | None) -> list[Entry]:
     file, report = File(parse_file(source), outer), Report()
     check_file(file, report)
     report.finish()
@@ -110,6 +110,6 @@ def _request(text: str, outer: File | Library) -> Entry:
 
 
 def _name_of(tokens: list[Span]) -> str:
-    """`rms_norm | mx(element = e2m1)` is called rms_norm_mx_e2m1."""
+    """The name of a chain: rms_norm_mx_e2m1 for `rms_norm | mx(element = e2m1)`."""
     text = re.sub(r"\w+ = ", "", " ".join(token.text for token in tokens))
     return "_".join(re.findall(r"\w+", text))[: limits.NAME_CHARACTERS]

@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 
 from qdsl.lang.values import to_float32
 from qdsl.model import graph
-from qdsl.model.graph import Constant, Encode, Input, Node, Op
+from qdsl.model.graph import Constant, Encode, Input, IsGiven, Node, Op
 from qdsl.model.grids import TENSOR, Block, Frame, Grid
 from qdsl.model.numbers import Mode, Table
 from qdsl.model.storage import Array
@@ -15,7 +15,7 @@ N = TypeVar("N", bound=Node)
 
 
 def identity(part: object) -> object:
-    """A key that tells -0.0 from 0.0, in tables and arrays too, and does not read all of an array."""
+    """A key for a part of a node. It tells -0.0 from 0.0, and does not read all of an array."""
     if isinstance(part, Array | Table):
         return id(part)
     return part.hex() if isinstance(part, float) else part
@@ -62,9 +62,11 @@ class Nodes:
         return self._moved[node, self.frame]
 
     def unstored_source(self, node: Node) -> str | None:
-        """An input or the seed that the node needs. Fields do not pass these on: they are not shared."""
+        """Something of the call's that the node needs, such as an input or the seed. A field hides them."""
         if isinstance(node, Encode) and node.mode is Mode.STOCHASTIC:
             return "seed"
+        if isinstance(node, IsGiven):
+            return "given"
         return node.name if isinstance(node, Input) else self._unstored.get(node)
 
     def labelled(self, roots: Sequence[Node]) -> list[Node]:

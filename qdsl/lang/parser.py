@@ -2,13 +2,16 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
-from lark import UnexpectedCharacters, UnexpectedToken
+from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+from lark.lark import PostLex
 
 from qdsl.lang import limits, syntax
-from qdsl.lang.diagnostics import OverLimit, Problem, Report, Source, Span, listing, suggest
-from qdsl.lang.tables import grammar_parser
+from qdsl.lang.diagnostics import OverLimit, Problem, Report, Span, SpecText, listing, suggest
+from qdsl.lang.trees import Actions
 
 _RESUMPTION = re.compile(
     rf"^(?P<file>(?:{'|'.join(syntax.DEFINITION_WORDS)})\b)"
@@ -44,7 +47,7 @@ class Parsed(NamedTuple):
     tokens: list[Span]  # without its deprecation
 
 
-def parse_file(source: Source) -> list[Parsed]:
+def parse_file(source: SpecText) -> list[Parsed]:
     declarations, tokens = _parse_or_fail(source, "file")
     starts = [token.start for token in tokens]
     keywords = [bisect_left(starts, declaration.at.start) - 1 for declaration in declarations]
@@ -52,12 +55,27 @@ def parse_file(source: Source) -> list[Parsed]:
     return [Parsed(found, tokens[a:b]) for found, a, b in zip(declarations, keywords, ends, strict=False)]
 
 
-def parse_chain(source: Source) -> tuple[tuple[syntax.Link, ...], list[Span]]:
+def parse_chain(source: SpecText) -> tuple[tuple[syntax.Link, ...], list[Span]]:
     return _parse_or_fail(source, "request")
 
 
-def _parse_or_fail(source: Source, rule: str) -> tuple[Any, list[Span]]:
-    """After an error, parsing resumes at the next line that opens a definition or a statement."""
+class _WholeWords(PostLex):
+    """A lexer setting: names are looked for everywhere, so that `perrow` is not read as `per row`."""
+
+    always_accept = ("NAME",)
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        return stream
+
+
+@cache
+def _grammar() -> Lark:
+    options = {"start": ["file", "request", "remainder"], "transformer": Actions(), "postlex": _WholeWords()}
+    return Lark.open("grammar.lark", rel_to=__file__, parser="lalr", **options)
+
+
+def _parse_or_fail(source: SpecText, rule: str) -> tuple[Any, list[Span]]:
+    """The tree and the tokens. After an error, parsing resumes at the next definition or statement."""
     report, offset = Report(), 0
     while True:
         try:
@@ -79,8 +97,8 @@ def _resumption(text: str, start: int) -> re.Match[str] | None:
     return next((found for found in openings if found.start(str(found.lastgroup)) >= start), None)
 
 
-def _parse(source: Source, offset: int, rule: str) -> tuple[Any, list[Span]]:
-    parser: Any = grammar_parser().parse_interactive(source.text[offset:], rule)
+def _parse(source: SpecText, offset: int, rule: str) -> tuple[Any, list[Span]]:
+    parser: Any = _grammar().parse_interactive(source.text[offset:], rule)
     tokens: list[Span] = []
     try:
         for token in parser.iter_parse():
@@ -103,7 +121,7 @@ def _parse(source: Source, offset: int, rule: str) -> tuple[Any, list[Span]]:
 
 
 def _check_name(at: Span, before: list[Span]) -> None:
-    """Where no keyword can stand, the lexer takes one for a name. Only `specials = fn` means it so."""
+    """Refuses a long name, and a keyword that the lexer took for one, but for `specials = fn`."""
     is_setting = at.text == "fn" and before and before[-1].text == "="
     if at.text in syntax.OPENING_WORDS and not is_setting:
         raise Problem(at, f"unexpected '{at.text}'", "it is a reserved word; is something missing before it?")
@@ -112,7 +130,7 @@ def _check_name(at: Span, before: list[Span]) -> None:
 
 
 def _unexpected(at: Span, expected: set[str]) -> Problem:
-    spelling = {terminal.name: terminal.pattern.value for terminal in grammar_parser().terminals}
+    spelling = {terminal.name: terminal.pattern.value for terminal in _grammar().terminals}
     keywords = [spelling[name] for name in expected if spelling.get(name, "").isalpha()]
     phrases = []
     if {"NAME", "NUMBER", "LPAR"} <= expected:

@@ -9,7 +9,7 @@ from functools import cache
 from importlib.resources import files
 
 from qdsl.lang.definition import Definition
-from qdsl.lang.diagnostics import Source
+from qdsl.lang.diagnostics import SpecText
 from qdsl.lang.export import distinct_names, export, find_references, line
 from qdsl.lang.parser import parse_file
 from qdsl.lang.scopes import Entry, File, Library, library
@@ -29,13 +29,13 @@ def released_text(definition: Definition) -> str:
     own = sorted(references.keys() - shared, key=lambda entry: (entry is root, entry.declaration.at.start))
     names = distinct_names(own) | shared
     text = "".join(line(entry, references[entry], names) for entry in own)
-    return export(File(parse_file(Source("<stored spec>", text)), _released()).entries[-1])
+    return export(File(parse_file(SpecText("<stored spec>", text)), _released()).entries[-1])
 
 
 @cache
 def _released() -> Library:
     text = files("qdsl.specs").joinpath("0.1.0.txt").read_text(encoding="utf-8")
-    return Library(Source("specs/0.1.0.txt", paragraph) for paragraph in text.split("\n\n"))
+    return Library(SpecText("specs/0.1.0.txt", paragraph) for paragraph in text.split("\n\n"))
 
 
 def _library_name(entry: Entry) -> str | None:

@@ -7,16 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from qdsl.lang import declarations, syntax
 from qdsl.lang.builtins import BUILT_IN, FUNCTIONS
-from qdsl.lang.diagnostics import Problem, Source, Span, suggest
+from qdsl.lang.diagnostics import Problem, Span, SpecText, suggest
 from qdsl.lang.parser import Parsed, parse_file
-from qdsl.lang.values import UNKNOWN, Operand, kind_of
-
-if TYPE_CHECKING:
-    from qdsl.lang.values import Value
+from qdsl.lang.values import UNKNOWN, Declared, Operand, Value, kind_of
 
 _CALLABLE = ("fn", "type")
 _FOREIGN = {
@@ -32,7 +28,7 @@ _ABSENT = {
 
 
 @dataclass(eq=False)
-class Entry:
+class Entry(Declared):
     """A declaration in its file."""
 
     declaration: syntax.Declaration
@@ -49,7 +45,7 @@ class Entry:
 
     @cached_property
     def value(self) -> Value:
-        """A fn, a format and a stage stand for themselves until they are used."""
+        """What the declaration's name stands for."""
         match self.declaration:
             case syntax.FloatType():
                 return declarations.float_type(self.declaration)
@@ -57,14 +53,23 @@ class Entry:
                 return declarations.table_type(self.declaration)
             case syntax.ConstantArray():
                 return declarations.constant_array(self.declaration)
-            case syntax.Layout(word=word):
-                return declarations.layout(self.declaration, self._word(word).type() if word else None)
+            case syntax.Layout(word=word, alternative=alternative):
+                layout = declarations.layout(self.declaration, self._word(word).type() if word else None)
+                if alternative:
+                    return declarations.with_alternative(layout, alternative, self._other(alternative.layout))
+                return layout
         return self
 
     def _word(self, name: syntax.Name) -> Operand:
         found = self.find(name)
         value = found if found and found.kind == "layout" else Scope(self).lookup(name)
         return Operand(name.at, value, named=True)
+
+    def _other(self, name: syntax.Name) -> Operand:
+        found = self.find(name)
+        if found and isinstance(found.declaration, syntax.Layout) and found.declaration.alternative:
+            raise Problem(name.at, f"'{found.name}' has an alternative of its own", "name a layout without")
+        return Operand(name.at, Scope(self).lookup(name), named=True)
 
     def find(self, name: syntax.Name) -> Entry | None:
         """The declaration that a name in this one refers to."""
@@ -80,7 +85,7 @@ class Entry:
 
 
 def _calls_built_in(name: syntax.Name, kind: str) -> bool:
-    """A field called `min` or a stage called `hadamard` does not hide the function from calls."""
+    """Whether a call means the built-in function, which a field called `min` does not hide."""
     return name.called and name.at.text in FUNCTIONS and kind not in _CALLABLE
 
 
@@ -107,15 +112,15 @@ class Library:
         r'^(?:deprecated\s+"[^"\n]*"\s+)?(?:type|layout|fn|format|stage|array)\s+([A-Za-z]\w*)', re.MULTILINE
     )
 
-    def __init__(self, sources: Iterable[Source]) -> None:
+    def __init__(self, sources: Iterable[SpecText]) -> None:
         self.sources = list(sources)
-        self._files: dict[Source, File] = {}
+        self._files: dict[SpecText, File] = {}
         self._homes: dict[str, list[Span]] = {}
         for source in self.sources:
             for found in self._OPENING.finditer(source.text):
                 self._homes.setdefault(found[1], []).append(Span(source, found.start(1), found[1]))
 
-    def file(self, source: Source) -> File:
+    def file(self, source: SpecText) -> File:
         if source not in self._files:
             self._files.setdefault(source, File(parse_file(source), self, in_library=True))
         return self._files[source]
@@ -140,7 +145,7 @@ class Library:
 @cache
 def library() -> Library:
     paths = sorted((path for path in files("qdsl.specs").iterdir() if path.name.endswith(".qdsl")), key=str)
-    return Library(Source(f"specs/{path.name}", path.read_text(encoding="utf-8-sig")) for path in paths)
+    return Library(SpecText(f"specs/{path.name}", path.read_text(encoding="utf-8-sig")) for path in paths)
 
 
 class Scope:

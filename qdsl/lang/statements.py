@@ -1,29 +1,22 @@
 """The statements of a format or a stage, which add to the recipe of their chain."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING
 
 from qdsl.lang import declarations, limits, syntax
+from qdsl.lang.context import Blocks, Context, block_of, mode_of, salt
 from qdsl.lang.diagnostics import Problem, Span, Undecided
 from qdsl.lang.expressions import Evaluator
 from qdsl.lang.scopes import Scope
-from qdsl.lang.site import Blocks, Site, block_of, mode_of, salt
 from qdsl.lang.tensors import Tensors, check_words
-from qdsl.lang.values import UNKNOWN, Operand, Unknown
+from qdsl.lang.values import UNKNOWN, Operand, Unknown, Value
 from qdsl.model.graph import Decode, Encode, Input, Node, Part, Resize
 from qdsl.model.grids import ELEMENT, Block, Pad, Split
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import F32, Mode
 from qdsl.model.recipe import Field
 from qdsl.model.storage import Array, Plane, Stored
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from qdsl.lang.values import Value
 
 # Fields, inputs, arrays and tensors are passed by keyword, beside these.
 INTERFACE_NAMES = frozenset(
@@ -34,7 +27,7 @@ _PUBLIC = syntax.Field | syntax.Input | syntax.GivenArray | syntax.Plane | synta
 
 @dataclass
 class Interface:
-    """What the links of a chain accumulate."""
+    """The inputs, fields and tensors of a chain, as its links add them."""
 
     places: dict[str, Span] = field(default_factory=dict)
     inputs: list[Input] = field(default_factory=list)
@@ -62,7 +55,7 @@ class Body:
         self.result: Node | Unknown = UNKNOWN
 
     def run(self, statements: tuple[syntax.Statement, ...]) -> Node | Unknown:
-        """The elements that it decodes to, or yields."""
+        """Runs the statements, and returns the elements that they decode to or yield."""
         for statement in statements:
             with self.report:
                 self.evaluator.spend(statement.at)
@@ -92,21 +85,21 @@ class Body:
 
     def _operand(self, expression: syntax.Expression) -> Operand:
         """A part of a statement other than its value."""
-        return self.evaluator.evaluate(expression, self.scope, Site(self.nodes, self.blocks, "", UNKNOWN))
+        return self.evaluator.evaluate(expression, self.scope, Context(self.nodes, self.blocks, "", UNKNOWN))
 
-    def _site(self, at: Span, per: syntax.Expression | None) -> Site:
-        site = Site(self.nodes, self.blocks, at.text, UNKNOWN if per else None)
+    def _context(self, at: Span, per: syntax.Expression | None) -> Context:
+        context = Context(self.nodes, self.blocks, at.text, UNKNOWN if per else None)
         if per:
             with self.report:
-                site.block = self.blocks.add(self._operand(per))
-        return site
+                context.block = self.blocks.add(self._operand(per))
+        return context
 
-    def _value(self, expression: syntax.Expression, site: Site) -> Node:
-        node, block = self.evaluator.evaluate(expression, self.scope, site).node(), _block(site)
+    def _value(self, expression: syntax.Expression, context: Context) -> Node:
+        node, block = self.evaluator.evaluate(expression, self.scope, context).node(), _block(context)
         at = self._culprit(expression, lambda node: node.grid.block.finest(block) != block)
         if at:
             hint = f"reduce it, as in amax({at.text if at.text in self.scope.values else '...'})"
-            raise Problem(at, f"'{at.text}' varies inside the {block} block of '{site.name}'", hint)
+            raise Problem(at, f"'{at.text}' varies inside the {block} block of '{context.name}'", hint)
         return node
 
     def _culprit(self, expression: syntax.Expression, is_wrong: Callable[[Node], object]) -> Span | None:
@@ -128,18 +121,18 @@ class Body:
         return layout
 
     def field(self, statement: syntax.Field) -> Node:
-        name, site = statement.at.text, self._site(statement.at, statement.block)
+        name, context = statement.at.text, self._context(statement.at, statement.block)
         # Each part is tried even if another is wrong, so that all of their mistakes are reported.
         declared, rounding = self._operand(statement.type), statement.mode and self._operand(statement.mode)
         values: Node | None = None
         mode, layout = Mode.EVEN, LINEAR
         with self.report:
-            values = self._value(statement.value, site) if statement.value else None
+            values = self._value(statement.value, context) if statement.value else None
         with self.report:
             layout = self._layout(statement.layout, 0 if declared.value is UNKNOWN else declared.type().bits)
         with self.report:
             mode = mode_of(rounding or None, declared.type())
-        type, grid = declared.type(), self.nodes.grid(_block(site))
+        type, grid = declared.type(), self.nodes.grid(_block(context))
         values = values or Input(grid, (), name, F32, label=name)
         codes = Encode(grid, (values,), type, mode, salt(name) if mode is Mode.STOCHASTIC else 0, label=name)
         self.interface.fields.append(Field(name, codes, must_be_given=statement.value is None))
@@ -147,16 +140,16 @@ class Body:
         return Decode(grid, (codes,), type, label=name)
 
     def let(self, statement: syntax.Let) -> Node:
-        site = self._site(statement.at, statement.block)
-        node = self.nodes.broadcast(self._value(statement.value, site), _block(site))
+        context = self._context(statement.at, statement.block)
+        node = self.nodes.broadcast(self._value(statement.value, context), _block(context))
         self.nodes.labels.setdefault(node, statement.at.text)
         return node
 
     def input(self, statement: syntax.Input) -> Node:
-        name, site = statement.at.text, self._site(statement.at, statement.block)
+        name, context = statement.at.text, self._context(statement.at, statement.block)
         if statement.default:
             self.interface.defaults[name] = self._operand(statement.default).constant("an input's default")
-        self.interface.inputs.append(Input(self.nodes.grid(_block(site)), (), name, F32, label=name))
+        self.interface.inputs.append(Input(self.nodes.grid(_block(context)), (), name, F32, label=name))
         return self.interface.inputs[-1]
 
     def given_array(self, statement: syntax.GivenArray) -> Array:
@@ -188,7 +181,7 @@ class Body:
         return name.at
 
     def _result(self, statement: syntax.Result) -> None:
-        node = self._value(statement.value, self._site(statement.at, None))
+        node = self._value(statement.value, self._context(statement.at, None))
         source = self.nodes.unstored_source(node)
         if source and self.scope.entry.kind == "format":
             at = self._culprit(statement.value, self.nodes.unstored_source) or statement.at
@@ -238,7 +231,7 @@ _DEFINERS: dict[type, Callable[..., Value]] = {
 }
 
 
-def _block(site: Site) -> Block:
-    if isinstance(site.block, Unknown):
+def _block(context: Context) -> Block:
+    if isinstance(context.block, Unknown):
         raise Undecided
-    return site.block or ELEMENT
+    return context.block or ELEMENT

@@ -137,6 +137,15 @@ class TableType(NamedTuple):
 Dimensions = tuple[tuple[tuple[Span | None, Span], ...], ...]  # (minus sign, axis)
 
 
+class Alternative(NamedTuple):
+    """The end of a layout: `or LAYOUT if AXIS SIGN SIZE`."""
+
+    layout: Name
+    axis: Span
+    sign: Span
+    size: Literal
+
+
 class Layout(NamedTuple):
     at: Span
     splits: tuple[tuple[tuple[Span, Literal | None], ...], ...]  # (axis, size) of the rows and of the columns
@@ -144,6 +153,7 @@ class Layout(NamedTuple):
     reshaped: Dimensions
     transposed: Span | None
     word: Name | None
+    alternative: Alternative | None
 
 
 class Function(NamedTuple):

@@ -11,7 +11,7 @@ from qdsl.model.storage import Plane, Stored
 
 
 class Tensors:
-    """Those of one format or stage."""
+    """The stored tensors of one format or stage."""
 
     def __init__(self) -> None:
         self.stored: dict[str, Stored] = {}
@@ -72,7 +72,7 @@ class Tensors:
 
 
 def check_words(at: Span, layout: Layout, bits: int) -> None:
-    """Where the last dimension has a fixed size, it must be whole words."""
+    """Refuses a layout whose last dimension has a fixed size that is not whole words."""
     sizes = [axis.size or 0 for axis in layout.shown[-1]]
     if layout.word and prod(sizes) * bits % layout.word.bits:
         message = f"the last dimension of '{layout}' holds {prod(sizes) * bits} bits of this field"
@@ -80,7 +80,7 @@ def check_words(at: Span, layout: Layout, bits: int) -> None:
 
 
 def _check_member(at: Span, plane: Plane, block: Block) -> None:
-    """These conditions make laying out one block alone the same as cutting it from the whole field."""
+    """Refuses a record's member unless laying out one block alone is the same as cutting it from all."""
     own, layout = plane.grid.block, plane.layout
     if own.coarsest(block) != block:
         message = f"'{at.text}' is per {own}, which does not fit in the record's {block} block"

@@ -10,7 +10,7 @@ from qdsl.lang.diagnostics import Span
 
 
 def _plain(children: list[Any]) -> tuple[Any, ...]:
-    """The parser has put each token's span in its value."""
+    """A rule's children, with each token replaced by the span that the parser put in its value."""
     return tuple(child.value if isinstance(child, Token) else child for child in children)
 
 
@@ -34,8 +34,11 @@ def _negation(minus: Span, operand: syntax.Expression) -> syntax.Expression:
     return syntax.Negation(minus, (operand,))
 
 
-def _layout(at: Span, rows: Any, cols: Any, dimensions: Any, reshaped: Any, view: Any) -> syntax.Layout:
-    return syntax.Layout(at, (rows, cols), dimensions, reshaped or (), *(view or (None, None)))
+def _layout(
+    at: Span, rows: Any, cols: Any, order: Any, reshaped: Any, view: Any, other: Any
+) -> syntax.Layout:
+    transposed, word = view or (None, None)
+    return syntax.Layout(at, (rows, cols), order, reshaped or (), transposed, word, other)
 
 
 def _procedure(part: str) -> Any:
@@ -54,6 +57,7 @@ class Actions:
     table_type = _node(syntax.TableType, skip=1)
     constant_array = _node(syntax.ConstantArray, skip=1)
     layout = _node(_layout, skip=1)
+    alternative = _node(syntax.Alternative, skip=1)
     word_view = _node(lambda word: (None, word))
     function = _node(lambda at, arguments, value: syntax.Function(at, arguments or (), value), skip=1)
     procedure = _procedure("statements")

@@ -1,11 +1,10 @@
 """What a name or an expression can stand for, and the checks that turn one into what a construct needs."""
 
-from __future__ import annotations
-
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from qdsl.lang.diagnostics import Problem, Span, Undecided
 from qdsl.model.graph import Constant, Node, is_truth
@@ -13,9 +12,6 @@ from qdsl.model.grids import Block
 from qdsl.model.layouts import Layout
 from qdsl.model.numbers import Mode, Number
 from qdsl.model.storage import Array, Stored
-
-if TYPE_CHECKING:
-    from qdsl.lang.scopes import Entry
 
 
 @dataclass(frozen=True)
@@ -30,8 +26,17 @@ class Unknown:
 
 UNKNOWN = Unknown()
 
-if TYPE_CHECKING:
-    Value = Node | Number | Mode | Block | Layout | Array | Stored | BuiltIn | Entry | Unknown
+
+class Declared(ABC):
+    """A declaration that stands for itself until it is used: a fn, a stage or a format."""
+
+    @property
+    @abstractmethod
+    def kind(self) -> str:
+        """Its keyword."""
+
+
+Value = Node | Number | Mode | Block | Layout | Array | Stored | BuiltIn | Declared | Unknown
 
 _KINDS: tuple[tuple[Any, str], ...] = (
     (Node, "a number"),
@@ -60,8 +65,9 @@ def kind_of(value: Value) -> str:
         raise Undecided
     if isinstance(value, Node) and is_truth(value):
         return "a comparison"
-    kind = next((kind for cls, kind in _KINDS if isinstance(value, cls)), None)
-    return kind or f"a {cast('Entry', value).kind}"
+    if isinstance(value, Declared):
+        return f"a {value.kind}"
+    return next(kind for cls, kind in _KINDS if isinstance(value, cls))
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class Operand:
         )
 
     def plain(self) -> Value:
-        """Anything but a comparison."""
+        """The value, which must not be a comparison."""
         if self.value is not UNKNOWN and kind_of(self.value) == "a comparison":
             hint = "write where(comparison, 1, 0)"
             raise Problem(self.at, "a comparison can only be the condition of 'where'", hint)

@@ -69,6 +69,13 @@ class Constant(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class IsGiven(Constant):
+    """1 if the caller gives this field. It is 0 until `jobs.with_given` decides, and no job has one."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
 class Extent(Node):
     """`rows` or `cols` of the node's frame."""
 
@@ -105,7 +112,7 @@ class Apply(Node):
 
 @dataclass(frozen=True, eq=False)
 class Encode(Node):
-    """Values to codes. Stochastic roundings with different `salt` draw independent bits."""
+    """The codes of values. Stochastic roundings with different `salt` draw independent bits."""
 
     type: Number
     mode: Mode = Mode.EVEN

@@ -30,7 +30,7 @@ def round_up(size: Size, step: int) -> Size:
 
 
 def count_blocks(size: Size, side: int) -> Size:
-    """A block that spans the axis exists even when the axis is empty."""
+    """The number of blocks along an axis. One that spans the axis exists even when that is empty."""
     return size * 0 + 1 if side == WHOLE else ceil_div(size, side)
 
 
@@ -57,7 +57,7 @@ TENSOR = Block(WHOLE, WHOLE)
 
 @dataclass(frozen=True)
 class Split:
-    """The columns are dealt out to `parts` in runs of `run`, or without one cut into equal parts."""
+    """A split of the columns: dealt out to `parts` in runs of `run`, or without one cut evenly."""
 
     parts: int
     run: int | None = None
@@ -70,7 +70,7 @@ class Pad:
 
 @dataclass(frozen=True)
 class Flip:
-    """Rows become columns."""
+    """A transposition."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,19 @@ class Frame:
         return Frame((*self.steps, step))
 
     @property
+    def split(self) -> Split:
+        """The last step, for the frame of a split's parts."""
+        step = self.steps[-1]
+        assert isinstance(step, Split)
+        return step
+
+    @property
     def flipped(self) -> bool:
         return self.steps.count(Flip()) % 2 == 1
 
     @property
     def row_axis(self) -> int:
-        """The one that runs along the rows of `x`."""
+        """The frame's axis that counts the rows of `x`."""
         return COLS if self.flipped else ROWS
 
     def shape(self, rows: Size, cols: Size) -> tuple[Size, Size]:

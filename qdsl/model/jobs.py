@@ -6,15 +6,30 @@ Buffers go by name. A stored tensor, an input and a given array have their own; 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from qdsl.errors import QdslError
 from qdsl.model import graph
-from qdsl.model.graph import Butterfly, Codes, Decode, Encode, Input, Lookup, Node, Resize, Transpose
+from qdsl.model.calls import Call, Stacking
+from qdsl.model.graph import (
+    Apply,
+    Butterfly,
+    Codes,
+    Decode,
+    Encode,
+    Input,
+    IsGiven,
+    Lookup,
+    Node,
+    Op,
+    Resize,
+    Transpose,
+)
 from qdsl.model.grids import AXES, COLS, WHOLE, Flip, Frame, Grid, Split
+from qdsl.model.layouts import Alternative
 from qdsl.model.numbers import F32, Mode, Number
 from qdsl.model.recipe import Field, Recipe
-from qdsl.model.storage import Array, Stored, plain
+from qdsl.model.storage import Array, Plane, Stored, plain
 
 # The type in which each input or given field arrives; None for a number passed by value.
 Given = Mapping[str, Number | None]
@@ -74,6 +89,17 @@ class Job:
         return {t.name: t for node in self.nodes if isinstance(node, Codes) for t in node.tensors}
 
     @cached_property
+    def tensors(self) -> list[Stored]:
+        """The stored tensors that the job writes or reads."""
+        return [*(output.tensor for output in self.outputs), *self.sources.values()]
+
+    @cached_property
+    def alternatives(self) -> list[tuple[Plane, Alternative]]:
+        """The planes whose layout depends on the shape."""
+        planes = (plane for tensor in self.tensors for plane in tensor.planes)
+        return [(plane, plane.layout.alternative) for plane in planes if plane.layout.alternative]
+
+    @cached_property
     def arrays(self) -> dict[str, Array]:
         """The given arrays that the job reads."""
         arrays = (node.array for node in self.nodes if isinstance(node, Lookup))
@@ -85,11 +111,10 @@ class Job:
 
     @cached_property
     def multiples(self) -> list[tuple[Frame, int, int, str]]:
-        """(frame, axis, n, construct) wherever a construct needs a multiple of n."""
+        """The sizes that must be multiples, each as (frame, axis, multiple, the construct that needs it)."""
         return list(dict.fromkeys(self._multiples()))
 
     def _multiples(self) -> Iterator[tuple[Frame, int, int, str]]:
-        tensors = [*(output.tensor for output in self.outputs), *self.sources.values()]
         for frame in dict.fromkeys(node.grid.frame for node in self.nodes):
             for i, step in enumerate(frame.steps):
                 if isinstance(step, Split):
@@ -97,7 +122,7 @@ class Job:
         for node in reversed(self.nodes):
             if isinstance(node, Butterfly):
                 yield node.grid.frame, COLS, 2 * node.stride, "hadamard"
-        for tensor in tensors:
+        for tensor in self.tensors:
             for axis in AXES:
                 if tensor.record and 1 < tensor.record[axis] < WHOLE:
                     yield tensor.grid.frame, axis, tensor.record[axis], f"record '{tensor.name}'"
@@ -111,15 +136,29 @@ class Job:
 
 
 def quantize(recipe: Recipe, given: Given) -> Job:
-    typed: dict[Node, Node] = {node: replace(node, type=given.get(node.name)) for node in recipe.inputs}
     for field in recipe.fields:
-        if field.name in given:
-            values = Input(field.codes.grid, (), f"{field.name}.given", given[field.name])
-            typed[field.codes] = replace(field.codes, args=(values,))
-        elif field.must_be_given:
+        if field.must_be_given and field.name not in given:
             raise QdslError(f"{recipe.name} has no expression for '{field.name}', so it must be given")
     job = _storing(f"quantize_{recipe.name}", recipe, {field.name: field.codes for field in recipe.fields})
-    return job.with_roots(graph.substitute(job.roots, typed))
+    return job.with_roots(with_given(job.roots, recipe, given))
+
+
+def with_given(roots: Sequence[Node], recipe: Recipe, given: Given) -> list[Node]:
+    """A recipe's nodes as one call computes them, with its types of inputs and the fields that it gives."""
+    typed: dict[Node, Node] = {node: replace(node, type=given.get(node.name)) for node in recipe.inputs}
+    for field in (field for field in recipe.fields if field.name in given):
+        values = Input(field.codes.grid, (), f"{field.name}.given", given[field.name])
+        typed[field.codes] = replace(field.codes, args=(values,))
+
+    def change(old: Node, new: Node) -> Node:
+        match old:
+            case IsGiven(name=name):
+                return graph.constant(old.grid, float(name in given))
+            case Apply(op=Op.WHERE, args=(Apply(args=(IsGiven(name=name), _)), _, _)):
+                return graph.broadcast(new.args[1 if name in given else 2], old.grid)
+        return typed.get(old, new)
+
+    return graph.rebuild(roots, change)
 
 
 def dual(rowwise: Job, colwise: Job) -> Job:
@@ -143,7 +182,7 @@ def dual(rowwise: Job, colwise: Job) -> Job:
 
 
 def dequantize(recipe: Recipe, type: Number) -> Job:
-    """Writes the decoded values to `out`, row-major."""
+    """The job that writes the decoded values to `out`, row-major."""
     (values,) = graph.substitute([recipe.decode], {f.codes: stored_codes(recipe, f) for f in recipe.fields})
     if values.grid.frame != recipe.frame:
         values = Resize(Grid(recipe.frame), (values,))
@@ -155,15 +194,38 @@ def multiply(recipe: Recipe, type: Number, product: Product) -> Job:
 
 
 def values(recipe: Recipe, field: Field) -> Job:
-    """Writes a field's grid to `out` as float32, row-major."""
+    """The job that writes a field's grid to `out` as float32, row-major."""
     decoded = Decode(field.codes.grid, (stored_codes(recipe, field),), field.codes.type)
     return dense(f"values_{recipe.name}_{field.name}", decoded, F32)
 
 
 def dense(name: str, values: Node, type: Number) -> Job:
-    """Writes any node's grid to `out`, row-major."""
+    """The job that writes any node's grid to `out`, row-major."""
     codes = Encode(values.grid, (values,), type, label="out")
     return Job(name, (Output(plain("out", type, values.grid), (codes,)),))
+
+
+def fitted(job: Job, call: Call) -> Job:
+    """The job with the layouts that the call's shape selects. Calls that select alike get the same job."""
+    if not job.alternatives:
+        return job
+    rows = None if call.stacking is Stacking.OFFSETS else call.rows
+    return _with_tensors(job, tuple(tensor.fitted(rows, call.cols) for tensor in job.tensors))
+
+
+@lru_cache(maxsize=256)
+def _with_tensors(job: Job, tensors: tuple[Stored, ...]) -> Job:
+    new = dict(zip(job.tensors, tensors, strict=True))
+
+    def reread(_: Node, node: Node) -> Node:
+        return (
+            replace(node, tensors=tuple(map(new.__getitem__, node.tensors)))
+            if isinstance(node, Codes)
+            else node
+        )
+
+    outputs = tuple(Output(new[output.tensor], output.codes) for output in job.outputs)
+    return replace(job, outputs=outputs).with_roots(graph.rebuild(job.roots, reread))
 
 
 def stored_codes(recipe: Recipe, field: Field, suffix: str = "") -> Codes:

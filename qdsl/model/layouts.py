@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, field, replace
 from math import prod
 
@@ -21,6 +22,29 @@ class Axis:
 Groups = tuple[tuple[Axis, ...], ...]
 
 
+_SIGNS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Another order inside each tile, for grids whose count of tiles on an axis compares so with `tiles`."""
+
+    layout: Layout
+    axis: int
+    sign: str
+    tiles: int
+
+    def applies(self, tiles: int) -> bool:
+        return bool(_SIGNS[self.sign](tiles, self.tiles))
+
+
 @dataclass(frozen=True)
 class Layout:
     name: str = field(compare=False)
@@ -30,6 +54,7 @@ class Layout:
     transposed: bool = False
     rows_start_on_bytes: bool = False
     reshaped: Groups = ()  # the axes grouped anew, for the tensor's shape alone
+    alternative: Alternative | None = None  # `jobs.fitted` decides; until then it is ignored
 
     def __str__(self) -> str:
         return self.name
@@ -45,9 +70,24 @@ class Layout:
 
     @property
     def tile(self) -> tuple[int, int]:
-        """A grid is padded to a multiple of this shape."""
+        """The shape to whose multiple a grid is padded."""
         rows, cols = (prod(axis.size or 1 for axis in split) for split in self.splits)
         return rows, cols
+
+    @property
+    def open_axes(self) -> tuple[Axis, ...]:
+        """The axes that take the rest of the rows and of the columns, and so count tiles."""
+        return tuple(axis for split in self.splits for axis in split if axis.size is None)
+
+    @property
+    def tile_order(self) -> tuple[tuple[int, bool], ...] | None:
+        """The order and directions of the open axes. None unless each tile lies together."""
+        slowest = self.order[:2]
+        if self.rows_start_on_bytes or {split[0] for split in self.splits} != set(slowest):
+            return None
+        if any(axis.size for axis in slowest):
+            return None
+        return tuple((self.open_axes.index(axis), axis.backwards) for axis in slowest)
 
     def anonymous(self) -> Layout:
         """The same layout, with its axes named by their places."""

@@ -24,7 +24,7 @@ class Specials(StrEnum):
 
 @dataclass(frozen=True)
 class _Named:
-    """Types are equal when their codes mean the same, whatever they are called."""
+    """A type with a name, which plays no part in equality."""
 
     name: str = field(compare=False)
 
@@ -34,7 +34,7 @@ class _Named:
 
 @dataclass(frozen=True)
 class Float(_Named):
-    """Sign, exponent and mantissa, with subnormals."""
+    """A float of sign, exponent and mantissa, with subnormals."""
 
     exp: int
     man: int
@@ -75,7 +75,7 @@ class Float(_Named):
 
 @dataclass(frozen=True)
 class Exponent(_Named):
-    """Code c is 2^(c - 127), and code 255 is NaN. There is no zero and no sign."""
+    """The type e8m0: code c is 2^(c - 127), and code 255 is NaN. It has no zero and no sign."""
 
     bits = 8
     largest = 2.0**127
@@ -98,7 +98,7 @@ class Integer(_Named):
 
 @dataclass(frozen=True)
 class Table(_Named):
-    """The code is an index into `values`, which are float32. A code past the end means the last value."""
+    """A type whose code is an index into float32 `values`. One past the end means the last."""
 
     values: tuple[float, ...]
 

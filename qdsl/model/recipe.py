@@ -10,7 +10,7 @@ from qdsl.model.storage import Array, Stored
 
 @dataclass(frozen=True)
 class Field:
-    """Later statements use `Decode(codes)`. Without an expression, the codes encode an `Input` named so."""
+    """A stored value, read as `Decode(codes)`. Without an expression it encodes an `Input` of its name."""
 
     name: str
     codes: Encode

@@ -1,11 +1,11 @@
 """Stored tensors: which bits of which fields lie where."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import lcm
 from operator import add
 
-from qdsl.model.grids import WHOLE, Block, Grid, Pad, Size
+from qdsl.model.grids import WHOLE, Block, Grid, Pad, Size, ceil_div
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import Number
 
@@ -20,6 +20,21 @@ class Plane:
     layout: Layout
     low: int
     bits: int
+
+    def tiles(self, axis: int, rows: Size, cols: Size) -> Size:
+        """How many of its layout's tiles lie along an axis of its grid."""
+        return ceil_div(self.grid.shape(rows, cols)[axis], self.layout.tile[axis])
+
+    def fitted(self, rows: int | None, cols: int) -> "Plane":
+        """The plane with its layout's alternative taken or dropped, unless unknown `rows` decide that."""
+        alternative = self.layout.alternative
+        if not alternative:
+            return self
+        axis = alternative.axis
+        if rows is None and axis == self.grid.frame.row_axis and self.grid.block[axis] != WHOLE:
+            return self
+        applies = alternative.applies(self.tiles(axis, 1 if rows is None else rows, cols))
+        return replace(self, layout=alternative.layout if applies else replace(self.layout, alternative=None))
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,9 @@ class Stored:
     def grid(self) -> Grid:
         grid = self.planes[0].grid
         return grid.per(self.record) if self.record else grid
+
+    def fitted(self, rows: int | None, cols: int) -> "Stored":
+        return replace(self, planes=tuple(plane.fitted(rows, cols) for plane in self.planes))
 
     def extent(self, plane: Plane, rows: Size, cols: Size) -> tuple[Size, Size]:
         """The shape that a plane's layout arranges: its grid, or one record's part of it."""

@@ -56,9 +56,7 @@ def admit(
     if _meaning(released := restore(text), weight) != own and state.keys() >= set(keys.values()):
         tensors: dict[str, Any] = {name: state[key] for name, key in keys.items()}
         moved = released.wrap(weight.shape, dtype=weight.dtype, **tensors).repack(weight.format)
-        for name in weight:
-            data = torch.frombuffer(bytearray(moved.tobytes(name)), dtype=torch.uint8)
-            state[keys[name]] = data.to(tensors[name].device)
+        state.update({key: moved.raw(name) for name, key in keys.items()})
     state[prefix + key] = saved.new_tensor(current)
 
 

@@ -9,7 +9,6 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from qdsl import emulator
 from qdsl.model import graph
 from qdsl.model.calls import SEED
 from qdsl.model.graph import Butterfly, Input, Lookup, Node, Pick, Position, Resize
@@ -41,6 +40,8 @@ def sample(nodes: Sequence[Node], cols: int, draw: str = "") -> list[Values]:
     A value per element is normal, about a mean of its row's own. Coarser ones, which are mostly factors, are
     positive and near 1. Each is drawn by its name, so two graphs that name the same input agree on it.
     """
+    from qdsl import emulator  # a first call on a GPU seldom needs it
+
     nodes, rows = graph.rebuild(nodes, _unpadded), max(ceil_div(_ELEMENTS, cols), 2)
     given: dict[str, Any] = {SEED: 0}
     for node in graph.walk(nodes):

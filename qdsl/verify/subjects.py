@@ -15,6 +15,7 @@ from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import FEW_ELEMENTS
 from qdsl.dispatch.backends import find_backend, float_bits, gpu_of
 from qdsl.errors import QdslError
+from qdsl.model import jobs
 from qdsl.model.calls import SCRATCH, SEED, Call, Stacking
 from qdsl.runtime.compile.builds import MissingCompiler
 from qdsl.runtime.compile.tunings import tuning_for
@@ -89,10 +90,11 @@ class Kernels:
             self._run(self._program(case, call), call, buffers)
 
     def _program(self, case: Case, call: Call) -> Program:
+        job = jobs.fitted(case.job, call)
         if case.setup.as_if_large and call.rows:
             call = replace(call, rows=call.rows + FEW_ELEMENTS)
-        tuning = Tuning(general=True) if self._backend.general else tuning_for(case.job, call, self._target)
-        return codegen.generate(case.job, call, self._target, tuning)
+        tuning = Tuning(general=True) if self._backend.general else tuning_for(job, call, self._target)
+        return codegen.generate(job, call, self._target, tuning)
 
 
 @contextmanager

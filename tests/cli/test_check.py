@@ -41,7 +41,9 @@ def test_a_zero_row_that_decodes_to_nan_is_a_warning(check):
     assert "f: warning: bf16 [1, 64] filled with 0.0 decodes to NaN" in check(UNGUARDED)
 
 
-@pytest.mark.parametrize("name", ["gguf_q4_0", "nvfp4_torchao", "int8_per_token_azp", "silu_mul | mxfp8"])
+@pytest.mark.parametrize(
+    "name", ["gguf_q4_0", "nvfp4(least_outer = 0)", "int8_per_token_azp", "silu_mul | mxfp8"]
+)
 def test_a_witness_does_what_it_says(name):
     format = qdsl.load(name)
     found = witnesses(format.definition)

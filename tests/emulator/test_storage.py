@@ -83,3 +83,12 @@ def test_a_repack_keeps_the_codes_of_nan():
     job = jobs.Job("repack", (jobs.Output(target.tensors[0], (codes,)),))
     stored = launch(job, Call(2, 2), **{"v.from": np.array([0xFF, 1, 2, 3], np.uint8)})
     assert stored["v"].tolist() == [0xFF, 2, 1, 3]
+
+
+@pytest.mark.parametrize(("rows", "first"), [(2, [1, 0]), (4, [1, 0]), (5, [0, 1])])
+def test_a_layouts_alternative_applies_by_the_count_of_tiles(rows, first):
+    layouts = "layout other = (R r:2) C -> R C -r  layout own = (R r:2) C -> R C r, or other if R <= 2"
+    recipe, x = recipe_of("d: u8 in own = x  decode = d", layouts), np.arange(rows)[:, None]
+    stored = quantize(recipe, x)
+    assert stored["d"][:2].tolist() == first
+    np.testing.assert_array_equal(dequantize(recipe, x.shape, stored), x)

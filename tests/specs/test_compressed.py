@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.library import assert_same, assert_tensors, quantize, rows_of, varied
+from tests.support.library import assert_same, assert_tensors, normal, quantize, rows_of, varied
 
 quantization = pytest.importorskip("compressed_tensors.quantization")
 helpers = pytest.importorskip("compressed_tensors.quantization.utils")
@@ -55,6 +55,22 @@ def test_mxfp4_differs_on_subnormal_f16_which_it_keeps():
     x = rows_of([2**-16], dtype=torch.float16)
     assert not by_the_peer("compressed_mxfp4", x)[1].any()
     assert torch.equal(quantize("compressed_mxfp4", x).dequantize(), x)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "bound"),
+    [
+        ("compressed_nvfp4", 2e-3, 0.1),
+        ("compressed_fp8_channel", 2e-6, 0.03),
+        ("compressed_w8a8", 1e-6, 0.02),
+        ("compressed_w4a16_asym", 1.3e4, 0.11),
+    ],
+)
+def test_f16_weights_that_the_peer_loses(name, size, bound):
+    x = (normal(64, 256, torch.float32) * size).half()
+    ours, theirs = quantize(name, x).dequantize(), by_the_peer(name, x)[1]
+    errors = [(each.double() - x).norm() / x.double().norm() for each in (ours, theirs)]
+    assert errors[0] < bound and not errors[1] < 2 * bound
 
 
 @pytest.mark.parametrize("name", SCHEMES)

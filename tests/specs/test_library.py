@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import qdsl
-from qdsl import lang
 from qdsl.model.numbers import BF16
-from tests.support.library import assert_same, decoded, normal, quantize, varied
+from tests.support.library import assert_same, decoded, hadamard, load, normal, quantize, varied
 
 ROOT = Path(__file__).parents[2]
 TEXT = "\n".join(file.read_text() for file in files("qdsl.specs").iterdir() if file.name.endswith(".qdsl"))
@@ -23,10 +22,15 @@ EXAMPLES = [
 
 
 def encodes(spec):
-    return not any(field.must_be_given for field in lang.load(spec).recipe(BF16).fields)
+    return not any(field.must_be_given for field in load(spec).definition.recipe(BF16).fields)
 
 
 SELF_CONTAINED = list(filter(encodes, qdsl.formats()))
+SIGNS = torch.tensor([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1]).repeat(16)
+ROTATIONS = {
+    "primus_mxfp4_hadamard": lambda x: hadamard(x, 16) / 4,
+    "te_nvfp4_hadamard": lambda x: hadamard(x * SIGNS, 16) / 4,
+}
 
 
 def test_every_format_has_a_comment_and_a_place_in_the_manual():
@@ -36,20 +40,41 @@ def test_every_format_has_a_comment_and_a_place_in_the_manual():
     assert [name for name in commented if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize("name", SELF_CONTAINED)
-def test_a_format_decodes_close_to_its_input_and_zeros_to_zeros(name):
-    x = normal(20, 256, torch.float16)
-    if "2of4" in name:
-        x[:, ::2] = 0
-    if "hadamard" not in name:  # decode leaves a rotation in
-        error = (decoded(name, x, seed=0) - x).norm() / x.float().norm()
-        assert error < (0.6 if name == "gptq_int2" else 0.27)
-    if name != "nvfp4_torchao":
-        assert not decoded(name, torch.zeros_like(x), seed=0).any()
+def ordinary_data():
+    """Matrices that real models hold, by kind."""
+    n, u = normal(8, 256, torch.float32), torch.rand(8, 256, generator=torch.Generator().manual_seed(0))
+    holes = n * (torch.arange(8)[:, None] % 2) * (torch.arange(256) >= 128)
+    rows = torch.tensor([1, -1, 0.3, 0, -3, 0.02, 11, -0.7])[:, None].expand(8, 256)
+    return {
+        "normal": n,
+        "small": n * 2e-3,
+        "tiny": n * 1e-5,
+        "large": n * 1e4,
+        "holes": holes,
+        "zero": n * 0,
+        "one sign": (u + 1) * rows.sign(),
+        "narrow": (u / 100 + 100) * rows.sign(),
+        "constant": rows,
+    }
 
 
 @pytest.mark.parametrize("name", SELF_CONTAINED)
-def test_an_empty_matrix(name):
+def test_a_format_keeps_ordinary_data(name):
+    """Each kind is a matrix of a batch, so it has its own scale for the tensor."""
+    data = ordinary_data()
+    if name == "fp4_four_or_six":  # its one e4m3 scale has no such range
+        data |= {"small": data["small"] * 1.5, "tiny": data["small"] * 5, "large": data["large"] / 20}
+    x = torch.stack(list(data.values())) * (torch.arange(256) % 2 if "2of4" in name else 1)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        found = quantize(name, x.to(dtype), batched=True, seed=0).dequantize().double()
+        wanted = ROTATIONS.get(name, lambda x: x)(x.to(dtype).double())
+        errors = (found - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2)).clamp(min=1e-30)
+        assert errors[0] < (0.6 if name == "gptq_int2" else 0.27)
+        # The standard's MX scale clips the top of a binade by an eighth, or for e2m1 by a quarter.
+        bound = max(1.6 * errors[0], 0.12 if "mx" in name else 0.03)
+        assert {
+            kind: error.item() for kind, error in zip(data, errors, strict=True) if not error < bound
+        } == {}
     assert decoded(name, torch.ones(0, 256), seed=0).shape == (0, 256)
 
 
@@ -63,7 +88,9 @@ def test_with_2d_blocks_the_column_half_is_the_transpose_of_the_row_half(spec):
 
 @pytest.mark.parametrize("example", [*filter(encodes, EXAMPLES)], ids=lambda spec: spec.rpartition(":")[2])
 def test_a_name_that_an_example_shares_gives_the_same_bytes(example):
-    x = varied(24, 256, binades=30)
+    x = varied(
+        24, 256, binades=6 if example.endswith("four_or_six") else 30
+    )  # the example loses small blocks
     x[1], x[2, 3], x[3, 40] = 0, torch.nan, torch.inf
     for part in x, x[4:]:
         theirs, ours = quantize(example, part), quantize(example.rpartition(":")[2], part)

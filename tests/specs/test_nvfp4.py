@@ -36,10 +36,15 @@ def test_a_given_outer_scale_and_torchaos_single_level(outer):
     assert_bytes(quantize("nvfp4", x, outer=outer or 1.0), scale=scale, data=data)
 
 
-def test_only_torchaos_recipe_fails_on_an_all_zero_tensor():
+def test_an_all_zero_tensor_stays_zero_where_torchao_has_nan():
     x = rows_of([])
-    assert not decoded("nvfp4", x).any()
-    assert decoded("nvfp4_torchao", x).isnan().all()
+    assert (
+        torchao.nvfp4_quantize(x, 16, torchao.per_tensor_amax_to_scale(x.abs().max()))[0]
+        .float()
+        .isnan()
+        .all()
+    )
+    assert not decoded("nvfp4", x).any() and not decoded("nvfp4_torchao", x).any()
 
 
 def test_the_least_outer_scale_keeps_tiny_tensors_finite():

@@ -172,11 +172,10 @@ def test_differs_on_a_scale_of_0():
     assert (bytes_of(per_tensor(x)["data"]) == 0x7E).all()
 
 
-def test_differs_on_the_codes_of_a_constant_row():
+def test_differs_on_a_constant_row_which_vllm_loses():
     x = torch.ones(4, 128, dtype=torch.bfloat16).cuda()
     q, theirs = ours("int8_per_token_azp", x), int8_per_token(x, azp=True)
-    assert_tensors(q, scale=theirs["scale"], zero=theirs["zero"])
-    assert (q["data"][0, 0].item(), theirs["data"][0, 0].item()) == (127, -1)
+    assert not theirs["scale"].any() and torch.equal(q.dequantize(), x)
 
 
 def test_differs_on_the_codes_of_a_row_whose_scale_cannot_be_inverted():

@@ -1,5 +1,7 @@
 """Inputs, backends and comparisons for the library's tests."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch
 import qdsl
 
 BACKENDS = ["emulator", "sim:gfx950", "sim:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+load = functools.cache(qdsl.load)
 
 
 def normal(rows, cols, dtype=torch.bfloat16, seed=0):
@@ -27,7 +31,7 @@ def rows_of(*starts, cols=32, dtype=torch.bfloat16):
 
 def quantize(spec, x, backend="emulator", dual=False, **given):
     """On any of BACKENDS, with the result on the CPU."""
-    format = qdsl.load(spec) if isinstance(spec, str) else spec
+    format = load(spec) if isinstance(spec, str) else spec
     if backend == "gpu":
         x, backend = x.cuda(), None
         given = {name: value.to("cuda") if hasattr(value, "to") else value for name, value in given.items()}
@@ -88,6 +92,14 @@ def block_amax(x, height, width):
     """Of each block, and the same repeated for each element."""
     amax = torch.nn.functional.max_pool2d(x.float().abs()[None], (height, width), ceil_mode=True)[0]
     return amax, amax.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(x), : x.shape[1]]
+
+
+def hadamard(x, order):
+    """Each run of `order` columns times Sylvester's matrix."""
+    matrix = torch.ones(1, 1, dtype=x.dtype)
+    while len(matrix) < order:
+        matrix = torch.kron(torch.tensor([[1, 1], [1, -1]], dtype=x.dtype), matrix)
+    return (x.unflatten(-1, (-1, order)) @ matrix).flatten(-2)
 
 
 def over(number, tensor):

@@ -8,7 +8,7 @@ from qdsl.codegen.index import symbol
 from qdsl.codegen.names import Names
 from qdsl.codegen.targets import Family
 from qdsl.codegen.templates import render
-from qdsl.model.calls import SCRATCH, SEED
+from qdsl.model.calls import SCRATCH, SEED, Call
 from qdsl.model.grids import ELEMENT
 from qdsl.model.jobs import Job
 from qdsl.runtime.aot.kernel_sets import KernelSet
@@ -68,7 +68,7 @@ def c_header(kernels: KernelSet, name: str, binary: str) -> str:
         binary=binary,
         api=APIS[kernels.program.source.target.family],
         host=host,
-        conditions=[*host.assumes, *_multiples(kernels.job)],
+        conditions=[*host.assumes, *_multiples(kernels.job), *_layouts(kernels.job, kernels.call)],
         sizes=[(names.fresh(f"{tensor}_bytes"), expression) for tensor, expression in sizes],
         parameters=_parameters(kernels, names),
         spell=lambda expression: re.sub(r"\b(lesser|greater)\(", r"qdsl_\1(", expression),
@@ -95,7 +95,8 @@ def _parameters(kernels: KernelSet, names: Names) -> dict[str, Parameter]:
         if name in job.sources or name in job.arrays:
             add(name, "const void*", "as stored")
     if job.needs_seed:
-        add(SEED, "uint64_t" if kernels.seed_by_value else "const void*", "64 bits, for stochastic rounding")
+        type = "uint64_t" if kernels.call.seed_by_value else "const void*"
+        add(SEED, type, "64 bits, for stochastic rounding")
     for output in job.outputs:
         add(output.tensor.name, "void*", "written in full")
     found[SCRATCH] = Parameter("void*", "scratch", "needs no clearing, and may be NULL if it has no bytes")
@@ -106,3 +107,11 @@ def _multiples(job: Job) -> Iterator[str]:
     """The conditions of Job.check_shape."""
     for frame, axis, multiple, _ in job.multiples:
         yield f"({frame.shape(symbol('rows'), symbol('cols'))[axis]}) % {multiple} == 0"
+
+
+def _layouts(job: Job, call: Call) -> Iterator[str]:
+    """The conditions under which each layout with an alternative is the one that the call selects."""
+    for plane, alternative in job.alternatives:
+        tiles = plane.tiles(alternative.axis, symbol("rows"), symbol("cols"))
+        applies = alternative.applies(plane.tiles(alternative.axis, call.rows, call.cols))
+        yield f"{'' if applies else '!'}(({tiles}) {alternative.sign} {alternative.tiles})"

@@ -28,7 +28,7 @@ class KernelSet:
     recipe: Recipe
     job: Job
     program: Program
-    seed_by_value: bool
+    call: Call  # one of those that it serves
 
 
 def kernel_sets(recipe: Recipe, dtype: Float, cols: int, target: Target) -> Iterator[KernelSet]:
@@ -41,7 +41,7 @@ def kernel_sets(recipe: Recipe, dtype: Float, cols: int, target: Target) -> Iter
             if program.source.text not in texts:
                 texts.add(program.source.text)
                 name = f"{identifier(job.name)[:NAME_LENGTH]}_{dtype}_{cols}{suffix}"
-                yield KernelSet(name if by_value else f"{name}_device_seed", recipe, job, program, by_value)
+                yield KernelSet(name if by_value else f"{name}_device_seed", recipe, job, program, call)
 
 
 def plain_jobs(recipe: Recipe, dtype: Float) -> Iterator[Job]:

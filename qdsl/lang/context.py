@@ -1,4 +1,4 @@
-"""The statement in which an expression stands, as far as that changes its meaning."""
+"""The context of an expression: its statement's name and block, and the keywords for modes and blocks."""
 
 from zlib import crc32
 
@@ -30,7 +30,7 @@ class Blocks:
         return block
 
 
-class Site:
+class Context:
     def __init__(self, nodes: Nodes, blocks: Blocks, name: str, block: Block | Unknown | None) -> None:
         self.nodes, self.blocks, self.name = nodes, blocks, name
         self.block = block  # None without `per`
@@ -48,7 +48,7 @@ def salt(name: str) -> int:
 
 
 def keyword_first(operand: Operand, kind: str) -> Operand:
-    """Where a mode or a block is expected, its keywords win over a field called `zero` or `row`."""
+    """The operand, as a keyword where a mode or a block is expected, even beside a field called `zero`."""
     keywords = {"a rounding mode": MODES, "a block": NAMED_BLOCKS}.get(kind)
     if operand.named and isinstance(keywords, dict) and operand.at.text in keywords:
         return Operand(operand.at, keywords[operand.at.text], named=True)
