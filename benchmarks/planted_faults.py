@@ -41,10 +41,10 @@ def main() -> int:
     return int(caught < len(faults))
 
 
-def copy_package(folder: Path) -> Path:
-    """Laid out as the wheel is."""
+def copy_package(folder: Path, checkout: Path = ROOT) -> Path:
+    """Copies a checkout's package into a folder, laid out as the wheel is."""
     for source, target in (("qdsl", "qdsl"), ("templates", "qdsl/templates"), ("specs", "qdsl/specs")):
-        shutil.copytree(ROOT / source, folder / target)
+        shutil.copytree(checkout / source, folder / target)
     return folder
 
 
