@@ -29,7 +29,7 @@ DEVICE Palette palette_e2m1_bf16(float scale) {
   return make_palette(pairs);
 }
 
-// out: 32 rows of weights for 4 waves, 256 columns at a time
+// out: 32 rows of weights for 4 warps, 256 columns at a time
 KERNEL(128) void multiply_mxfp4(
     u8* out_ptr, const u8* data_ptr, const u8* scale_ptr, const u8* x_ptr, u64 x_row_stride, u64 tokens,
     u64 rows, u64 cols) {
@@ -37,14 +37,13 @@ KERNEL(128) void multiply_mxfp4(
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup;
   const u32 wave = shuffle(thread / 32, 0);  // which tells the compiler that the lanes agree
-  SHARED float partial[4][8][36];
+  alignas(16) SHARED float partial[4][8][36];
   const u64 begin = 0, end = tokens;
   for (u64 first = begin; first < end; first += 8) {
     // Lanes without a token repeat the last, which costs less than a mask.
     const u64 own_token = lesser(first + thread / 4 % 8, end - 1);
     float sums[1][2][4] = {};
-    _Pragma("unroll 2")
-    for (u64 tile_col = 0; tile_col * 1024 + wave * 256 < cols; tile_col++) {
+    _Pragma("unroll 2") for (u64 tile_col = 0; tile_col * 1024 + wave * 256 < cols; tile_col++) {
       const u64 row = tile_row * 32 + thread / 4 % 8;
       const u64 col = tile_col * 1024 + thread % 4 * 64 + thread / 32 * 256;
 
@@ -74,9 +73,8 @@ KERNEL(128) void multiply_mxfp4(
       }
     }
 
-    UNROLL for (int n = 0; n < 1; n++)
-      UNROLL for (int i = 0; i < 8; i++)
-        partial[wave][n * 8 + thread % 4 * 2 + i % 2][thread / 4 % 8 + i / 2 % 2 * 16 + i / 4 * 8] = sums[n][i / 4][i % 4];
+    UNROLL for (int i = 0; i < 8; i++)
+      partial[wave][thread % 4 * 2 + i % 2][thread / 4 % 8 + i / 2 % 2 * 16 + i / 4 * 8] = sums[0][i / 4][i % 4];
     barrier();
     for (u32 n = thread; n < 256; n += 128) {
       const u64 token = first + n / 32, row = tile_row * 32 + n % 32;

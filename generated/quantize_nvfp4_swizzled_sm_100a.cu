@@ -68,10 +68,10 @@ KERNEL(1024) void quantize_nvfp4_swizzled_amax(
     result = combine<AMAX>(result, partial_amax);
   }
   result = across<AMAX, 1, 2, 4, 8, 16>(result);
-  SHARED float results[32];
-  if (thread % 32 == 0) results[thread / 32] = result;
+  alignas(16) SHARED float result_shared[32];
+  if ((thread & 31) == 0) result_shared[thread / 32] = result;
   barrier();
-  result = across<AMAX, 1, 2, 4, 8, 16>(results[thread % 32]);
+  result = across<AMAX, 1, 2, 4, 8, 16>(result_shared[thread % 32]);
   const u32 word = count ? as_bits(result) : 0;
   if (member == 0 && cell < 1) store<4, 4>(amax_ptr + cell_row * 4 + cell_col * 4, &word);
 }

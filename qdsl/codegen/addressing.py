@@ -14,6 +14,8 @@ Shape = tuple[Index, Index]
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
+    """A pointer that kernels are given."""
+
     key: str  # the call's name for it
     pointer: str
     alignment: int  # in bytes, of every matrix's start
@@ -24,7 +26,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Digit:
-    """`coordinate / step % size` on one axis moves the address by `stride` bits."""
+    """A term of an address: `coordinate / step % size` on one axis, times `stride` bits."""
 
     axis: int
     step: Index
@@ -41,6 +43,8 @@ class Digit:
 
 @dataclass(frozen=True)
 class Addressing:
+    """The map from a grid's cells to the bits of a buffer."""
+
     buffer: Buffer
     grid: Grid
     bits: int  # of a code
@@ -52,12 +56,12 @@ class Addressing:
     is_input: bool = False
 
     def offset(self, cell: Shape) -> Index:
-        """In bits."""
+        """The address of a cell, in bits."""
         return total(digit.of(cell[digit.axis]) * digit.stride for digit in self.digits) + self.start
 
     @property
     def code_alignment(self) -> int:
-        """In bits, what divides every code's address."""
+        """The bits that divide every code's address."""
         strides = (digit.stride.multiple for digit in self.digits)
         return gcd(8 * self.buffer.alignment, index(self.start).multiple, *strides)
 
@@ -97,14 +101,14 @@ def transposed(whole: Addressing, grid: Grid) -> Addressing:
 
 
 def column(whole: Addressing, grid: Grid) -> Addressing:
-    """Any one column, repeated over `grid`."""
+    """The addressing of any one column, repeated over `grid`."""
     down = tuple(digit for digit in whole.digits if digit.axis == ROWS)
     step = gcd(*(digit.stride.multiple for digit in whole.digits if digit.axis == COLS))
     return replace(whole, grid=grid, digits=down, start=symbol("column") * step + whole.start)
 
 
 def part(whole: Addressing, grid: Grid, number: int, live: Shape) -> Addressing:
-    """One part of a split of strided elements."""
+    """The addressing of one part of a split of strided elements."""
     split, shape = grid.frame.steps[-1], grid.shape(*live)
     assert isinstance(split, Split)
     (place,) = (k for k, digit in enumerate(whole.digits) if digit.axis == COLS)
@@ -118,7 +122,7 @@ def part(whole: Addressing, grid: Grid, number: int, live: Shape) -> Addressing:
 
 
 def _tile(layout: Layout, bits: int) -> tuple[int, int]:
-    """A row that is padded to a byte has room for whole codes, if bytes hold whole codes."""
+    """The multiple of cells that have memory. A row that is padded to a byte may have room for more codes."""
     return (1, 8 // bits) if layout.rows_start_on_bytes and 8 % bits == 0 else layout.tile
 
 

@@ -17,6 +17,8 @@ def group_size(type: Number) -> int:
 
 
 class Codecs:
+    """Names the C functions that convert between values and codes, and defines those that no header has."""
+
     def __init__(self, target: Target, names: Names) -> None:
         self.definitions: list[str] = []
         self._native = {type: type.name for type in target.native}
@@ -45,6 +47,7 @@ class Codecs:
         return self._functions[key]
 
     def unpacker(self, type: Number) -> str | None:
+        """`void f(u32 word, float* group)`, if the type is native."""
         return f"unpack_{self._native[type]}" if type in self._native else None
 
     def encoder(self, type: Number, mode: Mode, is_whole: bool = False) -> str:
@@ -57,11 +60,12 @@ class Codecs:
         return self._define("encode", "native" if pack else _encoding(type, mode), type, mode, pack)
 
     def decoder(self, type: Number) -> str:
+        """`float f(u32 code)`."""
         unpack = self.unpacker(type)
         return self._define("decode", "native" if unpack else _decoding(type), type, Mode.EVEN, unpack)
 
     def rounder(self, type: Number, mode: Mode) -> str:
-        """`float f(float v)`, where `rounds_without_codes`."""
+        """`float f(float v)`, for a type and a mode that `rounds_without_codes`."""
         if type != BF16:
             return self._define("round", "adder", type, mode, None)
         pack = self.packer(type, Mode.EVEN)
@@ -138,7 +142,7 @@ def _facts(type: Number) -> dict[str, object]:
 
 
 def _ramps(type: Float, least_normal: float) -> list[tuple[float, float, int]]:
-    """For each run of evenly spaced values: 1 / its length, its start in lengths, and its steps.
+    """The runs of evenly spaced values, each as 1 / its length, its start in lengths, and its steps.
 
     Steps come in powers of two, which keeps the arithmetic exact; so the last run may go one too far.
     """

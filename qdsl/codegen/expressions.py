@@ -1,37 +1,43 @@
-"""Spells the nodes that work cell by cell. Both paths use it."""
+"""The C expression of each node that works cell by cell, for the tiled and the general path alike."""
 
 from collections.abc import Sequence
 from math import gcd, prod
-from typing import NamedTuple
 
 from qdsl.codegen.addressing import Addressing
-from qdsl.codegen.facts import integer_bound
+from qdsl.codegen.builder import Builder
+from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import Index, greater, symbol, total
-from qdsl.codegen.nodes import Gather, Invert, Join, Less, Ordinal, Read, Round, Scale, Tabulate
-from qdsl.codegen.places import Place
-from qdsl.codegen.scope import Scope
-from qdsl.codegen.templates import literal
+from qdsl.codegen.nodes import (
+    DecodeMinusZero,
+    DequantByTable,
+    DequantInt4,
+    Gather,
+    Invert,
+    Join,
+    Ordinal,
+    Read,
+    Round,
+)
+from qdsl.codegen.text import (
+    ATOM,
+    BITWISE,
+    BOTH,
+    COMPARISON,
+    EITHER,
+    PRODUCT,
+    SUM,
+    Expression,
+    Text,
+    call,
+    guarded,
+    literal,
+)
+from qdsl.codegen.value_ranges import integer_bound
 from qdsl.model import graph
 from qdsl.model.calls import SEED, Stacking
 from qdsl.model.graph import Node, Op
 from qdsl.model.grids import COLS
 from qdsl.model.numbers import Mode
-
-CHOICE, EITHER, BOTH, BITWISE, COMPARISON, SUM, PRODUCT, ATOM = range(8)
-
-
-class Text(NamedTuple):
-    """A C expression, and how tightly it binds."""
-
-    text: str
-    rank: int = ATOM
-
-    def __str__(self) -> str:
-        return self.text
-
-    def within(self, rank: int) -> str:
-        return self.text if self.rank >= rank else f"({self.text})"
-
 
 _INFIX = {
     Op.OR: ("||", EITHER),
@@ -56,45 +62,23 @@ _FUNCTIONS = {
 }
 
 
-def call(function: str, *args: object) -> Text:
-    return Text(f"{function}({', '.join(map(str, args))})")
-
-
-def guarded(conditions: Sequence[str], value: Text, otherwise: str) -> Text:
-    return (
-        Text(f"{' && '.join(conditions)} ? {value.within(EITHER)} : {otherwise}", CHOICE)
-        if conditions
-        else value
-    )
-
-
-def bit_slice(codes: Text, low: int, bits: int, width: int) -> Text:
-    """The bits of a plane, from codes that are `width` wide."""
-    if low >= width:
-        return Text("0u")
-    shifted = Text(f"{codes.within(ATOM)} >> {low}", BITWISE) if low else codes
-    return (
-        Text(f"{shifted.within(BITWISE)} & {(1 << bits) - 1:#x}", BITWISE) if low + bits < width else shifted
-    )
-
-
-def spell(node: Node, args: Sequence[Text], place: Place, scope: Scope) -> Text:
+def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder) -> Text:
     """The node's value at a place, given those of its operands."""
-    codecs = scope.unit.codecs
+    codecs = builder.codecs
     match node:
         case graph.Constant(value=value):
             return Text(literal(value))
         case graph.Extent(axis=axis):
-            return call("float", node.grid.frame.shape(*scope.live)[axis])
+            return call("float", node.grid.frame.shape(*builder.live)[axis])
         case graph.Position(period=period):
             first = place.cell(node.grid)[COLS] * node.grid.block.cols
             return call("float", f"u32({first % period})")
         case graph.Input(name=name):
-            return call("as_float", scope.number(name))
+            return call("as_float", builder.number(name))
         case graph.Apply(op=op):
             return _operation(op, args)
         case graph.Encode(type=type, mode=mode):
-            random = [_random(node, place, scope)] if mode is Mode.STOCHASTIC else []
+            random = [_random(node, place, builder)] if mode is Mode.STOCHASTIC else []
             is_whole = integer_bound(node.args[0]) is not None
             return call(codecs.encoder(type, mode, is_whole), *args, *random)
         case graph.Decode(type=type):
@@ -102,17 +86,17 @@ def spell(node: Node, args: Sequence[Text], place: Place, scope: Scope) -> Text:
         case graph.Broadcast() | graph.Transpose():
             return args[0]
         case graph.Resize(args=(source,)):
-            return guarded(place.inside(source.grid, source.grid.shape(*scope.live)), args[0], "0.0f")
+            return guarded(place.inside(source.grid, source.grid.shape(*builder.live)), args[0], "0.0f")
         case graph.Lookup():
-            return _lookup(node, args, scope)
+            return _lookup(node, args, builder)
         case Round(type=type, mode=mode):
             return call(codecs.rounder(type, mode), *args)
-        case Less(type=type):
+        case DecodeMinusZero(type=type):
             return _operation(Op.SUBTRACT, [call(codecs.decoder(type), args[0]), args[1]])
-        case Tabulate(element=element, type=type):
+        case DequantByTable(element=element, type=type):
             scaled = _operation(Op.MULTIPLY, [call(codecs.decoder(element), args[0]), args[1]])
             return call(codecs.encoder(type, Mode.EVEN), scaled)
-        case Scale(element=element, type=type):
+        case DequantInt4(element=element, type=type):
             steps = _operation(Op.SUBTRACT, [call(codecs.decoder(element), args[0]), args[1]])
             return call(codecs.encoder(type, Mode.EVEN), _operation(Op.MULTIPLY, [steps, args[2]]))
         case Invert():
@@ -123,12 +107,12 @@ def spell(node: Node, args: Sequence[Text], place: Place, scope: Scope) -> Text:
             )
             return Text(f"({planes}) & {(1 << bits) - 1:#x}", BITWISE)
         case Read(at=at):
-            return guarded(place.inside(at.grid, at.extent), _read(at, place, scope), "0u")
+            return guarded(place.inside(at.grid, at.extent), _read(at, place, builder), "0u")
         case Ordinal(source=source, block=block):
-            height, width = place.window(source, block, scope.live)[1]
+            height, width = place.window(source, block, builder.live)[1]
             return call("clamp_index", *args, height * width)
         case Gather():
-            return _gather(node, symbol(args[0].within(ATOM)), place, scope)
+            return _gather(node, symbol(args[0].within(ATOM)), place, builder)
     raise AssertionError(f"{node} was not lowered")
 
 
@@ -143,51 +127,57 @@ def _operation(op: Op, args: Sequence[Text]) -> Text:
     return Text(f"{args[0].within(rank)} {sign} {args[1].within(rank + 1)}", rank)
 
 
-def _random(node: graph.Encode, place: Place, scope: Scope) -> Text:
-    if scope.unit.variant.seed_by_value:
-        seed = scope.number(SEED)
+def _random(node: graph.Encode, place: Coordinates, builder: Builder) -> Text:
+    """The bits with which a cell is rounded stochastically."""
+    if builder.unit.variant.seed_by_value:
+        seed = builder.number(SEED)
     else:
-        seed = f"read_seed({scope.pointer(scope.unit.memory.shared_by_all(SEED))})"
-    if scope.unit.variant.stacking is not Stacking.SINGLE:
+        seed = f"read_seed({builder.pointer(builder.unit.buffers.shared_by_all(SEED))})"
+    if builder.unit.variant.stacking is not Stacking.SINGLE:
         seed += " + matrix * 0x9e3779b97f4a7c15"  # each matrix has bits of its own
     return call("random_bits", seed, f"{node.salt:#x}", *place.cell(node.grid))
 
 
+def across_32_lanes(kind: graph.Reduction, value: Expression) -> Text:
+    """A reduction over 32 lanes, which every target's warp has. Each of them gets the result."""
+    return call(f"across<{kind.name}, 1, 2, 4, 8, 16>", value)
+
+
 def read_code(pointer: str, bits: int, alignment: int, offset: Index) -> Text:
-    """`alignment` and `offset` are in bits."""
+    """One code from global memory. `alignment` and `offset` are in bits."""
     if bits % 8 or alignment % 8:
         return call(f"read_bits<{bits}>", pointer, offset)
     return call(f"read_bytes<{bits // 8}, {gcd(bits, alignment) // 8}>", f"{pointer} + {offset // 8}")
 
 
-def _read(at: Addressing, place: Place, scope: Scope) -> Text:
-    return read_code(scope.pointer(at.buffer), at.bits, at.code_alignment, at.offset(place.cell(at.grid)))
+def _read(at: Addressing, place: Coordinates, builder: Builder) -> Text:
+    return read_code(builder.pointer(at.buffer), at.bits, at.code_alignment, at.offset(place.cell(at.grid)))
 
 
-def _lookup(node: graph.Lookup, args: Sequence[Text], scope: Scope) -> Text:
+def _lookup(node: graph.Lookup, args: Sequence[Text], builder: Builder) -> Text:
     array = node.array
     number = total(
         symbol(call("clamp_index", arg, size).text) * prod(array.shape[axis + 1 :])
         for axis, (arg, size) in enumerate(zip(args, array.shape, strict=True))
     )
     if array.values is not None:
-        return Text(f"{scope.unit.constant(array)}[{number}]")
-    buffer, bits = scope.unit.memory.shared_by_all(array.name), array.type.bits
-    code = read_code(scope.pointer(buffer), bits, 8 * buffer.alignment, number * bits)
-    return call(scope.unit.codecs.decoder(array.type), code)
+        return Text(f"{builder.unit.constant(array)}[{number}]")
+    buffer, bits = builder.unit.buffers.shared_by_all(array.name), array.type.bits
+    code = read_code(builder.pointer(buffer), bits, 8 * buffer.alignment, number * bits)
+    return call(builder.codecs.decoder(array.type), code)
 
 
-def _gather(node: Gather, number: Index, place: Place, scope: Scope) -> Text:
+def _gather(node: Gather, number: Index, place: Coordinates, builder: Builder) -> Text:
     ordinal, source = node.args
     assert isinstance(ordinal, Ordinal)
-    (top, left), (height, width) = place.window(source.grid, ordinal.block, scope.live)
+    (top, left), (height, width) = place.window(source.grid, ordinal.block, builder.live)
     width = greater(width, 1)
     cell = (top, left + number) if height == 1 else (top + number // width, left + number % width)
-    there = Place.of_cell(source.grid, cell)
+    there = Coordinates.of_cell(source.grid, cell)
 
     def value(node: Node) -> Text:
-        return spell(node, [value(arg) for arg in node.args], there, scope)
+        return spell(node, [value(arg) for arg in node.args], there, builder)
 
-    if scope.unit.variant.may_be_empty:
-        return guarded(there.inside(source.grid, source.grid.shape(*scope.live)), value(source), "0.0f")
+    if builder.unit.variant.may_be_empty:
+        return guarded(there.inside(source.grid, source.grid.shape(*builder.live)), value(source), "0.0f")
     return value(source)

@@ -1,107 +1,181 @@
-"""The general path: a thread for each stored code or byte, and a launch for each reduction."""
+"""The general path, for any job: a thread for each stored code or byte, and a launch for each reduction."""
 
-from qdsl.codegen.expressions import Text, bit_slice, spell
+from qdsl.codegen import heuristics, ir
+from qdsl.codegen.addressing import Digit
+from qdsl.codegen.builder import Builder, KernelBody, Unit
+from qdsl.codegen.conversion import convert
+from qdsl.codegen.coordinates import Coordinates
+from qdsl.codegen.expressions import across_32_lanes, spell
+from qdsl.codegen.gemm import ROW, TOKEN, GemmOperands
 from qdsl.codegen.index import greater, index, symbol
+from qdsl.codegen.layout import ORIGIN, Bit, Fragment, LinearLayout, Order, log2
 from qdsl.codegen.nodes import Write, c_type, name_of, operands
-from qdsl.codegen.places import Place
-from qdsl.codegen.products import ROW, Multiplication
 from qdsl.codegen.rewrites import ORDERED
-from qdsl.codegen.scope import Body, Scope, Unit
-from qdsl.codegen.templates import render
-from qdsl.model.graph import Broadcast, Constant, Decode, Node, Reduce, Transpose, walk
-from qdsl.model.grids import ROWS, TENSOR, ceil_div
+from qdsl.codegen.text import Text, address, bit_slice, call
+from qdsl.codegen.values import array
+from qdsl.model.graph import Broadcast, Constant, Decode, Node, Reduce, Reduction, Transpose, walk
+from qdsl.model.grids import AXES, COLS, ROWS, TENSOR, ceil_div
 from qdsl.model.jobs import Job
 
-THREADS = 256
+THREADS = heuristics.GENERAL_THREADS
 CELL = symbol("cell_row"), symbol("cell_col")
 
+# Lanes that reduce together. Every target's warp has at least so many.
+_TEAM = 32
 
-def scatter(write: Write, unit: Unit) -> Body:
-    """Each thread finds the cells that its bytes hold, by undoing the layout."""
-    scope, at = Scope(unit), write.at
-    tensor = unit.memory.tensors[at.buffer]
+
+def scatter(write: Write, unit: Unit) -> KernelBody:
+    """A kernel that stores a plane. Each thread undoes the layout to find the cells that its bytes hold."""
+    builder, at, n = Builder(unit), write.at, symbol("n")
+    tensor = unit.buffers.tensors[at.buffer]
     sizes = tensor.plane_bytes(*unit.variant.room)
     step = 1 if at.bits % 8 else at.bits // 8
     units = sizes[at.plane] // step
     down, across = tensor.grid.shape(*unit.variant.room) if tensor.record else (index(1), index(1))
-    place, n = Place.of_cell(at.grid, CELL), symbol("n")
-    values, codes = _values(write.codes, place, scope)
-    text = render(
-        "scatter.j2",
-        write=write,
-        threads=THREADS,
-        count=units * down * across,
-        step=step,
-        first_byte=n // units * sum(sizes, index(0)) + n % units * step if tensor.record else n * step,
-        pointer=f"{scope.pointer(at.buffer, written=True)} + {index(at.start) // 8}".removesuffix(" + 0"),
-        live=at.grid.shape(*scope.live),
-        values=values,
-        code=bit_slice(codes, write.low, at.bits, write.width),
+    count, live = units * down * across, at.grid.shape(*builder.live)
+    first_byte = n // units * sum(sizes, index(0)) + n % units * step if tensor.record else n * step
+
+    builder.emit(
+        ir.let("u64", "n", _in_launch(THREADS)),
+        ir.If([f"n >= {count}"], ir.Return()),
+        ir.let("u64", "first_byte", first_byte),
+        ir.variable("u32", "word", 0),
     )
+    with builder.inside(ir.For("u32", "filled", 0, [f"filled < {8 * step}"], step=0)):
+        # `rest` counts bits, down to those inside one code.
+        start = {"rest": "first_byte * 8 + filled", "cell_row": "0", "cell_col": "0", "digit": None}
+        builder.emit(ir.Define("u64", start, mutable=True), ir.variable("bool", "inside", "true"))
+        for digit in at.digits:
+            builder.emit(*_peeled(digit))
+        with builder.inside(ir.If(["inside", *(f"{CELL[axis]} < {live[axis]}" for axis in AXES)])):
+            codes = _compute(builder, write.codes, Coordinates.of_cell(at.grid, CELL))
+            code = bit_slice(codes, write.low, at.bits, write.width)
+            builder.emit(ir.Assign("word", f"({code}) >> rest << filled", "|"))
+        builder.emit(ir.Assign("filled", f"{at.bits} - rest", "+"))
+    plane = address(builder.pointer(at.buffer, written=True), index(at.start) // 8)
+    builder.emit(ir.Store(ir.Space.GLOBAL, f"{plane} + first_byte", "&word", step, 1))
+
     summary = f"{write.name}: a thread for each {'byte' if at.bits % 8 else 'code'}"
-    return Body(write.name, summary, scope, THREADS, ceil_div(units * down * across, THREADS), text)
+    return builder.finish(write.name, summary, THREADS, ceil_div(count, THREADS))
 
 
-def fold(write: Write, unit: Unit) -> Body:
-    """A team of threads reduces each block."""
-    scope, at, node = Scope(unit), write.at, write.codes.args[0]
+def _peeled(digit: Digit) -> tuple[ir.Statement, ...]:
+    """The statements that move a digit from the address `rest` to the cell."""
+    taken = (
+        ir.Assign("digit", f"rest / ({digit.stride})"),
+        ir.Assign("rest", digit.stride, "%"),
+        ir.Assign("inside", f"digit < {digit.size}", "&"),
+    )
+    value = f"({digit.size} - 1 - digit)" if digit.backwards else "digit"
+    cells = value if digit.step == 1 else f"{value} * ({digit.step})"
+    return ir.Together(taken), ir.Assign(CELL[digit.axis], cells, "+")
+
+
+def fold(write: Write, unit: Unit) -> KernelBody:
+    """A kernel in which a team of threads reduces each block, of any size."""
+    builder, at, node = Builder(unit), write.at, write.codes.args[0]
     assert isinstance(node, Reduce)
-    source = node.args[0]
+    source, (down, across), live = node.args[0], at.extent, at.grid.shape(*builder.live)
     cells = source.grid.cells(node.grid.block)
-    team = 1 if cells.rows * cells.cols <= 32 else 1024 if node.grid.block == TENSOR else 32
-    threads, (down, across) = max(team, THREADS), at.extent
-    (top, left), (height, width) = Place.of_cell(at.grid, CELL).window(
-        source.grid, node.grid.block, scope.live
-    )
-    n = symbol("n")
+    is_small = cells.rows * cells.cols <= heuristics.MOST_VALUES_FOR_A_THREAD
+    team = 1 if is_small else _TEAM * _TEAM if node.grid.block == TENSOR else _TEAM
+    threads, n = max(team, THREADS), symbol("n")
+    block = Coordinates.of_cell(at.grid, CELL)
+    (top, left), (height, width) = block.window(source.grid, node.grid.block, builder.live)
     cell = (top, left + n) if height == 1 else (top + n // width, left + n % width)
-    values, value = _values(source, Place.of_cell(source.grid, cell), scope)
-    text = render(
-        "fold.j2",
-        write=write,
-        kind=node.kind.name,
-        ordered=node.kind in ORDERED,
-        team=team,
-        threads=threads,
-        across=greater(across, 1),
-        cells=down * across,
-        live=at.grid.shape(*scope.live),
-        count=height * width,
-        values=values,
-        value=value,
-        address=f"{scope.pointer(at.buffer, written=True)} + {at.offset(CELL) // 8}".removesuffix(" + 0"),
+
+    row_length, is_live = greater(across, 1), " && ".join(f"{CELL[axis]} < {live[axis]}" for axis in AXES)
+    builder.emit(
+        ir.Define("u64", {"cell": f"({_in_launch(threads)}) / {team}", "member": f"thread % {team}"}),
+        ir.Define("u64", {"cell_row": f"cell / ({row_length})", "cell_col": f"cell % ({row_length})"}),
+        ir.let("u64", "count", f"{is_live} ? {height * width} : 0"),
     )
+    _reduce_own_share(builder, node, Coordinates.of_cell(source.grid, cell), team)
+    if team > 1:
+        builder.emit(ir.Assign("result", across_32_lanes(node.kind, "result")))
+    if team > _TEAM:
+        builder.emit(ir.Assign("result", across_32_lanes(node.kind, _result_of_each_warp(builder))))
+    target = address(builder.pointer(at.buffer, written=True), at.offset(CELL) // 8)
+    builder.emit(
+        ir.let("u32", "word", "count ? as_bits(result) : 0"),
+        ir.If(["member == 0", f"cell < {down * across}"], ir.Store(ir.Space.GLOBAL, target, "&word", 4, 4)),
+    )
+
     summary = f"{write.name}: {node.kind} per {node.grid.block}, by teams of {team}"
-    return Body(write.name, summary, scope, threads, ceil_div(down * across * team, threads), text)
+    return builder.finish(write.name, summary, threads, ceil_div(down * across * team, threads))
 
 
-def dot(job: Job, unit: Unit) -> Body:
-    """A product in which 32 threads share each row of the weights."""
-    scope, (codes,), chunk = Scope(unit), job.roots, 8
-    product, place = Multiplication(job, scope), Place.of_cell(codes.grid, (ROW, symbol("col")))
-    values, weight = _values(Decode(codes.grid, (codes,), product.type, label="weight"), place, scope)
-    x = product.activation(symbol("token"))
-    text = render(
-        "dot.j2",
-        product=product,
-        threads=THREADS,
-        chunk=chunk,
-        values=values,
-        weight=weight,
-        activation=spell(x, [spell(x.args[0], [], place, scope)], place, scope),
+def _reduce_own_share(builder: Builder, node: Reduce, place: Coordinates, team: int) -> None:
+    """Defines a member's `result`. Where order counts, its share is an aligned run of neighbours."""
+    kind = node.kind.name
+    if node.kind is Reduction.SUM:
+        builder.emit(ir.variable("Tree", "tree", "{}"))
+    else:
+        builder.emit(ir.variable("float", "result", call(f"identity<{kind}>")))
+    loop = ir.For("u64", "n", "member", ["n < count"], team, heuristics.REDUCTION_UNROLL)
+    if node.kind in ORDERED:
+        doubling = ir.While([f"share * {team} < count"], ir.Assign("share", 2, "*"))
+        builder.emit(ir.variable("u64", "share", 1), doubling)
+        loop = ir.For("u64", "n", "member * share", ["n < lesser(count, (member + 1) * share)"])
+
+    with builder.inside(loop):
+        value = _compute(builder, node.args[0], place)
+        combined = call(f"combine<{kind}>", "result", value)
+        if node.kind is Reduction.SUM:
+            builder.emit(ir.Evaluate(call("add_leaf", "tree", value)))
+        elif node.kind is Reduction.PEAK:  # as the first of equals, the identity's +0 would beat a -0
+            builder.emit(ir.Assign("result", f"n == member * share ? {value} : {combined}"))
+        else:
+            builder.emit(ir.Assign("result", combined))
+    if node.kind is Reduction.SUM:
+        builder.emit(ir.variable("float", "result", call("tree_sum", "tree")))
+
+
+def _result_of_each_warp(builder: Builder) -> Text:
+    """For lane k of any 32, the `result` of the kth 32 threads."""
+    warps, lanes = Order(Bit(COLS, k) for k in range(log2(_TEAM))).bases, (ORIGIN,) * log2(_TEAM)
+    result, target = array("result", Order()), Fragment(Order(), LinearLayout(warps + lanes))
+    return convert(builder, "result", result, LinearLayout(lanes + warps), target).at(Order())
+
+
+def scalar_gemm(job: Job, unit: Unit) -> KernelBody:
+    """A GEMM kernel without tensor cores, in which 32 threads share each row of the weights."""
+    builder, (codes,), chunk = Builder(unit), job.roots, heuristics.SCALAR_GEMM_TOKENS
+    gemm, place = GemmOperands(job, builder), Coordinates.of_cell(codes.grid, (ROW, symbol("col")))
+    (height, width), token = gemm.shape, ir.let("u64", "token", "first + i")
+
+    builder.emit(
+        ir.Define("u64", {"row": f"({_in_launch(THREADS)}) / {_TEAM}", "member": f"thread % {_TEAM}"})
     )
-    workgroups = ceil_div(product.shape[ROWS] * 32, THREADS)
-    return Body("out", "out: 32 threads for each row of the weights", scope, THREADS, workgroups, text)
+    with gemm.each_chunk(chunk):
+        builder.emit(ir.DefineArray("float", "sums", (chunk,), zeroed=True))
+        with builder.inside(ir.For("u64", "col", "member", [f"col < {width}", f"row < {height}"], _TEAM)):
+            weight = _compute(builder, Decode(codes.grid, (codes,), gemm.type, label="weight"), place)
+            x = gemm.activation(TOKEN)
+            activation = spell(x, [spell(x.args[0], [], place, builder)], place, builder)
+            with builder.inside(ir.unrolled(chunk)):
+                step = ir.Assign("sums[i]", call("fused", weight, activation, "sums[i]"))
+                builder.emit(token, ir.If(["token < end"], step))
+        with builder.inside(ir.unrolled(chunk)):
+            builder.emit(token, ir.let("float", "result", across_32_lanes(Reduction.SUM, "sums[i]")))
+            gemm.store_result("member == 0")
+
+    summary = f"out: {_TEAM} threads for each row of the weights"
+    return builder.finish("out", summary, THREADS, ceil_div(gemm.shape[ROWS] * _TEAM, THREADS))
 
 
-def _values(root: Node, place: Place, scope: Scope) -> tuple[list[tuple[str, str, Text]], Text]:
-    """Definitions (type, name, value) of all that a node needs at one place, and the node's value."""
-    definitions: list[tuple[str, str, Text]] = []
+def _in_launch(threads: int) -> str:
+    """A thread's number among all those of its matrix."""
+    return f"workgroup * {threads}ull + thread"
+
+
+def _compute(builder: Builder, root: Node, place: Coordinates) -> Text:
+    """Defines all that a node needs at one place, and returns the node's value."""
     known: dict[Node, Text] = {}
     for node in walk([root], operands):
-        known[node] = spell(node, [known[arg] for arg in operands(node)], place, scope)
+        known[node] = spell(node, [known[arg] for arg in operands(node)], place, builder)
         if not isinstance(node, Constant | Broadcast | Transpose):
-            name = scope.names.fresh(name_of(node))
-            definitions.append((c_type(node), name, known[node]))
+            name = builder.fresh(name_of(node))
+            builder.emit(ir.let(c_type(node), name, known[node]))
             known[node] = Text(name)
-    return definitions, known[root]
+    return known[root]

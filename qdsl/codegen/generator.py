@@ -6,16 +6,15 @@ from functools import lru_cache
 
 from qdsl.codegen import general
 from qdsl.codegen.assembly import assemble
+from qdsl.codegen.builder import KernelBody, Unit, UntiledError
 from qdsl.codegen.nodes import Gather, Read, Write
 from qdsl.codegen.program import Program
-from qdsl.codegen.schedule import NO_REACH, Pass, Reach, relay, schedule, storing
-from qdsl.codegen.scope import Body, Unit
+from qdsl.codegen.schedule import NO_TILE, Pass, TileLimits, relay, schedule, storing
 from qdsl.codegen.targets import Target
-from qdsl.codegen.tiled.access import is_odd
-from qdsl.codegen.tiled.bits import UntiledError
+from qdsl.codegen.tiled.access import is_irregular
 from qdsl.codegen.tiled.kernel import tiled
-from qdsl.codegen.tiled.reach import reaches
-from qdsl.codegen.tiled.skinny import skinny
+from qdsl.codegen.tiled.small_m import small_m
+from qdsl.codegen.tiled.tile_limits import tile_limits
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import Variant, classify
 from qdsl.model.calls import Call
@@ -27,6 +26,7 @@ _DEFAULT = Tuning()
 
 
 def generate(job: Job, call: Call, target: Target, tuning: Tuning = _DEFAULT) -> Program:
+    """The kernels of a job, which serve every call of the same variant."""
     job = fitted(job, call)
     return _generate(job, classify(job, call), target, tuning)
 
@@ -34,24 +34,24 @@ def generate(job: Job, call: Call, target: Target, tuning: Tuning = _DEFAULT) ->
 @lru_cache(maxsize=1024)
 def _generate(job: Job, variant: Variant, target: Target, tuning: Tuning) -> Program:
     reason = "the matrix is empty" if variant.empty else "it was asked for"
-    for reach in () if variant.empty or tuning.general else reaches(job, variant):
+    for limits in () if variant.empty or tuning.general else tile_limits(job, variant):
         try:
-            return _tiled(job, Unit(target, variant), reach, tuning)
+            return _tiled(job, Unit(target, variant), limits, tuning)
         except UntiledError as error:
             reason = str(error)
     return _general(job, Unit(target, variant), reason)
 
 
-def _tiled(job: Job, unit: Unit, reach: Reach, tuning: Tuning) -> Program:
-    def body(step: Pass) -> Body:
+def _tiled(job: Job, unit: Unit, limits: TileLimits, tuning: Tuning) -> Program:
+    def body(step: Pass) -> KernelBody:
         return general.fold(step.writes[0], unit) if step.is_fold else tiled(step.writes, unit, tuning)
 
-    passes, last = schedule(job, unit.memory, reach)
-    writes = () if job.product else storing(last, unit.memory).writes
+    passes, last = schedule(job, unit.buffers, limits)
+    writes = () if job.product else storing(last, unit.buffers).writes
     passes, late = _hoisted(passes, writes)
     bodies = [
         *map(body, passes),
-        *([skinny(last, unit, tuning)] if job.product else _stores(last, late, unit, tuning)),
+        *([small_m(last, unit, tuning)] if job.product else _stores(last, late, unit, tuning)),
     ]
     reads_elsewhere = any(isinstance(node, Gather | Part) for node in (*job.nodes, *last.nodes))
     in_place = not (reads_elsewhere or job.product) and len(late) == len(writes)
@@ -59,12 +59,16 @@ def _tiled(job: Job, unit: Unit, reach: Reach, tuning: Tuning) -> Program:
 
 
 def _hoisted(passes: Sequence[Pass], writes: Sequence[Write]) -> tuple[list[Pass], list[Write]]:
-    """A pass that spills a tensor's codes stores the tensor too. Returns the writes that are left as well."""
+    """The passes, with each tensor stored by the one that spills its codes, and the writes that are left."""
     passes, late = list(passes), []
     spillers = {write.codes: number for number, step in enumerate(passes) for write in step.writes}
     planes = Counter(write.at.buffer for write in writes)
     for write in writes:
-        if write.codes in spillers and planes[write.at.buffer] == 1 and not is_odd(write.at, written=True):
+        if (
+            write.codes in spillers
+            and planes[write.at.buffer] == 1
+            and not is_irregular(write.at, written=True)
+        ):
             number = spillers[write.codes]
             passes[number] = Pass((*passes[number].writes, write))
         else:
@@ -72,11 +76,11 @@ def _hoisted(passes: Sequence[Pass], writes: Sequence[Write]) -> tuple[list[Pass
     return passes, late
 
 
-def _stores(job: Job, writes: Sequence[Write], unit: Unit, tuning: Tuning) -> list[Body]:
-    """Scales in a layout that tiles cannot follow are put in place by a launch of their own."""
+def _stores(job: Job, writes: Sequence[Write], unit: Unit, tuning: Tuning) -> list[KernelBody]:
+    """The kernels of the last pass. Scales in a layout that tiles cannot follow get their own launch."""
     if _only_converts_a_line(job):
         return [general.scatter(write, unit) for write in writes]
-    relayed = {write: relay(write, unit.memory) for write in writes if is_odd(write.at, written=True)}
+    relayed = {write: relay(write, unit.buffers) for write in writes if is_irregular(write.at, written=True)}
     first = [relayed[write][0] if write in relayed else write for write in writes]
     return [tiled(first, unit, tuning), *(general.scatter(second, unit) for _, second in relayed.values())]
 
@@ -90,8 +94,8 @@ def _only_converts_a_line(job: Job) -> bool:
 
 
 def _general(job: Job, unit: Unit, reason: str) -> Program:
-    passes, last = schedule(job, unit.memory, NO_REACH)
-    passes += [] if job.product else [storing(last, unit.memory)]
+    passes, last = schedule(job, unit.buffers, NO_TILE)
+    passes += [] if job.product else [storing(last, unit.buffers)]
     bodies = [(general.fold if p.is_fold else general.scatter)(w, unit) for p in passes for w in p.writes]
-    bodies += [general.dot(last, unit)] if job.product else []
+    bodies += [general.scalar_gemm(last, unit)] if job.product else []
     return assemble(job.name, unit, bodies, reason, in_place=False)

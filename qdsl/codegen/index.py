@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd, prod
 
 from qdsl.model import symbols
@@ -23,13 +23,14 @@ class _Factor:
 
 
 _Product = tuple[_Factor, ...]
+_Coefficient = int | Fraction  # a Fraction is many times slower, so only a division makes one
 
 
 class Index:
     """A sum of terms, none negative. A coefficient is a fraction only where the term stays whole."""
 
-    def __init__(self, terms: Iterable[tuple[_Product, Fraction]]) -> None:
-        total: dict[_Product, Fraction] = {}
+    def __init__(self, terms: Iterable[tuple[_Product, _Coefficient]]) -> None:
+        total: dict[_Product, _Coefficient] = {}
         for factors, coefficient in terms:
             total[factors] = total.get(factors, 0) + coefficient
         self._terms = {
@@ -52,11 +53,11 @@ class Index:
         )
 
     def given(self, **known: int) -> Index:
-        """For the host alone: the value with some symbols fixed."""
+        """The value with some symbols fixed, which only the host can evaluate."""
         factor = _Factor(
             f"({self} given {known})", self.multiple, lambda values: self.evaluate({**values, **known})
         )
-        return Index([((factor,), Fraction(1))])
+        return Index([((factor,), 1)])
 
     def __add__(self, other: Index | int) -> Index:
         return Index([*self._terms.items(), *index(other)._terms.items()])
@@ -70,6 +71,8 @@ class Index:
 
     def __floordiv__(self, other: Index | int) -> Index:
         divisor = index(other).constant
+        if divisor == 1:
+            return self
         if not divisor:
             return _binary(self, "/", index(other), operator.floordiv)
         whole, rest = self._divisible_by(divisor)
@@ -108,7 +111,8 @@ class Index:
         return Index(whole.items()), Index(term for term in self._terms.items() if term[0] not in whole)
 
     def _scaled(self, divisor: int) -> Index:
-        return Index((factors, k / divisor) for factors, k in self._terms.items())
+        terms = self._terms.items()
+        return Index((factors, Fraction(k, divisor) if k % divisor else k // divisor) for factors, k in terms)
 
     def _operand(self) -> str:
         return f"({self})" if len(self._terms) > 1 else str(self)
@@ -123,11 +127,16 @@ class Index:
 
 
 def index(value: Index | int) -> Index:
-    return value if isinstance(value, Index) else Index([((), Fraction(value))])
+    return value if isinstance(value, Index) else _constant(value)
+
+
+@lru_cache(maxsize=4096)
+def _constant(value: int) -> Index:
+    return Index([((), value)])
 
 
 def symbol(name: str, multiple: int = 1) -> Index:
-    return Index([((_Factor(name, multiple, operator.itemgetter(name)),), Fraction(1))])
+    return Index([((_Factor(name, multiple, operator.itemgetter(name)),), 1)])
 
 
 def total(parts: Iterable[Index | int]) -> Index:
@@ -146,19 +155,22 @@ def weigh(number: Index, weights: Sequence[Index | int], bounded: bool = True) -
     """The sum of `weights[k]` over the bits k that are set in `number`, which has no others if `bounded`."""
     result, low = index(0), 0
     for high in range(1, len(weights) + 1):
-        if high == len(weights) or index(weights[high]) != index(weights[high - 1]) * 2:
-            run = number // (1 << low)
-            result += (run if bounded and high == len(weights) else run % (1 << high - low)) * weights[low]
+        if high == len(weights) or weights[high] != weights[high - 1] * 2:
+            if weights[low] != 0:
+                run = number // (1 << low)
+                result += (run if bounded and high == len(weights) else run % (1 << high - low)) * weights[
+                    low
+                ]
             low = high
     return result
 
 
-def _multiple(factors: _Product, coefficient: Fraction) -> int:
+def _multiple(factors: _Product, coefficient: _Coefficient) -> int:
     return prod(factor.multiple for factor in factors) * coefficient.numerator // coefficient.denominator
 
 
-def _spell(factors: _Product, coefficient: Fraction) -> str:
-    """A factor that can take the division does, as in `cols / 8 * row`: compilers then see a stride."""
+def _spell(factors: _Product, coefficient: _Coefficient) -> str:
+    """A term as C. A factor takes the division if it can, as in `cols / 8 * row`, which shows a stride."""
     numerator, denominator = coefficient.as_integer_ratio()
     division = f" / {denominator}" if denominator != 1 else ""
     stride = max(factors, key=lambda factor: factor.multiple, default=None)
@@ -183,7 +195,7 @@ def _opaque(
     factor = _Factor(
         text, multiple, lambda values: compute(a.evaluate(values), b.evaluate(values)), is_quotient
     )
-    return Index([((factor,), Fraction(1))])
+    return Index([((factor,), 1)])
 
 
 def _binary(a: Index, sign: str, b: Index, compute: Callable[[int, int], int], multiple: int = 1) -> Index:

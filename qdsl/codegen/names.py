@@ -15,7 +15,7 @@ template this thread_local throw true try typedef typeid typename typeof union u
 volatile wchar_t while xor xor_eq linux unix main
 """
 
-# The variables of the templates.
+# The variables that kernels declare under fixed names.
 _OURS = """
 rows cols all_rows row col tile_row tile_col thread workgroup matrix matrices i n seed seed_ptr counts offsets
 groups group next end word code filled rest inside digit cell cell_row cell_col member count share tree result
@@ -31,7 +31,7 @@ def _reserved() -> frozenset[str]:
 
 
 def identifier(name: str) -> str:
-    """Names that could be a compiler's macros, such as `__x` and `NULL`, are made ordinary."""
+    """A name as a C identifier that is no compiler's macro, as `__x` and `NULL` could be."""
     words = re.findall("[A-Za-z0-9]+", name) or ["value"]
     text = "_".join(words)
     return text if text[0].islower() and not text.startswith(("cuda", "hip")) else f"the_{text}"

@@ -38,7 +38,7 @@ class Round(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Tabulate(Node):
+class DequantByTable(Node):
     """The codes in `type` of the first argument, codes of `element`, times the second.
 
     The sign of a NaN is unspecified.
@@ -49,7 +49,7 @@ class Tabulate(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Scale(Node):
+class DequantInt4(Node):
     """The codes in `type` of the first argument, codes of `element`, less the second and times the third.
 
     The second is an integer of at most 16, and the third a value of f16 or `type`. The signs of zeros and of
@@ -61,7 +61,7 @@ class Scale(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Less(Node):
+class DecodeMinusZero(Node):
     """The value of the first argument, codes of `type`, less the second, which is a small integer."""
 
     type: Integer
@@ -89,7 +89,7 @@ class Total(Node):
 
 @dataclass(frozen=True)
 class Write:
-    """Bits `low` and up of `codes`, which are `width` wide, go to memory."""
+    """A store of bits `low` and up of `codes`, which are `width` wide."""
 
     at: Addressing
     codes: Node
@@ -102,10 +102,11 @@ _TRUTHS = {Op.EQUAL, Op.UNEQUAL, Op.LESS, Op.AT_MOST, Op.GREATER, Op.AT_LEAST, O
 
 
 def c_type(node: Node) -> str:
+    """The type of the register that holds a node's value."""
     match node:
         case Broadcast() | Gather():
             return c_type(node.args[-1])
-        case Read() | Join() | Invert() | Encode() | Tabulate() | Scale():
+        case Read() | Join() | Invert() | Encode() | DequantByTable() | DequantInt4():
             return "u32"
         case Ordinal():
             return "u64"

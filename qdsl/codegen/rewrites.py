@@ -1,15 +1,13 @@
 """Rewrites of the graph that keep every bit."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
-from math import frexp, isfinite, ldexp
-
-import numpy as np
+from math import frexp
 
 from qdsl.codegen.codecs import rounds_without_codes
-from qdsl.codegen.facts import is_integer_within
-from qdsl.codegen.nodes import Invert, Less, Round
+from qdsl.codegen.nodes import DecodeMinusZero, Invert, Round
+from qdsl.codegen.value_ranges import is_integer_within
+from qdsl.model.folding import fold_constants
 from qdsl.model.graph import (
     Apply,
     Constant,
@@ -28,28 +26,9 @@ from qdsl.model.numbers import Exponent, Integer
 
 ORDERED = Reduction.SUM, Reduction.PEAK
 
-_FOLDS: dict[Op, Callable[..., float]] = {
-    Op.ADD: operator.add,
-    Op.SUBTRACT: operator.sub,
-    Op.MULTIPLY: operator.mul,
-    Op.DIVIDE: operator.truediv,
-    Op.NEGATE: operator.neg,
-    Op.POW2_FLOOR: lambda v: ldexp(0.5, frexp(v)[1]) if v else 0.0,
-}
-
-
-def fold_constants(node: Node) -> Node:
-    values = [arg.value for arg in node.args if isinstance(arg, Constant) and isfinite(arg.value)]
-    if isinstance(node, Apply) and node.op in _FOLDS and len(values) == len(node.args):
-        with np.errstate(all="ignore"):
-            result = float(_FOLDS[node.op](*map(np.float32, values)))
-        if isfinite(result):
-            return Constant(node.grid, (), result)
-    return node
-
 
 def multiply_by_exact_reciprocal(node: Node) -> Node:
-    """A power of two from 2^-127 to 2^127 has an exact reciprocal, so both round the same real number."""
+    """Turns a division by a power of two into a product. From 2^-127 to 2^127 the reciprocal is exact."""
     match node:
         case Apply(op=Op.DIVIDE, args=(a, Constant(value=value) as b)):
             if abs(frexp(value)[0]) == 0.5 and abs(value) >= Exponent.smallest:
@@ -69,7 +48,7 @@ def drop_unit_factor(node: Node) -> Node:
 
 
 def round_without_codes(node: Node) -> Node:
-    """A cast whose code is not stored."""
+    """Turns a cast whose code is not stored into a rounding that makes no code."""
     match node:
         case Decode(args=(Encode(type=type, mode=mode, args=(value,), label=""),)):
             if rounds_without_codes(type, mode):
@@ -78,15 +57,16 @@ def round_without_codes(node: Node) -> Node:
 
 
 def subtract_while_decoding(node: Node) -> Node:
-    """Decoding an integer ends in a subtraction, which can take a zero point along."""
+    """Merges a zero point into the subtraction that ends the decoding of an integer."""
     match node:
         case Apply(op=Op.SUBTRACT, args=(Decode(type=Integer() as type, args=(codes,)), zero)):
             if type.bits <= 8 and is_integer_within(zero, 1024):
-                return Less(node.grid, (codes, zero), type, label=node.label)
+                return DecodeMinusZero(node.grid, (codes, zero), type, label=node.label)
     return node
 
 
 def first_position(node: Node) -> Node:
+    """Turns the least `pos` of a block into the block's own position."""
     match node:
         case Reduce(kind=Reduction.LOWEST, args=(Position(period=period),)):
             if WHOLE not in node.grid.block and period % node.grid.block.cols == 0:
@@ -95,7 +75,7 @@ def first_position(node: Node) -> Node:
 
 
 def reduce_rows_first(node: Node) -> Node:
-    """Where order counts, each reduction runs along one axis."""
+    """Splits a reduction whose order counts into one along each axis."""
     if isinstance(node, Reduce) and node.kind in ORDERED:
         inner, outer = node.args[0].grid.block, node.grid.block
         if inner.rows < outer.rows and inner.cols < outer.cols:
@@ -104,7 +84,8 @@ def reduce_rows_first(node: Node) -> Node:
     return node
 
 
-def reduce_something(node: Node) -> Node:
+def drop_trivial_reduction(node: Node) -> Node:
+    """Removes a reduction of single values."""
     if isinstance(node, Reduce) and node.grid == node.args[0].grid:
         return apply(Op.ABS, *node.args) if node.kind is Reduction.AMAX else node.args[0]
     return node
@@ -118,11 +99,13 @@ _REWRITES = (
     subtract_while_decoding,
     first_position,
     reduce_rows_first,
-    reduce_something,
+    drop_trivial_reduction,
 )
 
 
 def simplify(roots: Sequence[Node]) -> list[Node]:
+    """The roots after every rewrite."""
+
     def rewrite(_: Node, node: Node) -> Node:
         for rule in _REWRITES:
             node = rule(node)
@@ -132,7 +115,7 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
 
 
 def _share(roots: Sequence[Node]) -> list[Node]:
-    """Computes equal subexpressions once."""
+    """The roots with equal subexpressions merged."""
     seen: dict[tuple[object, ...], Node] = {}
 
     def first(_: Node, node: Node) -> Node:

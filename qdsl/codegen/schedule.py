@@ -7,10 +7,10 @@ from itertools import groupby
 
 from qdsl.codegen import addressing
 from qdsl.codegen.addressing import Buffer
-from qdsl.codegen.memory import Memory
+from qdsl.codegen.buffers import BufferTable
+from qdsl.codegen.layout import ceil_pow2
 from qdsl.codegen.nodes import Gather, Join, Ordinal, Read, Total, Write, is_in_memory, operands
-from qdsl.codegen.rewrites import ORDERED, reduce_something, simplify
-from qdsl.codegen.variant import ceil_pow2
+from qdsl.codegen.rewrites import ORDERED, drop_trivial_reduction, simplify
 from qdsl.model.graph import (
     Butterfly,
     Codes,
@@ -39,46 +39,47 @@ _BY_COLUMNS = Layout("by_columns", (_DOWN, _ACROSS), (_ACROSS, _DOWN))
 
 
 @dataclass(frozen=True)
-class Reach:
-    """What one workgroup can do without going through memory."""
+class TileLimits:
+    """What one thread block can do without going through memory."""
 
     block: Callable[[Reduce], Block]  # the part of a reduction's block that it can reduce
     picks: Callable[[Pick], bool]
     butterflies: bool
-    totals: bool = False  # whether every wave finishes a reduction of the tensor itself, to spare a launch
+    totals: bool = False  # whether every warp finishes a reduction of the tensor itself, to spare a launch
 
 
-NO_REACH = Reach(lambda node: node.args[0].grid.block, lambda _: False, butterflies=False)
+NO_TILE = TileLimits(lambda node: node.args[0].grid.block, lambda _: False, butterflies=False)
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Writes that do not depend on each other. That of a fold encodes one reduction of any size."""
+    """One launch: writes that do not depend on each other. A fold has one, of a reduction of any size."""
 
     writes: tuple[Write, ...]
     is_fold: bool = False
 
 
-def schedule(job: Job, memory: Memory, reach: Reach) -> tuple[list[Pass], Job]:
+def schedule(job: Job, buffers: BufferTable, limits: TileLimits) -> tuple[list[Pass], Job]:
     """The passes that must come first, and the job as the last pass computes it."""
-    cutter = _Cutter(memory, reach)
+    cutter = _Cutter(buffers, limits)
     lowered = job.with_roots(rebuild(simplify(job.roots), cutter.lower))
     return cutter.passes(), lowered
 
 
-def storing(job: Job, memory: Memory) -> Pass:
+def storing(job: Job, buffers: BufferTable) -> Pass:
+    """The pass that writes a job's outputs."""
     return Pass(
         tuple(
-            Write(memory.plane(output.tensor, number), codes, plane.field, plane.type.bits, plane.low)
+            Write(buffers.plane(output.tensor, number), codes, plane.field, plane.type.bits, plane.low)
             for output in job.outputs
             for number, (plane, codes) in enumerate(zip(output.tensor.planes, output.codes, strict=True))
         )
     )
 
 
-def relay(write: Write, memory: Memory) -> tuple[Write, Write]:
+def relay(write: Write, buffers: BufferTable) -> tuple[Write, Write]:
     """The write in two steps: to scratch memory, and from there to its place."""
-    at = memory.scratch(write.name, write.at.grid)
+    at = buffers.scratch(write.name, write.at.grid)
     return Write(at, write.codes, write.name), replace(write, codes=Read(at.grid, (), at, label=write.name))
 
 
@@ -95,9 +96,11 @@ def _widened(type: Number) -> Number:
 
 
 class _Cutter:
-    def __init__(self, memory: Memory, reach: Reach) -> None:
-        self._memory = memory
-        self._reach = reach
+    """Lowers nodes to reads of memory, and spills to an earlier pass what a tile cannot compute."""
+
+    def __init__(self, buffers: BufferTable, limits: TileLimits) -> None:
+        self._buffers = buffers
+        self._limits = limits
         self._spilled: dict[tuple[Node, Layout], Decode] = {}
         self._depths: dict[Buffer, int] = {}
         self._writes: list[tuple[int, bool, Write]] = []
@@ -113,29 +116,29 @@ class _Cutter:
     def lower(self, _: Node, node: Node) -> Node:
         match node:
             case Input(type=type) if type:
-                read = Read(node.grid, (), self._memory.input(node), label=node.name)
+                read = Read(node.grid, (), self._buffers.input(node), label=node.name)
                 return Decode(node.grid, (read,), type, label=node.name)
             case Codes():
                 return self._codes(node)
             case Part():
                 return self._part(node)
-            case Reduce() if (block := self._reach.block(node)) != node.grid.block:
-                parts = reduce_something(replace(node, grid=node.grid.per(block), label=""))
+            case Reduce() if (block := self._limits.block(node)) != node.grid.block:
+                parts = drop_trivial_reduction(replace(node, grid=node.grid.per(block), label=""))
                 if block != node.args[0].grid.block or _needs_a_tile(parts):
                     node = replace(node, args=(self._spill(parts, f"partial_{node.kind}"),))
-                    if self._reach.totals and node.grid.block == TENSOR and node.kind not in ORDERED:
+                    if self._limits.totals and node.grid.block == TENSOR and node.kind not in ORDERED:
                         return Total(node.grid, node.args, node.kind, label=node.label or node.kind)
                 return self._spill(node, node.label or node.kind, is_fold=True)
-            case Pick() if not self._reach.picks(node):
+            case Pick() if not self._limits.picks(node):
                 gather = self._gather_column if self._picks_columns(node) else self._gather
                 return gather(node.args[0], node.args[1], node.block, node.label)
-            case Butterfly() if not self._reach.butterflies:
+            case Butterfly() if not self._limits.butterflies:
                 return self._butterfly(node)
         return node
 
     def _codes(self, node: Codes) -> Node:
         found = [
-            (plane, Read(node.grid, (), self._memory.plane(tensor, number), label=node.label))
+            (plane, Read(node.grid, (), self._buffers.plane(tensor, number), label=node.label))
             for tensor in node.tensors
             for number, plane in enumerate(tensor.planes)
             if plane.field == node.name and plane.low < plane.type.bits
@@ -146,7 +149,7 @@ class _Cutter:
         return Join(node.grid, reads, tuple(p.low for p in planes), planes[0].type.bits, label=node.label)
 
     def _part(self, node: Part) -> Node:
-        """A part of strided elements is strided too."""
+        """A part of a split, as a strided read. The whole is spilled first unless it is strided itself."""
         whole = node.args[0]
         match whole:
             case Transpose(args=(Decode(args=(Read(at=at),), type=type),)):
@@ -157,7 +160,7 @@ class _Cutter:
                 read = self._spill(whole, "whole").args[0]
                 assert isinstance(read, Read)
                 at, type = read.at, F32
-        part = addressing.part(at, node.grid, node.index, self._memory.variant.live)
+        part = addressing.part(at, node.grid, node.index, self._buffers.variant.live)
         return Decode(node.grid, (Read(node.grid, (), part, label=node.label),), type, label=node.label)
 
     def _gather(self, source: Node, number: Node, block: Block, label: str = "") -> Node:
@@ -170,10 +173,10 @@ class _Cutter:
         """Whether every row takes the same of its values."""
         source, number = (arg.grid for arg in node.args)
         whole_rows = node.block == (source.block.rows, WHOLE) and source.block.rows < WHOLE
-        return whole_rows and number.block.rows == WHOLE and not self._memory.variant.may_be_empty
+        return whole_rows and number.block.rows == WHOLE and not self._buffers.variant.may_be_empty
 
     def _gather_column(self, source: Node, number: Node, block: Block, label: str) -> Node:
-        """Codes are gathered, and decoded afterwards. Those that need storing are stored by columns."""
+        """A pick of whole columns, as a gather of codes. Those that must be spilled are stored by columns."""
         if not (isinstance(source, Decode) and isinstance(source.args[0], Read)):
             source = self._spill(source, source.label or "choices", layout=_BY_COLUMNS)
         grid = number.grid.per(number.grid.block.finest(block))
@@ -197,7 +200,7 @@ class _Cutter:
                 codes, type = node.args[0], _widened(node.type)
             else:
                 codes, type = Encode(node.grid, (node,), F32, label=name), F32
-            at = self._memory.scratch(name, node.grid, type, layout)
+            at = self._buffers.scratch(name, node.grid, type, layout)
             needs = (self._depths.get(read.at.buffer, 0) for read in walk([node]) if isinstance(read, Read))
             depth = self._depths[at.buffer] = 1 + max(needs, default=0)
             self._writes.append((depth, is_fold, Write(at, codes, name, type.bits)))

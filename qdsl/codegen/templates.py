@@ -1,31 +1,19 @@
-"""Access to the kernels' text."""
+"""The text in templates/: the kernels' headers, and Jinja templates of codecs and of deployed files."""
 
 import re
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 
-import numpy as np
 from jinja2 import Environment, FunctionLoader, StrictUndefined
+
+from qdsl.codegen.text import literal
 
 _INCLUDE = re.compile(r"^#include <(.+)>$", re.MULTILINE)
 
 
-def literal(value: float) -> str:
-    """A float32 as C."""
-    if not np.isfinite(value):
-        return "-INFINITE" if value < 0 else "INFINITE"
-    if value and not 1e-4 <= abs(value) < 1e8 and abs(np.frexp(value)[0]) == 0.5:
-        return f"{'-' * (value < 0)}0x1p{np.frexp(value)[1] - 1}f"
-    return f"{np.float32(value)!s}f"
-
-
 def render(template: str, /, **values: object) -> str:
     return _environment().get_template(template).render(values)
-
-
-def macro(template: str, name: str, /, **values: object) -> str:
-    return str(getattr(_environment().get_template(template).module, name)(**values))
 
 
 @cache
@@ -35,6 +23,7 @@ def header_texts() -> Mapping[str, str]:
 
 
 def included_by(text: str) -> dict[str, str]:
+    """The headers that a source includes, directly or not."""
     found: dict[str, str] = {}
     for name in _INCLUDE.findall(text):
         found |= {name: header_texts()[name], **included_by(header_texts()[name])}

@@ -4,23 +4,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 
+from qdsl.codegen.heuristics import FEW_ELEMENTS, FEW_TOKENS, PER_ELEMENT_BLOCK, ROW_MULTIPLES
 from qdsl.codegen.index import Index, symbol
+from qdsl.codegen.layout import ceil_pow2
 from qdsl.model.calls import VECTOR_BYTES, Call, Stacking, Strides
 from qdsl.model.graph import Input
 from qdsl.model.grids import COLS, ROWS, WHOLE, Frame, Grid
 from qdsl.model.jobs import Job
 from qdsl.model.storage import Plane
 
-# Up to here a launch is bound by latency, and short threads finish sooner.
-FEW_ELEMENTS = 1 << 21
-
-# Rows fall into three classes at most, so that a server stops compiling.
-ROW_MULTIPLES = 128, 16, 1
-
 
 @dataclass(frozen=True)
 class Spacing:
-    """Of an input: the axis whose elements are neighbours, if any, and what divides the other strides."""
+    """An input's axis whose elements are neighbours, if any, and what divides its other strides."""
 
     dense_axis: int | None
     multiple: int
@@ -28,6 +24,8 @@ class Spacing:
 
 @dataclass(frozen=True)
 class Variant:
+    """The part of a call that kernels specialise on."""
+
     row_multiple: int
     col_multiple: int
     width: int  # the least power of two that holds the columns
@@ -55,7 +53,7 @@ class Variant:
 
     @property
     def room(self) -> tuple[Index, Index]:
-        """The shape for which it is stored."""
+        """The shape for which that matrix is stored."""
         rows, cols = self.live
         return symbol("all_rows", self.row_multiple) if self.stacking is Stacking.COUNTS else rows, cols
 
@@ -64,35 +62,27 @@ class Variant:
         return ceil_pow2(frame.shape(1, self.width)[COLS ^ frame.flipped])
 
     def multiple_of(self, frame: Frame) -> int:
-        """A power of two that divides that extent."""
+        """A power of two that divides a frame's extent along the columns of `x`."""
         return gcd(frame.shape(*self.live)[COLS ^ frame.flipped].multiple, self.width_of(frame))
-
-
-def ceil_pow2(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
-def is_pow2(size: int) -> bool:
-    return size.bit_count() == 1
 
 
 def classify(job: Job, call: Call) -> Variant:
     tensors = {name: node for name, node in job.inputs.items() if node.type}
     tensors |= {"x": activations(job)} if job.product else {}
     spacings = {name: _spacing(node, call.strides[name], call) for name, node in tensors.items()}
-    crosswise = _stores_down_columns(job) or any(
-        spacings[name].dense_axis == ROWS ^ node.grid.frame.flipped and is_fine(node.grid)
+    by_columns = _stores_down_columns(job) or any(
+        spacings[name].dense_axis == ROWS ^ node.grid.frame.flipped and is_per_element(node.grid)
         for name, node in tensors.items()
     )
-    by_rows = (crosswise or job.product) and call.stacking is not Stacking.OFFSETS
+    by_rows = (by_columns or job.product) and call.stacking is not Stacking.OFFSETS
     width = ceil_pow2(call.cols)
     return Variant(
         row_multiple=next(m for m in ROW_MULTIPLES if call.rows % m == 0) if by_rows else 1,
         col_multiple=gcd(call.cols, width),
         width=width,
-        small=not (crosswise or job.product) and call.rows * call.cols * _copies(call) <= FEW_ELEMENTS,
+        small=not (by_columns or job.product) and call.rows * call.cols * _copies(call) <= FEW_ELEMENTS,
         empty=not (call.rows and call.cols),
-        few_tokens=0 < call.tokens <= 8 * _copies(call),
+        few_tokens=0 < call.tokens <= FEW_TOKENS * _copies(call),
         stacking=call.stacking,
         seed_by_value=call.seed_by_value,
         spacings=tuple(spacings.items()),
@@ -101,14 +91,14 @@ def classify(job: Job, call: Call) -> Variant:
 
 
 def activations(job: Job) -> Input:
-    """The `x` of a product."""
+    """The `x` of a GEMM."""
     (plane,) = job.outputs[0].tensor.planes
     return Input(plane.grid, (), "x", plane.type)
 
 
-def is_fine(grid: Grid) -> bool:
-    """Whether a grid has about a value an element, and so a large share of the traffic."""
-    return grid.block.rows * grid.block.cols <= 8
+def is_per_element(grid: Grid) -> bool:
+    """Whether a grid has about a value for each element, and so a large share of the traffic."""
+    return grid.block.rows * grid.block.cols <= PER_ELEMENT_BLOCK
 
 
 def _copies(call: Call) -> int:
@@ -132,7 +122,9 @@ def _stores_down_columns(job: Job) -> bool:
     """Whether the number of rows decides where words, or even bytes, begin."""
     tensors = [*(output.tensor for output in job.outputs), *job.sources.values()]
     planes = (plane for tensor in tensors for plane in tensor.planes)
-    return any(_last_open_axis(plane) == ROWS and (is_fine(plane.grid) or plane.bits % 8) for plane in planes)
+    return any(
+        _last_open_axis(plane) == ROWS and (is_per_element(plane.grid) or plane.bits % 8) for plane in planes
+    )
 
 
 def _last_open_axis(plane: Plane) -> int:

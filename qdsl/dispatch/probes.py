@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qdsl import emulator
-from qdsl.codegen.variant import ROW_MULTIPLES, classify
+from qdsl.codegen.heuristics import ROW_MULTIPLES
+from qdsl.codegen.variant import classify
 from qdsl.dispatch.shapes import array_view
 from qdsl.emulator.storage import pack, to_stream
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides

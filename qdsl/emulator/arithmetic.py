@@ -19,7 +19,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
 
 
 def maximum(a: Values, b: Values) -> Values:
-    """NumPy's own does not order the two zeros."""
+    """The larger values, with -0 below +0, which NumPy's own maximum does not order."""
     return np.where((a == b) & (np.signbit(a) != np.signbit(b)), np.float32(0), np.maximum(a, b))
 
 

@@ -56,7 +56,7 @@ def _fold_runs(values: Values, run: int, combine: Combine, identity: float) -> V
 
 
 def butterfly(values: Values, stride: int) -> Values:
-    """A partner past the edge is +0. Only a matrix whose size is read on the device can lack one."""
+    """One level of `hadamard`. A partner past the edge, as in a matrix sized on the device, is +0."""
     rows, cols = values.shape
     width = round_up(cols, 2 * stride)
     pairs = resize(values, (rows, width)).reshape(-1, 2, stride)
@@ -65,6 +65,7 @@ def butterfly(values: Values, stride: int) -> Values:
 
 
 def part(values: Values, split: Split, index: int) -> Values:
+    """The columns that a split deals to one of its parts."""
     rows, cols = values.shape
     width = cols // split.parts
     run = split.run or max(width, 1)
@@ -74,7 +75,7 @@ def part(values: Values, split: Split, index: int) -> Values:
 
 
 def whole_index(index: Values, count: Values | int) -> Values:
-    """Truncated and clamped into range; NaN is 0."""
+    """Values as indices: truncated and clamped below `count`, with 0 for NaN."""
     return np.clip(np.nan_to_num(index).astype(np.float64), 0, count - 1).astype(np.intp)
 
 

@@ -21,6 +21,8 @@ Buffers = Mapping[str, Any]
 
 
 class _Matrix(NamedTuple):
+    """One matrix of a batch, or one group of rows."""
+
     number: int
     rows: int
     room: int  # the rows that its storage is laid out for
@@ -28,7 +30,7 @@ class _Matrix(NamedTuple):
 
 
 def run(job: Job, call: Call, buffers: Buffers) -> None:
-    """Writes every byte of the outputs, and only once all has been read, so they may overlap the inputs."""
+    """Runs a job. Every byte of the outputs is written after all is read, so they may overlap the inputs."""
     job = fitted(job, call)
     shared = {name: _read_array(array, buffers[name]) for name, array in job.arrays.items()}
     seed = _read_seed(call, buffers[SEED]) if job.needs_seed else 0

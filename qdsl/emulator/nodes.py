@@ -28,18 +28,20 @@ def evaluate(nodes: Sequence[Node], rows: int, cols: int, values: Mapping[str, A
     """
     order = graph.walk(nodes)
     uses = Counter([*nodes, *(arg for node in order for arg in node.args)])
-    matrix = _Matrix(rows, cols, values, {})
+    evaluation = _Evaluation(rows, cols, values, {})
     for node in order:
-        matrix.grids[node] = np.broadcast_to(matrix.compute(node), matrix.shape(node.grid))
+        evaluation.grids[node] = np.broadcast_to(evaluation.compute(node), evaluation.shape(node.grid))
         for arg in node.args:
             uses[arg] -= 1
             if not uses[arg]:
-                del matrix.grids[arg]
-    return [matrix.grids[node] for node in nodes]
+                del evaluation.grids[arg]
+    return [evaluation.grids[node] for node in nodes]
 
 
 @dataclass(frozen=True)
-class _Matrix:
+class _Evaluation:
+    """The state of one matrix's evaluation."""
+
     rows: int
     cols: int
     given: Mapping[str, Any]

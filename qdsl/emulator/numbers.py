@@ -14,7 +14,7 @@ _EXPONENT_NAN = 255
 
 @np.errstate(all="ignore")
 def encode(type: Number, values: ArrayLike, mode: Mode = Mode.EVEN, noise: Values | None = None) -> Values:
-    """Stochastic rounding takes `noise` of the values' shape, from `draw_noise`."""
+    """The codes of the values. Stochastic rounding takes `noise` of their shape, from `draw_noise`."""
     arrays = [np.asarray(values, np.float32), *([] if noise is None else [noise])]
     return in_pieces(partial(_encode, type, mode), unsigned(type.bits), *arrays)
 

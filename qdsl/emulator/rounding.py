@@ -1,4 +1,4 @@
-"""Rounding: the choice between the two magnitudes of a type that lie round a value."""
+"""Rounding: the choice between the two magnitudes of a type that lie around a value."""
 
 from typing import NamedTuple
 
@@ -10,15 +10,15 @@ from qdsl.model.numbers import Exponent, Float, Integer, Mode
 NOISE_BITS = 24
 
 
-class Place(NamedTuple):
+class Bracket(NamedTuple):
     """Where magnitudes lie among those of a type, which are ranked from 0 for the least."""
 
     rank: Values  # of the neighbour at or below
     fraction: Values  # of the way to the neighbour above; exact
 
 
-def locate(type: Float | Exponent | Integer, magnitudes: Values) -> Place:
-    """Magnitudes are finite float64. Ranks carry on past the type's range, as if it had no end."""
+def locate(type: Float | Exponent | Integer, magnitudes: Values) -> Bracket:
+    """The brackets of finite float64 magnitudes. Ranks carry on past the type's range, without end."""
     match type:
         case Integer():
             steps, first = magnitudes, np.zeros((), np.int64)
@@ -30,12 +30,12 @@ def locate(type: Float | Exponent | Integer, magnitudes: Values) -> Place:
             exponent = np.frexp(np.maximum(magnitudes, 2.0**least))[1] - 1
             steps, first = np.ldexp(magnitudes, type.man - exponent), (exponent - least) << type.man
     whole = np.floor(steps)
-    return Place(first + whole.astype(np.int64), steps - whole)
+    return Bracket(first + whole.astype(np.int64), steps - whole)
 
 
-def round_rank(place: Place, mode: Mode, negative: Values, noise: Values | None) -> Values:
+def round_rank(bracket: Bracket, mode: Mode, negative: Values, noise: Values | None) -> Values:
     """The rank of the neighbour that the mode chooses."""
-    rank, fraction = place
+    rank, fraction = bracket
     match mode:
         case Mode.EVEN:
             outward = (fraction > 0.5) | (fraction == 0.5) & (rank & 1 == 1)

@@ -51,7 +51,7 @@ class _Arrangement:
         self.streams, self.length = shape if layout.rows_start_on_bytes else (1, prod(self.padded))
 
     def pack(self, grids: Values, bits: int) -> Values:
-        """A row of bytes for each grid."""
+        """The grids' bytes, a row for each."""
         count = len(grids)
         split = resize(grids, (count, *self.padded)).reshape(count, *self.split)
         ordered = np.flip(split.transpose(self.order), self.backwards)

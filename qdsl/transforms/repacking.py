@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import NamedTuple, NoReturn, cast
 
-from qdsl.codegen.rewrites import fold_constants
 from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
+from qdsl.model.folding import fold_constants
 from qdsl.model.graph import Apply, Codes, Constant, Decode, Encode, Lookup, Node, Op, Reduce, Reduction
 from qdsl.model.grids import TENSOR, Frame, Grid, Split
 from qdsl.model.jobs import Job, Output

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from qdsl import codegen
+from qdsl.codegen.heuristics import FEW_ELEMENTS
 from qdsl.codegen.program import Program
 from qdsl.codegen.tuning import Tuning
-from qdsl.codegen.variant import FEW_ELEMENTS
 from qdsl.dispatch.backends import find_backend, float_bits, gpu_of
 from qdsl.errors import QdslError
 from qdsl.model import jobs

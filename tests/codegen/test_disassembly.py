@@ -2,7 +2,7 @@
 
 import re
 import struct
-from itertools import cycle, product
+from itertools import cycle
 from math import inf
 
 import pytest
@@ -13,7 +13,15 @@ from qdsl.model.numbers import BF16
 from qdsl.runtime.aot.kernel_sets import plain_jobs
 from qdsl.runtime.compile.compilers import compile_source
 from tests.support.fuzzing import examples
-from tests.support.programs import disassembly, job_of, multiplying, program_of, usage
+from tests.support.programs import (
+    disassembly,
+    instructions,
+    job_of,
+    multiplying,
+    program_of,
+    scratch_bytes,
+    together,
+)
 
 WIDE_LOAD = {Family.CUDA: r"LDG\.E\.(\w+\.)*128", Family.HIP: r"global_load_(dwordx4|b128)"}
 
@@ -35,48 +43,59 @@ CONVERSIONS = {
         **{type: ["v_cvt_pk_bf8_f32", "v_cvt_pk_f32_bf8"] for type in ("e5m2", "e5m2fnuz")},
     },
 }
+VERBS = "quantize", "dequantize"
 MATRIX_INSTRUCTION = {Family.CUDA: "HMMA", Family.HIP: "v_mfma|v_wmma"}
 
 
-def library():
+def kernels_of(program):
+    return [launch.kernel for launch in program.host.launches]
+
+
+def samples():
     """`make test` gives every other format one target, in turn."""
-    quick = set(zip(qdsl.formats()[::2], cycle(TARGETS)))
-    for pair in product(qdsl.formats(), TARGETS):
-        yield pytest.param(*pair, marks=() if pair in quick else pytest.mark.full)
+    for number, target in enumerate(TARGETS):
+        yield pytest.param(target, qdsl.formats()[2 * number :: 2 * len(TARGETS)], id=target)
+        yield pytest.param(target, qdsl.formats(), marks=pytest.mark.full, id=f"{target}-all")
 
 
-@pytest.mark.parametrize(("name", "target"), list(library()))
-def test_the_library_is_tiled_with_wide_loads_and_no_scratch_memory(name, target):
-    for job in plain_jobs(qdsl.load(name).definition.recipe(BF16), BF16):
-        program = program_of(job, target)
-        assert program.general_because is None
-        assert {kernel.scratch_bytes for kernel in usage(program)} == {0}
+@pytest.mark.parametrize(("target", "names"), list(samples()))
+def test_the_library_is_tiled_with_wide_loads_and_no_scratch_memory(target, names):
+    jobs = [job for name in names for job in plain_jobs(qdsl.load(name).definition.recipe(BF16), BF16)]
+    programs = [program_of(job, target) for job in jobs]
+    source = together(programs)
+    assert scratch_bytes(source) == {kernel: 0 for program in programs for kernel in kernels_of(program)}
+    code, wide_load = disassembly(source), WIDE_LOAD[TARGETS[target].family]
+    for job, program in zip(jobs, programs, strict=True):
+        assert program.general_because is None, job.name
         if "x" in job.inputs:
-            assert re.search(WIDE_LOAD[TARGETS[target].family], disassembly(program))
+            assert any(re.search(wide_load, code[kernel]) for kernel in kernels_of(program)), job.name
 
 
-@pytest.mark.parametrize(
-    ("target", "type"), [(name, type.name) for name, target in TARGETS.items() for type in target.native]
-)
-def test_a_native_type_is_converted_by_its_instruction(target, type):
-    spec = f"format f {{ scale: f32 per 1x32 = amax(x)  data: {type} = x / scale  decode = data * scale }}"
-    for verb, pattern in zip(
-        ("quantize", "dequantize"), CONVERSIONS[TARGETS[target].family][type], strict=False
-    ):
-        assert re.search(pattern, disassembly(program_of(job_of(spec, verb), target)))
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_native_type_is_converted_by_its_instruction(target):
+    spec = "format as_{0} {{ scale: f32 per 1x32 = amax(x)  data: {0} = x / scale  decode = data * scale }}"
+    cases = [
+        (program_of(job_of(spec.format(type), verb), target), pattern)
+        for type in TARGETS[target].native
+        for verb, pattern in zip(VERBS, CONVERSIONS[TARGETS[target].family][type.name], strict=False)
+    ]
+    code = disassembly(together(program for program, _ in cases))
+    for program, pattern in cases:
+        assert re.search(pattern, code[program.source.name]), program.source.name
 
 
 @pytest.mark.parametrize(("name", "target"), list(zip(cycle(["gptq_int4", "mxfp4", "mxfp8"]), TARGETS)))
-@pytest.mark.parametrize("tokens", [1, 16])
-def test_a_product_is_on_the_matrix_instructions_with_no_scratch_memory(name, target, tokens):
-    program = multiplying(name, target, tokens)
-    assert re.search(MATRIX_INSTRUCTION[TARGETS[target].family], disassembly(program))
-    assert {kernel.scratch_bytes for kernel in usage(program)} == {0}
+def test_a_small_matmul_is_on_the_tensor_cores_with_no_scratch_memory(name, target):
+    source = together(multiplying(f"format for{tokens} = {name}", target, tokens) for tokens in (1, 16))
+    assert scratch_bytes(source) == {"multiply_for1": 0, "multiply_for16": 0}
+    assert all(
+        re.search(MATRIX_INSTRUCTION[source.target.family], code) for code in disassembly(source).values()
+    )
 
 
-def test_a_product_reads_records_of_18_bytes_with_no_narrow_load_but_the_scales():
+def test_a_small_matmul_reads_records_of_18_bytes_with_no_narrow_load_but_the_scales():
     """A thread takes a record from each of four rows in a turn."""
-    loads = re.findall(r"LDG\S*", disassembly(multiplying("gguf_q4_0", "sm_90")))
+    loads = re.findall(r"LDG\S*", instructions(multiplying("gguf_q4_0", "sm_90")))
     assert sum(not re.match(WIDE_LOAD[Family.CUDA], load) for load in loads) == 4
 
 
@@ -90,7 +109,6 @@ def test_tables_of_constants_may_hold_infinity(target):
         assert "INFINITE" in source.text and struct.pack("f", inf) in compile_source(source)
 
 
-@pytest.mark.parametrize("name", examples())
-def test_the_examples_compile_for_amd(name):
-    for job in plain_jobs(examples()[name].recipe(BF16), BF16):
-        assert compile_source(program_of(job, "gfx950").source).startswith(b"\x7fELF")
+def test_the_examples_compile_for_amd():
+    jobs = [job for example in examples().values() for job in plain_jobs(example.recipe(BF16), BF16)]
+    assert compile_source(together(program_of(job, "gfx950") for job in jobs)).startswith(b"\x7fELF")

@@ -12,7 +12,7 @@ from qdsl.runtime.compile.compilers import compile_source
 from qdsl.runtime.gpu.hardware import target_for
 from qdsl.runtime.simulator.simulation import simulator
 from tests.support.library import bytes_of, normal, stored
-from tests.support.programs import disassembly, gemm_call, job_of, multiplying, program_of
+from tests.support.programs import gemm_call, instructions, job_of, multiplying, program_of
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ from tests.support.programs import disassembly, gemm_call, job_of, multiplying, 
     ids=str,
 )
 def test_a_small_matmul_compiles(gpu, dtype, instruction):
-    code = disassembly(multiplying("mxfp8", target_for(gpu), dtype=dtype))
+    code = instructions(multiplying("mxfp8", target_for(gpu), dtype=dtype))
     assert set(re.findall("v_mfma|v_wmma", code)) == {instruction} - {None}
 
 
@@ -44,12 +44,13 @@ def test_without_matrix_instructions_one_hot_rows_give_the_weights(gpu):
         ("sm_103", "mxfp4", "F2FP.SATFINITE.E2M1"),
         ("sm_110", "mxfp6", "F2FP.SATFINITE.E[23]M[23]"),
         ("sm_121", "mxfp4", "F2FP.SATFINITE.E2M1"),
+        ("gfx1200", "mxfp8", "v_cvt_pk_fp8_f32"),
     ],
 )
 def test_it_keeps_its_conversions(gpu, spec, instruction):
     target = target_for(gpu)
     assert target_for(target.name) == target  # as a generated build file asks for it
-    assert re.search(instruction, disassembly(program_of(job_of(spec), target)))
+    assert re.search(instruction, instructions(program_of(job_of(spec), target)))
 
 
 def test_a_jetson_orin_gets_binaries_of_its_own():

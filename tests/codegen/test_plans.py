@@ -2,12 +2,17 @@
 
 import pytest
 
-from qdsl import codegen, formats
-from qdsl.codegen import Tuning, generate, variant
+from qdsl import formats
+from qdsl.codegen import Tuning
 from qdsl.model.numbers import BF16
+from qdsl.runtime.compile.tunings import trying
 from qdsl.timing.tuner import CHOICES
 from qdsl.transforms.repacking import repacking
-from tests.support.fuzzing import assert_clean
+from qdsl.verify import fuzzing
+from qdsl.verify.mismatch_reports import report
+from qdsl.verify.mismatches import compare
+from qdsl.verify.subjects import Kernels
+from tests.support.fuzzing import ANYTHING, assert_clean
 from tests.support.programs import definition, job_of, program_of
 
 SERVING = ["fp8_per_token", "fp8_per_group", "fp8_block", "mxfp4", "add_rms_norm | fp8_per_token"]
@@ -17,10 +22,10 @@ ODD_SCALES = (
 
 # Each is here for a part of the tiled path that the others do not reach.
 VARIED = [
-    "rms_norm | fp8_per_token",  # an ordered sum across waves
+    "rms_norm | fp8_per_token",  # an ordered sum across warps
     "primus_mxfp4_shuffled",  # staged stores
     "awq_int4",  # scales that are spread over lanes
-    "gguf_q5_0",  # a record, put together in a strip
+    "gguf_q5_0",  # a record, put together in shared memory
     "allspark_int8",  # a tile that skips rows
     "gptq_int3_act_order",  # gathered columns, and vectors of three bytes
     ODD_SCALES,  # scales that another launch puts in place
@@ -28,7 +33,7 @@ VARIED = [
 
 
 @pytest.mark.parametrize("name", formats())
-def test_the_library_is_tiled_where_workgroups_are_largest(name):
+def test_the_library_is_tiled_where_thread_blocks_are_largest(name):
     for verb in ("quantize", "dequantize"):
         assert program_of(job_of(name, verb), "gfx942").general_because is None
 
@@ -64,17 +69,20 @@ def tunings():
 
 
 @pytest.mark.parametrize(("spec", "tuning"), list(tunings()))
-def test_no_tuning_changes_a_bit(spec, tuning, monkeypatch):
-    monkeypatch.setattr(codegen, "generate", lambda job, call, target, _: generate(job, call, target, tuning))
-    assert_clean(definition(spec), "sim:sm_90", 11)
+def test_no_tuning_changes_a_bit(spec, tuning):
+    with trying(tuning) as planned:
+        assert_clean(definition(spec), "sim:sm_90", 11)
+    assert planned
 
 
 @pytest.mark.parametrize("backend", ["sim:sm_90", "sim:gfx950"])
 @pytest.mark.parametrize("spec", VARIED, ids=range(len(VARIED)))
-def test_the_plans_for_large_tensors(spec, backend, monkeypatch):
+def test_the_plans_for_large_tensors(spec, backend):
     """The simulator seldom affords a tensor that would get them."""
-    monkeypatch.setattr(variant, "FEW_ELEMENTS", 0)
-    assert_clean(definition(spec), backend, 20)
+    subject = Kernels(backend)
+    for case in fuzzing.cases(definition(spec), subject, 20, 0, ANYTHING):
+        mismatch = compare(case.with_setup(as_if_large=True), subject)
+        assert not mismatch, report(mismatch)
 
 
 @pytest.mark.parametrize("type", ["u3", "u5", "i3", "e3m2"])

@@ -22,6 +22,10 @@ CASES = {
         "s: f32 per 128x1 = amax(x)  t: f32 per column = amax(s)  data: e4m3 = x / s",
         torch.rand(130, 300, generator=torch.Generator().manual_seed(0)),
     ),
+    "stochastic scales that lanes share out draw the bits of their own blocks": (
+        "s: u4 round stochastic per 1x32 = amax(x) * 8  data: i8 in column_major = x",
+        torch.rand(128, 256, generator=torch.Generator().manual_seed(0)),
+    ),
     "the planes of a record for the whole tensor lie apart": (
         "s: f16 per 1x16 = amax(x)  data: e4m3 = x / s  record all per tensor = s, data",
         torch.rand(67, 224, generator=torch.Generator().manual_seed(0)),

@@ -4,9 +4,9 @@ import re
 import shutil
 import subprocess
 import tempfile
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
@@ -23,7 +23,7 @@ LARGE = 16384, 8192
 
 
 def definition(spec):
-    return lang.parse(spec) if "{" in spec else lang.load(spec)
+    return lang.parse(spec) if "format " in spec else lang.load(spec)
 
 
 def job_of(spec, verb="quantize", dtype=BF16):
@@ -45,32 +45,44 @@ def multiplying(spec, target, tokens=1, dtype=BF16, shape=LARGE):
     return generate(job, gemm_call(shape, tokens), TARGETS.get(target, target))
 
 
-class Usage(NamedTuple):
-    registers: int
-    scratch_bytes: int  # for each thread: its stack, spills included
+def together(programs):
+    """The programs as one source, since a compiler or a disassembler takes longer to start than to work."""
+    sources = [program.source for program in programs]
+    includes = re.findall(r"^#include .*\n", sources[0].text, re.MULTILINE)
+    parts = (f"namespace part{number} {{\n{source.text}}}\n" for number, source in enumerate(sources))
+    return replace(sources[0], name="together", text="".join([*includes, *parts]))
 
 
-def usage(program):
-    """Of each kernel."""
-    if program.source.target.family is Family.CUDA:
-        text = _inspect(program, _cuda_tool("cuobjdump"), "--dump-resource-usage")
-        found = re.findall(r"REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", text)
-        return [Usage(int(registers), int(stack) + int(local)) for registers, stack, local in found]
-    text = _inspect(program, _llvm_tool("llvm-readelf"), "--notes")
-    columns = (re.findall(rf"\.{key}: +(\d+)", text) for key in ("vgpr_count", "private_segment_fixed_size"))
-    return [Usage(*map(int, numbers)) for numbers in zip(*columns, strict=True)]
+def scratch_bytes(source):
+    """For each kernel, by name: a thread's stack, spills included."""
+    if source.target.family is Family.CUDA:
+        text = _inspect(source, _cuda_tool("cuobjdump"), "--dump-resource-usage")
+        found = re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", text)
+        return {name: int(stack) + int(local) for name, stack, local in found}
+    text = _inspect(source, _llvm_tool("llvm-readelf"), "--notes")
+    found = re.findall(r"\.private_segment_fixed_size: +(\d+).*?\.symbol: +(\w+)", text, re.DOTALL)
+    return {name: int(size) for size, name in found}
 
 
-def disassembly(program):
-    if program.source.target.family is Family.CUDA:
-        return _inspect(program, _cuda_tool("nvdisasm"), "--print-code")
-    return _inspect(program, _llvm_tool("llvm-objdump"), "--disassemble")
+def disassembly(source):
+    """For each kernel, by name: its instructions."""
+    if source.target.family is Family.CUDA:
+        text = _inspect(source, _cuda_tool("nvdisasm"), "--print-code", "--no-dataflow")
+    else:
+        text = _inspect(source, _llvm_tool("llvm-objdump"), "--disassemble")
+    parts = re.split(r"^(?:\.text\.|[0-9a-f]+ <)(\w+)>?:$", text, flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
-def _inspect(program, *command):
+def instructions(program):
+    """Those of all its kernels."""
+    return "".join(disassembly(program.source).values())
+
+
+def _inspect(source, *command):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernels.bin")
-        path.write_bytes(compile_source(program.source))
+        path.write_bytes(compile_source(source))
         return subprocess.run([*command, path], capture_output=True, text=True, check=True).stdout
 
 

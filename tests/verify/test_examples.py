@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from qdsl import emulator, lang
-from qdsl.codegen.variant import FEW_ELEMENTS
+from qdsl.codegen.heuristics import FEW_ELEMENTS
 from qdsl.model.calls import Stacking
 from qdsl.model.numbers import BF16, F16
 from qdsl.verify import fuzzing

@@ -5,16 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import gcd
 
+from qdsl.codegen import heuristics
 from qdsl.codegen.addressing import Addressing, Digit, column
-from qdsl.codegen.index import Index, index
+from qdsl.codegen.builder import UntiledError
+from qdsl.codegen.index import Index, index, weigh
+from qdsl.codegen.layout import LOOP, Bit, Order, is_pow2, leading, log2
 from qdsl.codegen.nodes import Gather, Read
-from qdsl.codegen.tiled.bits import Bit, Order, UntiledError, leading, log2
-from qdsl.codegen.variant import is_fine, is_pow2
+from qdsl.codegen.tiled.cursor import Cursor
+from qdsl.codegen.values import Words
+from qdsl.codegen.variant import is_per_element
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Node
 from qdsl.model.grids import WHOLE, ceil_div
-
-SECTOR_BYTES, LINE_BYTES = 32, 128
 
 # No tile spans more bits of an axis.
 _OPEN_BITS = 16
@@ -22,6 +24,8 @@ _OPEN_BITS = 16
 
 @dataclass(frozen=True, eq=False)
 class Access:
+    """A load or a store of a plane."""
+
     at: Addressing
     written: bool
     order: Order  # fastest first
@@ -32,8 +36,9 @@ class Access:
 
     @property
     def weight(self) -> float:
-        """Bits moved for each element. What is gathered is mostly in the cache, and counts less."""
-        return self.at.bits / self.at.grid.block.rows / self.at.grid.block.cols / (4 if self.gathered else 1)
+        """The bits that it moves for each element, as a cost."""
+        share = heuristics.GATHER_COST if self.gathered else 1
+        return self.at.bits / self.at.grid.block.rows / self.at.grid.block.cols * share
 
     @property
     def byte_bits(self) -> tuple[Bit, ...]:
@@ -50,18 +55,33 @@ class Access:
         return self.order.bits[: min(self.adjacent, log2(max(8 * nbytes // self.at.bits, 1)))]
 
     def vector(self, nbytes: int) -> tuple[Bit, ...]:
+        """The part of that run that never crosses an edge."""
         return self.run(nbytes)[: self.whole]
+
+    def held(self, registers: Order) -> tuple[Order, int]:
+        """A thread's cells in memory order, and how many of the bits make one vector."""
+        longest, is_held = (
+            max(self.whole, len(self.byte_bits) if self.written else 0),
+            registers.bits.__contains__,
+        )
+        return self.order.only(is_held), leading(self.order.bits[:longest], is_held)
+
+    def byte_offset(self, cursor: Cursor, words: Words) -> Index:
+        """The offset of vector `i`: a part for the thread, and one that unrolling makes constant."""
+        first = cursor.place(words.order.only(self.order.flipped.__contains__), number=0)
+        steps = weigh(LOOP, [self.strides[bit] for bit in words.vectors.bits])
+        return self.at.offset(first.cell(self.at.grid)) // 8 + steps // 8
 
     def span(self, bits: Collection[Bit]) -> float:
         """The bytes of a run of neighbours, for one who holds `bits`."""
         return (self.at.bits << leading(self.order.bits[: self.adjacent], bits.__contains__)) / 8
 
-    def sectors(self, bits: Collection[Bit]) -> float:
+    def sectors(self, bits: Collection[Bit], sector_bytes: int) -> float:
         """How many times the sectors that it fills are touched by one who holds `bits`."""
-        return SECTOR_BYTES * 8 / (self.at.bits << sum(bit in bits for bit in self.run(SECTOR_BYTES)))
+        return sector_bytes * 8 / (self.at.bits << sum(bit in bits for bit in self.run(sector_bytes)))
 
     def alignment(self, count: int) -> int:
-        """In bits, what divides the address of every vector of `count` leading bits."""
+        """The bits that divide the address of every vector of `count` leading bits."""
         strides = (self.strides[bit].multiple for bit in self.order.bits[count:])
         return gcd(8 * self.at.buffer.alignment, index(self.at.start).multiple, *strides)
 
@@ -71,6 +91,7 @@ class Access:
 
 
 def analyse(at: Addressing, written: bool) -> Access:
+    """The access to a plane. Raises UntiledError if tiles cannot follow its layout."""
     strides: dict[Bit, Index] = {}
     flipped: set[Bit] = set()
     adjacent = whole = 0
@@ -88,21 +109,21 @@ def analyse(at: Addressing, written: bool) -> Access:
     return access
 
 
-def is_odd(at: Addressing, written: bool) -> bool:
+def is_irregular(at: Addressing, written: bool) -> bool:
     """Whether tiles cannot follow a layout, but its codes are few enough to be moved one at a time."""
     try:
         analyse(at, written)
     except UntiledError:
-        return not is_fine(at.grid)
+        return not is_per_element(at.grid)
     return False
 
 
 def reads_of(nodes: Iterable[Node]) -> dict[Node, Access]:
-    """Those that may load vectors."""
+    """The accesses of the nodes that may load vectors."""
     reads: dict[Node, Access] = {}
     for node in nodes:
         match node:
-            case Read(at=at) if not is_odd(at, written=False):
+            case Read(at=at) if not is_irregular(at, written=False):
                 reads[node] = analyse(at, written=False)
             case Gather(args=(_, Read(at=at))):
                 with suppress(UntiledError):

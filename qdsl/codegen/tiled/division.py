@@ -1,16 +1,19 @@
-"""Division as a reciprocal, and a product that one step corrects."""
+"""Division as a product with a reciprocal, which one step corrects."""
 
 from collections.abc import Sequence
 
-from qdsl.codegen.expressions import PRODUCT, Text, call
-from qdsl.codegen.facts import has_few_digits
+from qdsl.codegen import ir
+from qdsl.codegen.builder import Builder
+from qdsl.codegen.layout import LOOP, Fragment
 from qdsl.codegen.nodes import Round
-from qdsl.codegen.tiled.builder import Builder, Value, array
+from qdsl.codegen.text import PRODUCT, Text, call, subscript
+from qdsl.codegen.value_ranges import has_few_digits
+from qdsl.codegen.values import Value, array, define
 from qdsl.model.graph import Apply, Decode, Encode, Node, Op
 from qdsl.model.numbers import Float, Integer, Mode
 
 _NEAR_MODES = Mode.EVEN, Mode.AWAY, Mode.TOWARD, Mode.ZERO
-_TAME = 2.0**60  # as in arithmetic.h
+_SAFE_RANGE = 2.0**60  # of the operands that arithmetic.h calls tame
 
 
 def _ignore_tiny_values(users: Sequence[Node]) -> bool:
@@ -34,41 +37,53 @@ def is_short(dividend: Node, divisor: Node, users: Sequence[Node]) -> bool:
     """Whether `short_quotient` serves the users as well as a true division."""
     match divisor:
         case Decode(type=Float() as type) | Round(type=Float() as type):
-            is_tame = type.smallest >= 1 / _TAME and type.largest <= _TAME
-            return is_tame and all(map(has_few_digits, (dividend, divisor))) and _ignore_tiny_values(users)
+            in_safe_range = type.smallest >= 1 / _SAFE_RANGE and type.largest <= _SAFE_RANGE
+            return (
+                in_safe_range and all(map(has_few_digits, (dividend, divisor))) and _ignore_tiny_values(users)
+            )
     return False
 
 
-def divide_each(builder: Builder, dividend: Value, divisor: Value) -> Value:
-    """For operands that are short."""
-    order = builder.among({*dividend.order.bits, *divisor.order.bits})
+def divide_each(fragment: Fragment, dividend: Value, divisor: Value) -> Value:
+    """The quotients of operands that are short, with no branch."""
+    order = fragment.among({*dividend.order.bits, *divisor.order.bits})
     return Value(order, lambda loop: call("short_quotient", dividend.at(loop), divisor.at(loop)))
 
 
 def divide_by_one(
     builder: Builder,
+    fragment: Fragment,
     name: str,
-    dividend: Value,
-    divisor: Value,
+    operands: Sequence[Value],
     bounds: Sequence[Value],
     users: Sequence[Node],
 ) -> Value:
-    """Many values by each divisor. No dividend is larger in magnitude than the largest of `bounds`."""
-    fresh = builder.scope.names.fresh
-    order = builder.among({*dividend.order.bits, *divisor.order.bits})
-    inverse = builder.define(
-        "reciprocal", divisor.order, lambda loop: Text(f"1.0f / {divisor.at(loop).within(PRODUCT + 1)}")
+    """The quotients of many values by each divisor. A thread with an extreme operand truly divides.
+
+    No dividend is larger in magnitude than the largest of `bounds`.
+    """
+    dividend, divisor = operands
+    order = fragment.among({*dividend.order.bits, *divisor.order.bits})
+    inverse = define(
+        builder,
+        "reciprocal",
+        divisor.order,
+        lambda loop: Text(f"1.0f / {divisor.at(loop).within(PRODUCT + 1)}"),
     )
+    a, b, name, safe = dividend.at(order), divisor.at(order), builder.fresh(name), builder.fresh("tame")
+
     tests = [("is_tame_divisor", divisor), *(("is_tame_dividend", bound) for bound in bounds)]
     tests += [] if _ignore_tiny_values(users) else [("is_not_tiny", dividend)]
-    a, b, name = dividend.at(order), divisor.at(order), fresh(name)
-    builder.emit(
-        "divide",
-        name=name,
-        size=order.size,
-        tame=fresh("tame"),
-        tests=[(value.order.size, call(test, value.at(value.order))) for test, value in tests],
-        fast=call("quotient", a, b, inverse.at(order)),
-        slow=f"{a.within(PRODUCT)} / {b.within(PRODUCT + 1)}",
+    builder.emit(ir.variable("bool", safe, "true"))
+    for test, value in tests:
+        builder.emit(ir.Each(value.order.size, ir.Assign(safe, call(test, value.at(value.order)), "&")))
+
+    fast, slow = (
+        [ir.Each(order.size, ir.Assign(subscript(name, LOOP), quotient))]
+        for quotient in (
+            call("quotient", a, b, inverse.at(order)),
+            f"{a.within(PRODUCT)} / {b.within(PRODUCT + 1)}",
+        )
     )
+    builder.emit(ir.DefineArray("float", name, (order.size,)), ir.If([safe], fast, slow))
     return array(name, order)

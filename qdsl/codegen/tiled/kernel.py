@@ -5,68 +5,76 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from math import inf
 
+from qdsl.codegen import heuristics, ir
 from qdsl.codegen.addressing import Buffer
-from qdsl.codegen.expressions import bit_slice
-from qdsl.codegen.index import Index, greater, index, symbol
+from qdsl.codegen.builder import Builder, KernelBody, Unit
+from qdsl.codegen.index import Index, greater, index
 from qdsl.codegen.nodes import Write, operands
-from qdsl.codegen.scope import Body, Scope, Unit
-from qdsl.codegen.templates import macro
-from qdsl.codegen.tiled import stores, strips
+from qdsl.codegen.text import bit_slice
+from qdsl.codegen.tiled import record_stores, stores
 from qdsl.codegen.tiled.access import Access, analyse, reads_of
-from qdsl.codegen.tiled.builder import Builder
+from qdsl.codegen.tiled.cursor import TILE_COL, TILE_ROW, Cursor
 from qdsl.codegen.tiled.lowering import Lowering
 from qdsl.codegen.tiled.planner import plan
-from qdsl.codegen.tiled.words import Words
 from qdsl.codegen.tuning import Tuning
+from qdsl.codegen.values import Words
 from qdsl.model.graph import Node, Reduce, walk
 from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Frame, ceil_div
 
 
-def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> Body:
+def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> KernelBody:
     nodes = walk((write.codes for write in writes), operands)
     reads, targets = reads_of(nodes), {write: analyse(write.at, written=True) for write in writes}
-    tile = plan(nodes, [*reads.values(), *targets.values()], unit, tuning)
+    accesses = [*reads.values(), *targets.values()]
+    tile = plan(nodes, accesses, unit, tuning)
     down, across = (_count_tiles(writes, nodes, axis, tile.shape[axis], unit) for axis in AXES)
     bounds = down * tile.shape.rows, across * tile.shape.cols
     if _one_tile_across(writes, nodes, tile.shape.cols, unit):
         across = index(1)
-    builder = Builder(
-        Scope(unit), tile, tile.corner(symbol("tile_row"), 0 if across == 1 else symbol("tile_col")), bounds
-    )
-    _compute(builder, Lowering(builder, nodes, reads), targets, tuning)
-    threads = tile.fragment.threads.size
-    return Body(
-        writes[-1].name,
-        f"{', '.join(dict.fromkeys(write.name for write in writes))}: {tile}",
-        builder.scope,
-        threads,
-        down * tile.skipped.size * across,
-        "\n".join([macro("tiled.j2", "corner", across=across).rstrip(), *builder.lines]),
-        tuning.resident(threads),
-    )
+
+    builder = Builder(unit)
+    if across == 1:
+        builder.emit(ir.let("u64", "tile_row", "workgroup"))
+    else:
+        numbers = {"tile_row": f"workgroup / u32({across})", "tile_col": f"workgroup % u32({across})"}
+        builder.emit(ir.Define("u64", numbers))
+    cursor = Cursor.locate(builder, tile, tile.corner(TILE_ROW, 0 if across == 1 else TILE_COL), bounds)
+    lowering = Lowering(builder, cursor, nodes, reads)
+    _compute_and_store(builder, lowering, targets, tuning.staged, _tolerated_waste(accesses, tuning))
+
+    summary = f"{', '.join(dict.fromkeys(write.name for write in writes))}: {tile}"
+    blocks = down * tile.skipped.size * across
+    return builder.finish(writes[-1].name, summary, tile.fragment.threads.size, blocks, tuning.registers)
 
 
-def _compute(builder: Builder, lowering: Lowering, targets: Mapping[Write, Access], tuning: Tuning) -> None:
-    """Each field is stored as soon as it is known, which frees its registers."""
-    planes: dict[Buffer, list[Access]] = defaultdict(list)
+def _compute_and_store(
+    builder: Builder,
+    lowering: Lowering,
+    targets: Mapping[Write, Access],
+    staged: bool | None,
+    tolerated: float,
+) -> None:
+    """Emits the pass. Each field is stored as soon as it is known, which frees its registers."""
+    cursor, planes = lowering.values.cursor, defaultdict[Buffer, list[Access]](list)
     for access in targets.values():
         planes[access.at.buffer].append(access)
-    allowance = _tolerated_waste([*lowering.reads.values(), *targets.values()], tuning)
-    begun = {buffer: strips.begin(builder, accesses, tuning.staged) for buffer, accesses in planes.items()}
+    records = {
+        key: record_stores.buffer_for(builder, cursor.tile, each, staged) for key, each in planes.items()
+    }
     for node in lowering.run():
         for write, access in ((write, access) for write, access in targets.items() if write.codes is node):
-            fill = partial(_fill, lowering, write, access, builder.scope.unit)
-            with lowering.values.storing(node, access.at.bits):
-                staged = stores.wasted_bits(builder, access) > allowance
-                stores.store(builder, access, write.name, fill, staged, begun[write.at.buffer])
-    for strip in filter(None, begun.values()):
-        strip.copy_out(builder)
+            fill = partial(_fill, lowering, write, access, builder.unit)
+            with lowering.values.storing(node, access.at.bits) as at:
+                wasteful = stores.wasted_bits(at.fragment, access, builder.target) > tolerated
+                stores.store(builder, at, access, write.name, fill, wasteful, records[write.at.buffer])
+    for buffer in filter(None, records.values()):
+        buffer.copy_out(builder, cursor)
 
 
 def _tolerated_waste(accesses: Sequence[Access], tuning: Tuning) -> float:
-    """Staging costs a barrier, so it has to save a twentieth of the traffic."""
+    """The bits for each element that a store may waste before it is staged."""
     if tuning.staged is None:
-        return sum(access.weight for access in accesses) / 20
+        return sum(access.weight for access in accesses) * heuristics.STAGING_GAIN
     return 0 if tuning.staged else inf
 
 

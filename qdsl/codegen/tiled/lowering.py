@@ -1,18 +1,32 @@
-"""Writes the statements that compute a pass's nodes in registers."""
+"""Lowers a pass's nodes to statements that compute them in registers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from qdsl.codegen import heuristics, ir
+from qdsl.codegen.builder import Builder
 from qdsl.codegen.codecs import group_size
-from qdsl.codegen.expressions import Text, spell
-from qdsl.codegen.facts import has_few_digits
-from qdsl.codegen.nodes import Gather, Less, Ordinal, Read, Scale, Tabulate, Total, c_type, name_of, operands
-from qdsl.codegen.tiled import division, exchanges, loads, unpacking, words
+from qdsl.codegen.expressions import spell
+from qdsl.codegen.layout import LinearLayout, log2
+from qdsl.codegen.nodes import (
+    DecodeMinusZero,
+    DequantByTable,
+    DequantInt4,
+    Gather,
+    Ordinal,
+    Read,
+    Total,
+    c_type,
+    name_of,
+    operands,
+)
+from qdsl.codegen.text import Text, call
+from qdsl.codegen.tiled import division, fast_dequant, loads, reductions
 from qdsl.codegen.tiled.access import Access
-from qdsl.codegen.tiled.bits import Order, log2
-from qdsl.codegen.tiled.builder import Builder, Value
-from qdsl.codegen.tiled.registers import Registers
-from qdsl.codegen.tiled.words import Words
+from qdsl.codegen.tiled.cursor import Cursor
+from qdsl.codegen.tiled.scale_lanes import Registers
+from qdsl.codegen.value_ranges import has_few_digits
+from qdsl.codegen.values import Value, Words, arrange, define, pack, run_of
 from qdsl.model import graph
 from qdsl.model.graph import Node, Op, Reduction
 from qdsl.model.numbers import Float, Mode
@@ -22,12 +36,15 @@ _INLINE_CHARACTERS = 64
 
 
 class Lowering:
-    def __init__(self, builder: Builder, nodes: Sequence[Node], reads: Mapping[Node, Access]) -> None:
+    """Computes some nodes for the elements at a cursor. `reads` are those that may load vectors."""
+
+    def __init__(
+        self, builder: Builder, cursor: Cursor, nodes: Sequence[Node], reads: Mapping[Node, Access]
+    ) -> None:
         self._builder = builder
         self._nodes = nodes
-        self.reads = reads
-        self._codecs = builder.scope.unit.codecs
-        self.values = Registers(builder)
+        self._reads = reads
+        self.values = Registers(builder, cursor)
         self._words: dict[Node, Words] = {}
         self._extremes: dict[Node, dict[Reduction, Value]] = defaultdict(dict)
         self._users: dict[Node, list[Node]] = defaultdict(list)
@@ -37,42 +54,49 @@ class Lowering:
 
     def run(self) -> Iterator[Node]:
         """Yields each node once it is computed. The loads come first, so that all are in flight together."""
-        self._builder.lines.append("")
+        self._builder.emit(ir.BlankLine())
         for node in sorted(self._nodes, key=lambda node: not isinstance(node, Read)):
             self.values.compute(node, self._value)
             yield node
 
     def _value(self, node: Node) -> Value:
-        builder, args = self._builder, [self.values[arg] for arg in operands(node)]
+        builder, cursor, args = (
+            self._builder,
+            self.values.cursor,
+            [self.values[arg] for arg in operands(node)],
+        )
         match node:
-            case Read() | Gather() if node in self.reads:
-                if loaded := loads.load(builder, self.reads[node], node.label, *args):
+            case Read() | Gather() if node in self._reads:
+                if loaded := loads.load(builder, cursor, self._reads[node], node.label, *args):
                     self._words[node] = loaded
                     return loaded.codes
-            case graph.Decode() | Less() | Tabulate() | Scale() if node.args[0] in self._words:
-                if unpacked := unpacking.unpack(builder, node, self._words[node.args[0]], *args[1:]):
+            case graph.Decode() | DecodeMinusZero() | DequantByTable() | DequantInt4():
+                loaded = self._words.get(node.args[0])
+                if unpacked := loaded and fast_dequant.unpack(
+                    builder, cursor.fragment, node, loaded, *args[1:]
+                ):
                     return unpacked
             case graph.Resize(args=(source,)) if _is_zero_outside(source) or _is_cropped(node):
                 return args[0]
             case graph.Broadcast() | graph.Transpose():
                 return args[0]
             case graph.Reduce(args=(source,)):
-                value = exchanges.Reducer(builder, node).reduce(args[0], _is_zero_outside(source))
+                value = reductions.Reducer(builder, cursor, node).reduce(args[0], _is_zero_outside(source))
                 self._extremes[source][node.kind] = value
                 return value
             case Total():
-                return exchanges.total(builder, node)
+                return reductions.total(builder, node)
             case graph.Butterfly():
-                return exchanges.butterfly(builder, node, args[0])
+                return reductions.butterfly(builder, cursor.fragment, node, args[0])
             case graph.Pick():
-                return self._named(node, exchanges.pick(builder, node, *args))
+                return self._named(node, reductions.pick(builder, cursor.fragment, node, *args))
             case graph.Apply(op=Op.DIVIDE, args=(dividend, divisor)):
-                users = self._users[node]
-                if len(set(args[0].order.bits) - set(args[1].order.bits)) >= 2:
+                users, sharing = self._users[node], set(args[0].order.bits) - set(args[1].order.bits)
+                if 1 << len(sharing) >= heuristics.VALUES_FOR_A_RECIPROCAL:
                     name, bounds = node.label or "ratio", self._bounds(dividend) or args[:1]
-                    return division.divide_by_one(builder, name, args[0], args[1], bounds, users)
+                    return division.divide_by_one(builder, cursor.fragment, name, args, bounds, users)
                 if division.is_short(dividend, divisor, users):
-                    return self._named(node, division.divide_each(builder, *args))
+                    return self._named(node, division.divide_each(cursor.fragment, *args))
         return self._named(node, self._cellwise(node, args))
 
     def _bounds(self, node: Node) -> list[Value]:
@@ -82,15 +106,15 @@ class Lowering:
         return next(([known[kind] for kind in kinds] for kinds in enough if known.keys() >= set(kinds)), [])
 
     def _cellwise(self, node: Node, args: Sequence[Value]) -> Value:
-        builder, cursor = self._builder, self._builder.cursor
+        cursor = self.values.cursor
         bits = {bit for arg in args for bit in arg.order.bits}
         if _depends_on_place(node):
-            bits.update(cursor.registers(node.grid).bits)
+            bits.update(cursor.fragment.registers_for(node.grid).bits)
 
-        def at(loop: Order) -> Text:
-            return spell(node, [arg.at(loop) for arg in args], cursor.place(loop), builder.scope)
+        def at(loop: LinearLayout) -> Text:
+            return spell(node, [arg.at(loop) for arg in args], cursor.place(loop), self._builder)
 
-        return Value(builder.among(bits), at)
+        return Value(cursor.fragment.among(bits), at)
 
     def _named(self, node: Node, value: Value) -> Value:
         """Gives a value its own array, unless it reads well inside its one user."""
@@ -102,36 +126,37 @@ class Lowering:
             return value
         if isinstance(node, graph.Encode) and node.label:
             self._describe(node)
-        return self._builder.define(name_of(node), value.order, value.at, c_type(node))
+        return define(self._builder, name_of(node), value.order, value.at, c_type(node))
 
     def pack(
         self, node: Node, packed: Words, padded: Sequence[int], part: Callable[[Text], Text] | None = None
     ) -> None:
         """Packs a node's codes, or a part of each, with code 0 past the grid's edge on the `padded` axes."""
         builder, grid = self._builder, node.grid
-        shape = grid.shape(*builder.scope.live)
+        shape = grid.shape(*builder.live)
 
-        def live(loop: Order) -> list[str]:
-            return builder.cursor.place(loop).inside(grid, shape, padded)
+        def live(group_bits: int) -> list[str]:
+            return self.values.cursor.place(packed.order.split(group_bits)[1]).inside(grid, shape, padded)
 
         if isinstance(node, graph.Encode) and not self._users[node]:
             self._describe(node)
-            packer = self._codecs.packer(node.type, node.mode, has_few_digits(node.args[0]))
+            packer = builder.codecs.packer(node.type, node.mode, has_few_digits(node.args[0]))
             group = log2(group_size(node.type))
             together = (bit for bit in packed.order.bits[:group] if bit.axis ^ grid.frame.flipped in padded)
             fits = not part and packed.bits == node.type.bits and packed.vector_bits >= group
             if packer and fits and all(bit.never_crosses(grid, shape) for bit in together):
-                words.convert_and_pack(builder, packed, node.type, packer, self.values[node.args[0]], live)
+                name = f"{packed.name.removesuffix('_words')}_unrounded"
+                values = arrange(builder, name, self.values[node.args[0]], packed.order)
+                word = call(packer, run_of(values, packed.order.split(group)[1], 1 << group))
+                pack(builder, packed, lambda _: word, live(group), group)
                 return
         codes = self.values[node]
-        words.pack(
-            builder, packed, Value(codes.order, lambda loop: part(codes.at(loop))) if part else codes, live
-        )
+        pack(builder, packed, lambda loop: part(codes.at(loop)) if part else codes.at(loop), live(0))
 
     def _describe(self, node: graph.Encode) -> None:
         mode = "" if node.mode is Mode.EVEN else f" round {node.mode}"
         block = "" if node.grid.block == (1, 1) else f" per {node.grid.block}"
-        self._builder.comment(f"{node.label}: {node.type}{mode}{block}")
+        self._builder.emit(ir.BlankLine(), ir.Comment(f"{node.label}: {node.type}{mode}{block}"))
 
 
 def _depends_on_place(node: Node) -> bool:

@@ -1,72 +1,48 @@
-"""Chooses a pass's tile, and which of its bits go to registers, lanes and waves."""
+"""Chooses a pass's tile, and which of its bits go to registers, lanes and warps."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from types import UnionType
 
-from qdsl.codegen.index import Index, index
-from qdsl.codegen.scope import Unit
-from qdsl.codegen.tiled.access import LINE_BYTES, SECTOR_BYTES, Access
-from qdsl.codegen.tiled.bits import Bit, Fragment, Order, UntiledError, leading, log2
+from qdsl.codegen import heuristics
+from qdsl.codegen.builder import Unit, UntiledError
+from qdsl.codegen.layout import Bit, Fragment, Order, is_pow2, leading, log2
+from qdsl.codegen.targets import Target
+from qdsl.codegen.tiled.access import Access
+from qdsl.codegen.tiled.cursor import Tile
 from qdsl.codegen.tuning import Tuning
-from qdsl.codegen.variant import is_pow2
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Butterfly, Node, Pick, Reduce
 from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Block, Grid
 
-# 512 threads of 64 values, which leaves each thread 128 registers.
-LARGEST_TILE = 1 << 15
-
-# A tile grows this far so that its stores fill whole sectors.
-_AMPLE_TILE = 1 << 13
-
-
-@dataclass(frozen=True)
-class Tile:
-    shape: Block
-    fragment: Fragment
-    skipped: Order  # bits of its rows that are left to other workgroups
-
-    def __str__(self) -> str:
-        share = f"{self.shape.rows // self.skipped.size} rows from " if self.skipped.bits else ""
-        threads, registers = self.fragment.threads.size, self.fragment.registers.size
-        return f"{share}tiles of {self.shape}, {threads} threads of {registers} values"
-
-    def corner(self, down: Index, across: Index | int) -> tuple[Index, Index]:
-        """The first element of a workgroup."""
-        parts = self.skipped.size
-        row = down // parts * self.shape.rows + self.skipped.coordinate(ROWS, down % parts)
-        return row, index(across) * self.shape.cols
-
 
 def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: Tuning) -> Tile:
-    floor, heavy = lowest_bits(nodes), heaviest(accesses)
+    floor, heavy, target = lowest_bits(nodes), heaviest(accesses), unit.target
     picked, reduced, paired = (combined_bits(nodes, kind, unit) for kind in (Pick, Reduce, Butterfly))
     elements = log2(tuning.elements or _default_elements(heavy, unit))
     registers = _vectors(picked, heavy, elements, tuning)
     whole_bytes = [bit for access in accesses if access.written for bit in access.byte_bits]
-    needed = {*registers, *reduced, *paired, *whole_bytes, *heavy[0].run(SECTOR_BYTES)}
-    with_sectors = needed.union(*(access.run(SECTOR_BYTES) for access in heavy if access.written))
-    is_affordable = 1 << sum(_levels(with_sectors, floor)) - sum(floor) <= _AMPLE_TILE
+    needed = {*registers, *reduced, *paired, *whole_bytes, *heavy[0].run(target.sector_bytes)}
+    with_sectors = needed.union(*(access.run(target.sector_bytes) for access in heavy if access.written))
+    is_affordable = 1 << sum(_levels(with_sectors, floor)) - sum(floor) <= heuristics.SECTOR_FILLING_TILE
     least, skipped = _smallest(with_sectors if is_affordable else needed, floor)
 
     elements = max(elements, len(registers))
-    threads = log2(max(tuning.threads or _default_waves(heavy) * unit.target.wave, unit.target.wave))
+    threads = log2(max(tuning.threads or _default_warps(heavy) * target.wave, target.wave))
     size = max(threads + elements, sum(least) - sum(floor) - len(skipped))
-    if 1 << size > LARGEST_TILE:
+    if 1 << size > heuristics.LARGEST_TILE:
         raise UntiledError(f"it needs a tile of {Block(*(1 << level for level in least))}")
-    threads = min(size - elements, max(threads, 9))
+    threads = min(size - elements, max(threads, log2(heuristics.MOST_THREADS)))
     levels = _shape(floor, least, size + len(skipped), accesses, unit, tuning)
     bits = [Bit(axis, level) for axis in (COLS, ROWS) for level in range(floor[axis], levels[axis])]
 
-    free = _ranked([paired, *_by_sectors(heavy), bits], set(bits) - registers - set(skipped))
-    lanes, rest = free[: log2(unit.target.wave)], free[log2(unit.target.wave) :]
+    free = _ranked([paired, *_by_sectors(heavy, target), bits], set(bits) - registers - set(skipped))
+    lanes, rest = free[: target.lane_bits], free[target.lane_bits :]
     rest.sort(key=lambda bit: (bit not in paired, bit not in reduced))
     spare = size - threads - len(registers)
     if set(paired) & set(rest[spare:]):
-        raise UntiledError("its hadamard is wider than a wave holds")
+        raise UntiledError("its hadamard is wider than a warp holds")
     held = _ranked([heavy[0].order.bits, bits], {*registers, *rest[:spare]})
-    fragment = Fragment(Order((*held,)), Order((*lanes, *rest[spare:])))
+    fragment = Fragment(Order(held), Order((*lanes, *rest[spare:])))
     return Tile(Block(*(1 << level for level in levels)), fragment, Order(skipped))
 
 
@@ -75,10 +51,10 @@ def _levels(bits: set[Bit], floor: Sequence[int]) -> list[int]:
 
 
 def _smallest(needed: set[Bit], floor: Sequence[int]) -> tuple[list[int], tuple[Bit, ...]]:
-    """The levels of a tile with those bits. If it is too large, as with whole rows, it skips rows between."""
+    """The levels of a tile with those bits, and the rows between that it skips if it would be too large."""
     least = _levels(needed, floor)
     rows = (Bit(ROWS, level) for level in range(floor[ROWS], least[ROWS]))
-    too_large = 1 << sum(least) - sum(floor) > LARGEST_TILE
+    too_large = 1 << sum(least) - sum(floor) > heuristics.LARGEST_TILE
     return least, tuple(bit for bit in rows if too_large and bit not in needed)
 
 
@@ -95,7 +71,7 @@ def combined_bits(nodes: Sequence[Node], kind: type | UnionType, unit: Unit) -> 
 
 
 def lowest_bits(nodes: Sequence[Node]) -> list[int]:
-    """On each axis, the lowest bit that anything depends on."""
+    """The lowest bit of each axis that anything depends on."""
     for node in nodes:
         if not all(map(is_pow2, node.grid.block)):
             raise UntiledError(f"the sides of its {node.grid.block} blocks are not powers of two")
@@ -120,28 +96,26 @@ def heaviest(accesses: Sequence[Access]) -> list[Access]:
     """The accesses that carry most of the traffic, the heaviest first."""
     ranked = sorted(accesses, key=lambda access: -access.weight)
     cells = ranked[0].weight / ranked[0].at.bits
-    return [access for access in ranked if access.weight / access.at.bits * 8 >= cells]
+    return [access for access in ranked if access.weight / access.at.bits >= cells * heuristics.HEAVY_SHARE]
 
 
 def _default_elements(heavy: Sequence[Access], unit: Unit) -> int:
-    """Accesses that cross need a square, but an encoder that gathers has no registers left for it."""
+    """Elements per thread. A transposing access needs a square of registers, unless an encoder gathers."""
     main = heavy[0]
-    along = main.order.bits[:5]
-    crosses = any(bit.axis != along[0].axis and bit not in along for a in heavy for bit in a.vector(4))
-    if crosses and (main.written or not any(access.gathered for access in heavy)):
-        return 64
-    return 8 if unit.variant.small else 32
+    along = main.order.bits[: log2(heuristics.ELEMENTS)]
+    transposes = any(bit.axis != along[0].axis and bit not in along for a in heavy for bit in a.vector(4))
+    if transposes and (main.written or not any(access.gathered for access in heavy)):
+        return heuristics.ELEMENTS_WHEN_TRANSPOSING
+    return heuristics.ELEMENTS_WHEN_SMALL if unit.variant.small else heuristics.ELEMENTS
 
 
-def _default_waves(heavy: Sequence[Access]) -> int:
-    """Small workgroups overlap better, above all where a decoder's gather waits for its indices.
-
-    Outputs of bytes that cross need a large square to fill lines.
-    """
-    crossing = {access.order.bits[0].axis for access in heavy if access.written and access.at.bits >= 8}
-    if len(crossing) > 1:
-        return 8
-    return 2 if heavy[0].written and any(access.gathered for access in heavy) else 4
+def _default_warps(heavy: Sequence[Access]) -> int:
+    """Warps per thread block."""
+    axes = {access.order.bits[0].axis for access in heavy if access.written and access.at.bits >= 8}
+    if len(axes) > 1:
+        return heuristics.WARPS_WHEN_TRANSPOSING
+    gathers = heavy[0].written and any(access.gathered for access in heavy)
+    return heuristics.WARPS_WHEN_GATHERING if gathers else heuristics.WARPS
 
 
 def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning: Tuning) -> set[Bit]:
@@ -151,13 +125,8 @@ def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning
     """
     main = heavy[0]
     wide_output = any(access.written and access.at.bits >= 16 for access in heavy)
-    run = (
-        log2(tuning.run)
-        if tuning.run
-        else len(main.run(VECTOR_BYTES))
-        if wide_output or main.at.bits < 8
-        else 4
-    )
+    run = len(main.run(VECTOR_BYTES)) if wide_output or main.at.bits < 8 else log2(heuristics.RUN)
+    run = log2(tuning.run) if tuning.run else run
     chosen = {*picked, *main.vector(VECTOR_BYTES if main.at.bits >= 8 else 4)}
     wishes = [access.byte_bits or access.vector(2) for access in heavy]
     wishes += [access.vector(nbytes) for nbytes in (4, 8, VECTOR_BYTES) for access in heavy]
@@ -166,7 +135,8 @@ def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning
         more = chosen.union(wish)
         before, after = (leading(main.order.bits, bits.__contains__) for bits in (chosen, more))
         for_bytes = number < len(heavy)  # without which each code is a load of its own
-        if (for_bytes or after <= max(run, before)) and len(more) <= max(budget, min(budget + for_bytes, 6)):
+        most = max(budget, min(budget + for_bytes, log2(heuristics.ELEMENTS_WHEN_TRANSPOSING)))
+        if (for_bytes or after <= max(run, before)) and len(more) <= most:
             chosen = more
     return chosen
 
@@ -179,31 +149,35 @@ def _shape(
     unit: Unit,
     tuning: Tuning,
 ) -> tuple[int, int]:
-    """Of the tiles of 2^size values, the one that wastes least of its sectors and its lanes."""
+    """The levels of the tile of 2^size values that wastes least of its sectors and its lanes."""
     frame, levels = heaviest(accesses)[0].at.grid.frame, size + sum(floor)
     width, multiple = unit.variant.width_of(frame), unit.variant.multiple_of(frame)
 
     def cost(rows: int) -> float:
+        if tuning.tile_rows:
+            return abs(rows - log2(tuning.tile_rows))
         cols = levels - rows
         bits = {Bit(axis, level) for axis, top in enumerate((rows, cols)) for level in range(top)}
         traffic = 0.0
         for access in accesses:
-            sectors = SECTOR_BYTES / access.span(bits)
-            traffic += access.weight * (max(1, sectors) * (1 + access.written) + min(1, sectors) / 2)
+            sectors = unit.target.sector_bytes / access.span(bits)
+            each = heuristics.STORE_COST if access.written else 1
+            traffic += access.weight * (max(1, sectors) * each + min(1, sectors) * heuristics.SHORT_RUN_COST)
         idle = 0 if 1 << cols <= multiple else (1 << cols) / width
-        return abs(rows - log2(tuning.tile_rows)) if tuning.tile_rows else traffic * (1 + idle / 2)
+        return traffic * (1 + idle * heuristics.IDLE_COST)
 
     rows = min(range(least[ROWS], levels - least[COLS] + 1), key=cost)
     return rows, levels - rows
 
 
-def _by_sectors(heavy: Sequence[Access]) -> list[tuple[Bit, ...]]:
-    """Lanes first fill a sector of each large access, and then follow the heaviest.
+def _by_sectors(heavy: Sequence[Access], target: Target) -> list[tuple[Bit, ...]]:
+    """The bits that lanes prefer: a sector of each large access, and then more of the heaviest.
 
-    The L1 cache joins the loads of neighbouring waves but not their stores, so stores come first.
+    The L1 cache joins the loads of neighbouring warps but not their stores, so stores come first.
     """
-    sectors = [access.run(SECTOR_BYTES) for access in sorted(heavy, key=lambda access: not access.written)]
-    return [heavy[0].run(LINE_BYTES if heavy[0].written else SECTOR_BYTES), *sectors, heavy[0].order.bits]
+    main, stores_first = heavy[0], sorted(heavy, key=lambda access: not access.written)
+    sectors = [access.run(target.sector_bytes) for access in stores_first]
+    return [main.run(target.line_bytes if main.written else target.sector_bytes), *sectors, main.order.bits]
 
 
 def _ranked(preferences: Iterable[Iterable[Bit]], among: set[Bit]) -> list[Bit]:

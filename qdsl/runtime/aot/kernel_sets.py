@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import lcm
 
+from qdsl.codegen.heuristics import FEW_ELEMENTS, ROW_MULTIPLES
 from qdsl.codegen.names import identifier
 from qdsl.codegen.program import Program
 from qdsl.codegen.targets import Target
-from qdsl.codegen.variant import FEW_ELEMENTS, ROW_MULTIPLES
 from qdsl.model import jobs
 from qdsl.model.calls import Call, Strides
 from qdsl.model.grids import COLS

@@ -36,10 +36,13 @@ def target_for(gpu: str) -> Target:
         return replace(TARGETS[relative], name=f"{blackwell[1]}a")
     if re.fullmatch(r"sm_\d{3}", name):
         return replace(TARGETS["sm_89"], name=name)
+    if name == "gfx1200":
+        return replace(TARGETS["gfx1201"], name=name)
     if re.fullmatch(r"gfx9\w\w", name):
-        return replace(TARGETS["gfx90a"], name=name, matrix_types=(F16,) if name == "gfx908" else ())
+        kept = tuple(i for i in TARGETS["gfx90a"].matrix_instructions if (name, i.type) == ("gfx908", F16))
+        return replace(TARGETS["gfx90a"], name=name, matrix_instructions=kept)
     if re.fullmatch(r"gfx1\w\w\w", name):  # the WMMA of gfx11 and of gfx1250 takes other operands
-        return replace(TARGETS["gfx1201"], name=name, native=(F16,), matrix_types=())
+        return replace(TARGETS["gfx1201"], name=name, native=(F16,), matrix_instructions=())
     raise QdslError(f"there are no kernels for {name}: they need sm_80, gfx900 or later")
 
 

@@ -3,34 +3,35 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from qdsl.codegen import heuristics
+from qdsl.codegen.heuristics import LARGEST_SQUARE, LARGEST_TILE, SQUARE
+from qdsl.codegen.layout import is_pow2
 from qdsl.codegen.nodes import is_in_memory
-from qdsl.codegen.schedule import Reach
-from qdsl.codegen.tiled.planner import LARGEST_TILE
-from qdsl.codegen.variant import Variant, is_pow2
+from qdsl.codegen.schedule import TileLimits
+from qdsl.codegen.variant import Variant
 from qdsl.model.graph import Pick, Reduce, walk
 from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Frame, Grid
 from qdsl.model.jobs import Job
 
-_SQUARE = Block(64, 128)
-_LARGEST_SQUARE = Block(128, 128)
-_MOST_CHOICES = 16
 
-
-def reaches(job: Job, variant: Variant) -> Iterator[Reach]:
-    """First with whole rows on chip. Then with squares, which suit any orientation."""
+def tile_limits(job: Job, variant: Variant) -> Iterator[TileLimits]:
+    """The limits to try in turn: whole rows on chip, and then squares, which suit any orientation."""
     picks = partial(_picks_in_registers, variant)
     sides = (_spanned(node, variant) for node in job.nodes if isinstance(node, Reduce))
     longest = max((side.cols for side in sides if side.rows == 1 and side.cols <= LARGEST_TILE), default=1)
     totals = variant.small and not variant.rows_on_device
-    strip = partial(_strip, variant, longest)
-    yield Reach(partial(_block, variant, Block(LARGEST_TILE, LARGEST_TILE), strip), picks, True, totals)
-    yield Reach(partial(_block, variant, _LARGEST_SQUARE, lambda _: _SQUARE), picks, True, totals)
+    flat = partial(_flat, variant, longest)
+    yield TileLimits(partial(_block, variant, Block(LARGEST_TILE, LARGEST_TILE), flat), picks, True, totals)
+    yield TileLimits(partial(_block, variant, LARGEST_SQUARE, lambda _: SQUARE), picks, True, totals)
 
 
-def _strip(variant: Variant, longest: int, frame: Frame) -> Block:
+def _flat(variant: Variant, longest: int, frame: Frame) -> Block:
     """A tile that holds the longest rows that are reduced on chip, and leaves few lanes idle at the edge."""
-    size = max(longest, 4096 if variant.small else 8192)
-    cols = max(longest, min(size, variant.width_of(frame), max(variant.multiple_of(frame), 256)))
+    size = max(longest, heuristics.FLAT_TILE_WHEN_SMALL if variant.small else heuristics.FLAT_TILE)
+    cols = max(
+        longest,
+        min(size, variant.width_of(frame), max(variant.multiple_of(frame), heuristics.FLAT_TILE_COLS)),
+    )
     return Block(size // cols, cols)
 
 
@@ -45,11 +46,12 @@ def _spanned(node: Reduce, variant: Variant) -> Block:
     return Block(rows, variant.width_of(node.grid.frame) if cols == WHOLE else cols)
 
 
-def _block(variant: Variant, limit: Block, strip: Callable[[Frame], Block], node: Reduce) -> Block:
+def _block(variant: Variant, limit: Block, flat: Callable[[Frame], Block], node: Reduce) -> Block:
+    """The part of a reduction's block that one tile reduces."""
     span = _spanned(node, variant)
     if span.finest(limit) == span and span.rows * span.cols <= LARGEST_TILE:
         return node.grid.block
-    part = _SQUARE if span.cols == 1 else strip(node.grid.frame)
+    part = SQUARE if span.cols == 1 else flat(node.grid.frame)
     # A tile that holds only scales has room for more rows.
     finest = min(n.grid.block.rows * n.grid.block.cols for n in walk(node.args))
     part = Block(part.rows * (finest if finest < WHOLE and is_pow2(finest) else 1), part.cols)
@@ -60,5 +62,5 @@ def _picks_in_registers(variant: Variant, node: Pick) -> bool:
     source = node.args[0]
     cells = source.grid.cells(node.block)
     whole_blocks = source.grid.shape(*variant.live)[COLS].multiple % cells.cols == 0
-    few = cells.rows == 1 and 1 < cells.cols <= _MOST_CHOICES and is_pow2(cells.cols)
+    few = cells.rows == 1 and 1 < cells.cols <= heuristics.MOST_CHOICES and is_pow2(cells.cols)
     return few and whole_blocks and not is_in_memory(source)

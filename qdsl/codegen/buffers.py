@@ -18,22 +18,24 @@ from qdsl.model.storage import Stored, plain
 MATRIX, MATRICES = symbol("matrix"), symbol("matrices")
 
 
-class Memory:
+class BufferTable:
+    """The inputs, stored tensors and scratch memory that a source's kernels use."""
+
     def __init__(self, variant: Variant, names: Names) -> None:
         self.variant = variant
         self.names = names
-        self.buffers: dict[str, Buffer] = {}
         self.tensors: dict[Buffer, Stored] = {}
         self.sizes: dict[str, Callable[[Call], int]] = {}  # how the host finds each size parameter
         self.dense_strides: dict[str, Index] = {}
         self.stride_multiples: dict[str, int] = {}
         self.scratch_bytes = index(0)
+        self._by_key: dict[str, Buffer] = {}
         self._inputs: dict[str, Addressing] = {}
 
     def plane(self, tensor: Stored, number: int) -> Addressing:
-        if tensor.name not in self.buffers:
-            self.buffers[tensor.name] = self._stored(tensor, tensor.name)
-        return addressing.of_plane(self.buffers[tensor.name], tensor, number, self.variant.room)
+        if tensor.name not in self._by_key:
+            self._by_key[tensor.name] = self._stored(tensor, tensor.name)
+        return addressing.of_plane(self._by_key[tensor.name], tensor, number, self.variant.room)
 
     def scratch(self, name: str, grid: Grid, type: Number = F32, layout: Layout = LINEAR) -> Addressing:
         tensor = plain(name, type, grid, layout)
@@ -46,19 +48,20 @@ class Memory:
         return addressing.of_plane(self._stored(tensor, SCRATCH, offset), tensor, 0, self.variant.room)
 
     def reserve(self, nbytes: Index) -> Index:
+        """The offset of so many new bytes of scratch memory."""
         offset = self.scratch_bytes
         self.scratch_bytes += round_up(nbytes, VECTOR_BYTES)
         return offset
 
     def over_groups(self, size: Index) -> Index:
-        """On the host, a bound on the sum over all groups of a size that grows with `rows` in even steps."""
+        """A bound, for the host, on the sum over all groups of a size that grows with `rows` in steps."""
         return size + (size.given(rows=1) + 1) * MATRICES
 
     def shared_by_all(self, key: str) -> Buffer:
         """A buffer that is the same for every matrix."""
-        if key not in self.buffers:
-            self.buffers[key] = Buffer(key, self.names.fresh(f"{key}_ptr"), self._alignment(key), index(0))
-        return self.buffers[key]
+        if key not in self._by_key:
+            self._by_key[key] = Buffer(key, self.names.fresh(f"{key}_ptr"), self._alignment(key), index(0))
+        return self._by_key[key]
 
     def input(self, node: Input) -> Addressing:
         if node.name not in self._inputs:
@@ -72,7 +75,7 @@ class Memory:
         return symbol(name, multiple)
 
     def grain(self, buffer: Buffer) -> int:
-        """In bytes, what is known to divide the addresses of both ends of a matrix."""
+        """The bytes that are known to divide the addresses of both ends of a matrix."""
         tensor = self.tensors.get(buffer)
         return gcd(buffer.alignment, tensor.nbytes(*self.variant.room).multiple) if tensor else 1
 

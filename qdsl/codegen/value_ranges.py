@@ -2,7 +2,7 @@
 
 from math import inf
 
-from qdsl.codegen.nodes import Less, Round
+from qdsl.codegen.nodes import DecodeMinusZero, Round
 from qdsl.model.graph import Apply, Constant, Decode, Node, Op, Pick, Resize, Transpose
 from qdsl.model.numbers import Exponent, Float, Integer
 
@@ -20,7 +20,7 @@ def integer_bound(node: Node, depth: int = _DEPTH) -> float | None:
             return inf
         case Pick(args=(choices, _)) if depth:
             return integer_bound(choices, depth - 1)
-        case Less(type=type, args=(_, zero)) if depth:
+        case DecodeMinusZero(type=type, args=(_, zero)) if depth:
             return _total([max(-type.lowest, type.largest), integer_bound(zero, depth - 1)])
         case Apply(op=Op.ADD | Op.SUBTRACT) if depth:
             return _total([integer_bound(arg, depth - 1) for arg in node.args])

@@ -9,19 +9,19 @@ from qdsl.model.grids import AXES, WHOLE, Block, Grid
 
 
 @dataclass(frozen=True)
-class Place:
-    """An element, by the rows and columns of the caller's `x`."""
+class Coordinates:
+    """An element's row and column in the caller's `x`."""
 
-    coordinates: Shape
+    element: Shape
     bounds: tuple[Index | None, Index | None] = (None, None)  # what each is known to be less than
 
     @classmethod
-    def of_cell(cls, grid: Grid, cell: Shape) -> "Place":
+    def of_cell(cls, grid: Grid, cell: Shape) -> "Coordinates":
         row, col = (index(0) if side == WHOLE else n * side for n, side in zip(cell, grid.block, strict=True))
         return cls((col, row) if grid.frame.flipped else (row, col))
 
     def along(self, grid: Grid, axis: int) -> Index:
-        return self.coordinates[axis ^ grid.frame.flipped]
+        return self.element[axis ^ grid.frame.flipped]
 
     def cell(self, grid: Grid) -> Shape:
         sides = grid.block
@@ -31,7 +31,7 @@ class Place:
         return row, col
 
     def inside(self, grid: Grid, extent: Shape, axes: Sequence[int] = AXES) -> list[str]:
-        """What must hold, and is not known to, for the grid's cell here to be within `extent`."""
+        """The conditions for the grid's cell here to be within `extent`, less those known to hold."""
         return [
             f"{self.cell(grid)[axis]} < {extent[axis]}"
             for axis in axes

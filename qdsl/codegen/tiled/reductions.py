@@ -1,0 +1,151 @@
+"""The operations that combine values of different cells: reductions, butterflies and picks."""
+
+from itertools import takewhile
+
+from qdsl.codegen import heuristics, ir
+from qdsl.codegen.builder import Builder
+from qdsl.codegen.conversion import convert
+from qdsl.codegen.expressions import across_32_lanes, read_code
+from qdsl.codegen.index import symbol
+from qdsl.codegen.layout import Bit, Fragment, LinearLayout, Order, log2
+from qdsl.codegen.nodes import Read, Total
+from qdsl.codegen.rewrites import ORDERED
+from qdsl.codegen.text import Text, call, guarded
+from qdsl.codegen.tiled.cursor import Cursor
+from qdsl.codegen.values import Value, arrange, array, define, run_of
+from qdsl.model.graph import Butterfly, Pick, Reduce, Reduction
+from qdsl.model.grids import COLS
+
+
+class Reducer:
+    """Folds a reduction's bits away in registers and between lanes, after converting those of warps."""
+
+    def __init__(self, builder: Builder, cursor: Cursor, node: Reduce) -> None:
+        self._builder, self._cursor, self._node = builder, cursor, node
+        self._source = node.args[0].grid
+        self._kind = node.kind.name
+        self._name = node.label or "_".join(filter(None, (node.kind, node.args[0].label)))
+        self._threads = cursor.fragment.threads
+        self._lanes = dict(enumerate(self._threads.bits[: builder.target.lane_bits]))
+        self._left = sorted(filter(self._is_reduced, cursor.fragment.registers.bits + self._threads.bits))
+
+    def reduce(self, value: Value, is_zero_outside: bool) -> Value:
+        registers = self._cursor.fragment.registers_for(self._source)
+        if set(value.order.bits) != set(registers.bits):
+            value = Value(registers, value.at)
+        if not self._left and self._node.kind is Reduction.AMAX:
+            value = self._define(value.order, call("magnitude", value.at(value.order)))
+        if not (is_zero_outside and self._node.kind in (Reduction.AMAX, Reduction.PEAK)):
+            value = self._mask_edges(value)
+        while self._left:
+            if self._node.kind not in ORDERED:
+                self._left.sort(
+                    key=lambda bit: (bit not in value.order.bits, bit not in self._lanes.values())
+                )
+            if self._left[0] in value.order.bits:
+                value = self._in_registers(value, list(takewhile(value.order.bits.__contains__, self._left)))
+            elif self._left[0] in self._lanes.values():
+                value = self._between_lanes(value)
+            else:
+                value = self._out_of_warps(value)
+        return value
+
+    def _is_reduced(self, bit: Bit) -> bool:
+        return bit.changes(self._source) and not self._is_kept(bit)
+
+    def _is_kept(self, bit: Bit) -> bool:
+        return bit.changes(self._node.grid)
+
+    def _define(self, order: Order, text: Text) -> Value:
+        name = f"{self._name}_part" if self._left else self._name
+        return define(self._builder, name, order, lambda _: text)
+
+    def _mask_edges(self, value: Value) -> Value:
+        """The value with the identity for cells past the edge. Cells that never cross it are folded first."""
+        grid, shape, cursor = self._source, self._source.shape(*self._builder.live), self._cursor
+
+        def is_safe(bit: Bit) -> bool:
+            return bit.never_crosses(grid, shape)
+
+        axes = tuple({bit.axis ^ grid.frame.flipped for bit in self._left if not is_safe(bit)})
+        if not cursor.place(value.order).inside(grid, shape, axes):
+            return value
+        select = takewhile if self._node.kind in ORDERED else filter
+        safe = list(select(lambda bit: bit in value.order.bits and is_safe(bit), self._left))
+        folded = self._in_registers(value, safe) if safe else value
+
+        def masked(loop: LinearLayout) -> Text:
+            inside = cursor.place(loop).inside(grid, shape, axes)
+            return guarded(inside, folded.at(loop), f"identity<{self._kind}>()")
+
+        return Value(folded.order, masked)
+
+    def _in_registers(self, value: Value, bits: list[Bit]) -> Value:
+        kept = value.order.only(lambda bit: bit not in bits)
+        terms = Order((*bits, *kept.bits), value.order.flipped - set(bits))
+        source = arrange(self._builder, f"{self._name}_terms", value, terms)
+        self._left = [bit for bit in self._left if bit not in bits]
+        count = 1 << len(bits)
+        return self._define(kept, call(f"fold<{self._kind}, {count}>", run_of(source, kept, count)))
+
+    def _between_lanes(self, value: Value) -> Value:
+        masks = {bit: 1 << lane for lane, bit in self._lanes.items()}
+        bits = list(takewhile(masks.__contains__, self._left))
+        self._left = self._left[len(bits) :]
+        function = f"across<{self._kind}, {', '.join(str(masks[bit]) for bit in bits)}>"
+        return self._define(value.order, call(function, value.at(value.order)))
+
+    def _out_of_warps(self, value: Value) -> Value:
+        """The value with the bits that are left in registers, or if they are many in lanes that are done."""
+        left, kept_threads = self._left, self._threads.keeping(self._is_kept)
+        kept = [bit for bit in value.order.bits if bit not in left]
+        idle = [lane for lane, bit in self._lanes.items() if not self._is_kept(bit)]
+        are_many = 1 << len(left) > heuristics.MOST_PARTIALS_IN_A_THREAD
+        self._lanes = dict(zip(idle, left, strict=False)) if are_many else {}
+
+        bases = (
+            frozenset([self._lanes[k]]) if k in self._lanes else b for k, b in enumerate(kept_threads.bases)
+        )
+        target = Fragment(Order((*left[len(self._lanes) :], *kept)), LinearLayout(tuple(bases)))
+        image = Order((*left, *kept_threads.bits, *kept))
+        return convert(
+            self._builder, self._name, value, self._threads.keeping(image.bits.__contains__), target, image
+        )
+
+
+def total(builder: Builder, node: Total) -> Value:
+    """A reduction of an earlier pass's partial results, which every 32 lanes compute for themselves."""
+    (read,) = node.args[0].args
+    assert isinstance(read, Read)
+    (rows, cols), name, kind = read.at.extent, builder.fresh(node.label), node.kind.name
+    value = call("as_float", read_code(builder.pointer(read.at.buffer), 32, 32, symbol("n") * 32))
+    step = ir.Assign(name, call(f"combine<{kind}>", name, value))
+    builder.emit(
+        ir.variable("float", name, call(f"identity<{kind}>")),
+        ir.For("u32", "n", "thread % 32", [f"n < {rows * cols}"], 32, heuristics.REDUCTION_UNROLL, step),
+        ir.Assign(name, across_32_lanes(node.kind, name)),
+    )
+    return array(name, Order())
+
+
+def butterfly(builder: Builder, fragment: Fragment, node: Butterfly, value: Value) -> Value:
+    """One level of `hadamard`, whose partner is in another register or another lane."""
+    bit, order = Bit(COLS ^ node.grid.frame.flipped, log2(node.stride)), fragment.registers_for(node.grid)
+    source = arrange(builder, "hadamard_input", value, order)
+    lane, register = fragment.threads.mask([bit]), order.mask([bit])
+    partner = f"from_partner<{lane}>({source}[i])" if lane else f"{source}[i ^ {register}]"
+    text = call("butterfly", f"{source}[i]", partner, f"thread & {lane}" if lane else f"i & {register}")
+    return define(builder, node.label or f"hadamard{2 * node.stride}", order, lambda _: text)
+
+
+def pick(builder: Builder, fragment: Fragment, node: Pick, choices: Value, number: Value) -> Value:
+    """A `pick` among values of one row that a thread holds."""
+    source = node.args[0].grid
+    outer = fragment.registers_for(source.per(node.block))
+    inner = Order(sorted(set(fragment.registers_for(source).bits) - set(outer.bits)))
+    name = arrange(builder, "choices", choices, Order(inner.bits + outer.bits))
+
+    def chosen(loop: LinearLayout) -> Text:
+        return call(f"choose<{inner.size}>", f"{name} + {loop.within(outer) * inner.size}", number.at(loop))
+
+    return Value(fragment.among({*outer.bits, *number.order.bits}), chosen)
