@@ -23,7 +23,7 @@ def command(specs: Specs) -> None:
             for definition in lang.load_all(spec):
                 for dtype in DTYPES:
                     definition.recipe(dtype)
-                for remark in [*_warnings(definition), *_notes(definition)] or ["ok"]:
+                for remark in list(_remarks(definition)) or ["ok"]:
                     print(f"{definition.name}: {remark}", flush=True)
         except QdslError as error:
             print(error, file=sys.stderr)
@@ -32,20 +32,34 @@ def command(specs: Specs) -> None:
         raise typer.Exit(BAD_INPUT)
 
 
-def _warnings(definition: lang.Definition) -> Iterator[str]:
+def _remarks(definition: lang.Definition) -> Iterator[str]:
+    """What each search finds. One that is skipped says so, and the format is then not called ok."""
+    from qdsl.verify.evidence import Inconclusive
+
+    for sought, search in (("NaN and Inf", _overflows), ("slow kernels", _slow_paths)):
+        try:
+            yield from search(definition)
+        except Inconclusive as reason:
+            yield f"note: the search for {sought} was skipped, because {reason}"
+
+
+def _overflows(definition: lang.Definition) -> Iterator[str]:
     from qdsl.verify.overflows import witnesses
 
-    return (f"warning: {witness}" for witness in witnesses(definition))
+    yield from (f"warning: {witness}" for witness in witnesses(definition))
 
 
-def _notes(definition: lang.Definition) -> Iterator[str]:
+def _slow_paths(definition: lang.Definition) -> Iterator[str]:
     from qdsl.codegen import generate
     from qdsl.codegen.targets import TARGETS
     from qdsl.runtime.aot.kernel_sets import dense_call, plain_jobs
+    from qdsl.verify import deadlines
     from qdsl.verify.cases import periods
 
     for job in plain_jobs(definition.recipe(BF16), BF16):
         rows, cols = (round_up(TYPICAL_SIDE, period) for period in periods(job))
-        if reason := generate(job, dense_call(job, rows, cols), TARGETS[TYPICAL_TARGET]).general_because:
+        with deadlines.generating():
+            program = generate(job, dense_call(job, rows, cols), TARGETS[TYPICAL_TARGET])
+        if reason := program.general_because:
             verb = job.name.partition("_")[0]
             yield f"note: {verb} takes the slow general path on [{rows}, {cols}], because {reason}"

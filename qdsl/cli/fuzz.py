@@ -1,16 +1,21 @@
 """qdsl fuzz: kernels against the emulator."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Exit, Option
 
 from qdsl import lang
-from qdsl.cli import MISMATCH
+from qdsl.cli import BAD_INPUT, MISMATCH
 from qdsl.cli.options import SPEC_ARGUMENT, complete_dtype, completing
+from qdsl.cli.watchdog import watched
 from qdsl.codegen.targets import TARGETS
 from qdsl.errors import QdslError
+
+if TYPE_CHECKING:
+    from qdsl.verify.subjects import Subject
 
 T = TypeVar("T")
 
@@ -63,44 +68,42 @@ def command(
     if not against and (device or ignore_padding):
         raise QdslError("--device and --ignore-padding go with --against")
     definitions = [definition for spec in specs or () for definition in lang.load_all(spec)]
-
-    from hypothesis.configuration import set_hypothesis_home_dir
-
-    from qdsl.runtime.compile.cache import cache_dir
-
-    set_hypothesis_home_dir(cache_dir() / "hypothesis")  # and not in the user's working directory
-
-    from qdsl.verify import peers, subjects
-    from qdsl.verify.input_limits import DTYPE_NAMES, Limits
-    from qdsl.verify.sessions import Session
-
     shape, sizes = _pair("--multiple", multiple, int), _pair("--magnitudes", magnitudes, float)
-    limits = Limits(tuple(dtype or DTYPE_NAMES), shape, finite, sizes)
-    subject: subjects.Subject
-    if against:
-        subject = peers.Peer(against, peers.load_function(against), peers.find_device(device), ignore_padding)
-        options = [
-            "--against",
-            against,
-            "--device",
-            str(subject.device),
-            *["--ignore-padding"] * ignore_padding,
-        ]
-    else:
-        subject = subjects.Kernels(backend or subjects.default_backend())
-        options = ["--backend", subject.name]
-    session = Session(subject, options, limits, seed, shrink)
-    if replay:
-        session.replay(replay)
-    for definition in definitions:
-        if exhaustive:
-            session.exhaust(definition)
-        else:
-            session.fuzz(definition, examples)
-    for number in range(random):
-        session.fuzz_random_spec(number, examples)
-    if session.mismatches:
-        raise Exit(MISMATCH)
+    with watched(against, MISMATCH) if against else nullcontext():
+        from hypothesis.configuration import set_hypothesis_home_dir
+
+        from qdsl.runtime.compile.cache import cache_dir
+
+        set_hypothesis_home_dir(cache_dir() / "hypothesis")  # and not in the user's working directory
+
+        from qdsl.verify.input_limits import Limits
+        from qdsl.verify.sessions import Session
+
+        limits = Limits.of(dtype or None, shape, finite, sizes)
+        session = Session(*_subject(backend, against, device, ignore_padding), limits, seed, shrink)
+        if replay:
+            session.replay(replay)
+        for definition in definitions:
+            if exhaustive:
+                session.exhaust(definition)
+            else:
+                session.fuzz(definition, examples)
+        session.fuzz_random_specs(random, examples)
+    if session.mismatches or session.inconclusive:
+        raise Exit(MISMATCH if session.mismatches else BAD_INPUT)
+
+
+def _subject(
+    backend: str | None, against: str | None, device: str | None, ignore_padding: bool
+) -> tuple["Subject", list[str]]:
+    """What to test, and the options that would choose it again."""
+    from qdsl.verify import peers, subjects
+
+    if not against:
+        kernels = subjects.Kernels(backend or subjects.default_backend())
+        return kernels, ["--backend", kernels.name]
+    peer = peers.Peer(against, peers.load_function(against), peers.find_device(device), ignore_padding)
+    return peer, ["--against", against, "--device", str(peer.device), *["--ignore-padding"] * ignore_padding]
 
 
 def _pair(option: str, text: str | None, number: Callable[[str], T]) -> tuple[T, T] | None:

@@ -17,18 +17,22 @@ from qdsl.model.grids import COLS, ROWS, WHOLE, Grid, Pad, Split, round_up
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import DTYPES, TYPES, Float
 from qdsl.model.recipe import Recipe
+from qdsl.verify import footprints
 
 ABSENT, NUMBER = "absent", "number"
+MOST_MATRICES = 4  # in a stack that is drawn
 
 
 class Verb(StrEnum):
+    """The call that a case tests."""
+
     QUANTIZE = auto()
     DUAL = auto()
     DEQUANTIZE = auto()
 
 
 class Memory(StrEnum):
-    """How the inputs lie."""
+    """The strides of a case's inputs."""
 
     CONTIGUOUS = auto()
     TRANSPOSED = auto()
@@ -40,7 +44,7 @@ class Memory(StrEnum):
 
 @dataclass(frozen=True)
 class Setup:
-    """All that can select another kernel, and so cost a build. It suits any format, once `fitted`."""
+    """A call without its values: all that can select another kernel. It suits any format, once `fitted`."""
 
     rows: int
     cols: int
@@ -64,12 +68,16 @@ class Setup:
 
 
 class Matrix(NamedTuple):
+    """The values of one matrix of a call."""
+
     rows: int
     grids: dict[str, Values]  # the values of each input that is a tensor, or the codes of each field
 
 
 @dataclass(frozen=True)
 class Case:
+    """A format, a setup and the values of its inputs."""
+
     definition: Definition
     setup: Setup
     matrices: tuple[Matrix, ...]
@@ -86,7 +94,7 @@ class Case:
 
     @property
     def grids(self) -> Mapping[str, Grid]:
-        """Of what each matrix holds."""
+        """The grid of each input or field that a matrix holds."""
         if self.setup.verb is Verb.DEQUANTIZE:
             return {field.name: field.codes.grid for field in self.recipe.fields}
         return {name: node.grid for name, node in self.job.inputs.items() if node.type}
@@ -125,7 +133,7 @@ def givable(recipe: Recipe) -> dict[str, bool]:
 
 
 def periods(job: Job) -> tuple[int, int]:
-    """The job takes every shape that is a multiple of these."""
+    """Numbers of rows and columns of which the job takes every multiple."""
     found = [1, 1]
     for frame, axis, multiple, _ in job.multiples:
         parts = prod(step.parts for step in frame.steps if isinstance(step, Split) and axis == COLS)
@@ -133,6 +141,12 @@ def periods(job: Job) -> tuple[int, int]:
         period = parts * lcm(multiple, *(side for side in pads if side != WHOLE))
         found[axis ^ frame.flipped] = lcm(found[axis ^ frame.flipped], period)
     return found[ROWS], found[COLS]
+
+
+def footprint(definition: Definition, setup: Setup) -> footprints.Footprint:
+    """The footprint of a case with this setup, at most."""
+    matrices = 1 if setup.stacking is Stacking.SINGLE else MOST_MATRICES
+    return footprints.of_job(job_of(definition, setup), setup.rows, setup.cols).times(matrices)
 
 
 def is_legal(job: Job, rows: int, cols: int) -> bool:

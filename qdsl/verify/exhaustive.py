@@ -16,48 +16,57 @@ from qdsl.model.calls import Stacking
 from qdsl.model.graph import Reduce
 from qdsl.model.grids import COLUMN, WHOLE, ceil_div
 from qdsl.model.numbers import Float
+from qdsl.verify import footprints
 from qdsl.verify.cases import Case, Matrix, Setup, fitted, job_of
+from qdsl.verify.evidence import Inconclusive
 from qdsl.verify.examples import example
+from qdsl.verify.footprints import Footprint
 from qdsl.verify.input_limits import Limits
 from qdsl.verify.textures import Texture, rounded
 
-_COLS = 1024
+_CODES, _COLS = 1 << 16, 1024
 _LONGEST_RUN = 16  # from one anchor to the next
 _MATRICES = 32  # in a call
 _BINADES_BELOW = 20  # that a block's scale may lie under the tensor's
+_MOST_FOR_A_MATRIX, _MOST_WORK_IN_A_CALL = Footprint(1 << 19, 1 << 25), 1 << 27
 
 
 class Sweep:
-    """The cases for one dtype."""
+    """The cases for one dtype. Raises `Inconclusive` for a format that has none."""
 
     def __init__(self, definition: Definition, dtype: str, limits: Limits, stacked: bool) -> None:
         self.definition, self.limits, self.stacked = definition, limits, stacked
         self.setup = Setup(0, _COLS, dtype=dtype, stacking=Stacking.BATCH if stacked else Stacking.SINGLE)
         self.type = self.setup.type
         job = job_of(definition, self.setup)
+        if "x" not in job.inputs:
+            raise Inconclusive("it computes nothing from x, so there are no values to go through")
         blocks = {node.grid.block for node in job.nodes if isinstance(node, Reduce)}
         self.run = max(2, min([_LONGEST_RUN, *(block.cols for block in blocks if block.cols > 1)]))
+        rows = 2 + ceil_div(_CODES * self.run, (self.run - 1) * _COLS)
+        self.setup = fitted(definition, limits.shaped(replace(self.setup, rows=rows)))
         pairs = [(anchor, anchor) for anchor in np.unique(limits.confined(anchors(self.type), self.type))]
         if len(blocks) > 1 and any(block.rows == WHOLE for block in blocks - {COLUMN}):
             pairs += _under_a_ceiling(self.type)
-        step = _MATRICES if stacked else 1
+        size = footprints.of_job(job, self.setup.rows, self.setup.cols)
+        if not size.within(_MOST_FOR_A_MATRIX):
+            raise Inconclusive(f"it is too large for thousands of runs: {size.excess(_MOST_FOR_A_MATRIX)}")
+        step = min(_MATRICES, _MOST_WORK_IN_A_CALL // size.work) if stacked else 1
         self.calls = [pairs[start : start + step] for start in range(0, len(pairs), step)]
 
     def __len__(self) -> int:
         return len(self.calls)
 
     def __iter__(self) -> Iterator[Case]:
-        """The other inputs are those of an ordinary example. Both sizes of kernel take their turn."""
-        every = emulator.decode(self.type, np.arange(1 << 16))
-        rows = 2 + ceil_div(every.size * self.run, (self.run - 1) * _COLS)
-        setup = fitted(self.definition, self.limits.shaped(replace(self.setup, rows=rows)))
+        """The cases, with ordinary values for the other inputs. Both sizes of kernel take their turn."""
+        every = emulator.decode(self.type, np.arange(_CODES))
         for number, pairs in enumerate(self.calls):
-            case = example(self.definition, setup, Texture(seed=number), self.limits)
+            case = example(self.definition, self.setup, Texture(seed=number), self.limits)
             matrices = tuple(self._matrix(case, every, *pair) for pair in pairs)
             yield replace(case.with_setup(as_if_large=self.stacked and number % 2 == 1), matrices=matrices)
 
     def _matrix(self, case: Case, every: Values, anchor: float, ceiling: float) -> Matrix:
-        """Where a scale is given, and not computed, it follows the anchor all the same."""
+        """Every value up to the anchor, with the anchor in each block. A given scale follows it too."""
         x = np.full((case.setup.rows, case.setup.cols), anchor, np.float32)
         free = np.zeros(x.shape, bool)
         free[1:-1, np.arange(case.setup.cols) % self.run > 0] = True
@@ -69,7 +78,7 @@ class Sweep:
 
 
 def anchors(type: Float) -> Values:
-    """Every significand in one binade; in each other, its ends and the values round 1.5 and 1.75."""
+    """The blocks' maxima: all of one binade, and of each other its ends and those near 1.5 and 1.75."""
     ones = 1 << type.man
     steps = [0, 1, ones // 2, ones // 2 + 1, ones * 3 // 4, ones * 3 // 4 + 1, ones - 1]
     marks = (np.arange(1 << type.exp)[:, None] * ones + steps).reshape(-1)
@@ -79,6 +88,6 @@ def anchors(type: Float) -> Values:
 
 
 def _under_a_ceiling(type: Float) -> list[tuple[float, float]]:
-    """Where a tensor has a scale too, a block's scale follows from the ratio of the two."""
+    """Pairs of a block's maximum and the tensor's, for formats in which a scale follows their ratio."""
     below = [(1 + step / 16) * 2.0**-binade for binade in range(_BINADES_BELOW) for step in range(16)]
     return [(2048 * anchor, 4032) for anchor in below]

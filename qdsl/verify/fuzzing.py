@@ -1,4 +1,4 @@
-"""Spends a budget of examples on a format."""
+"""Draws the cases of a run: every kind of call, in sizes that memory and the subject allow."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +11,26 @@ from hypothesis import strategies as st
 from qdsl.lang import Definition
 from qdsl.model.calls import Stacking
 from qdsl.verify import strategies
-from qdsl.verify.cases import Case, Memory, Setup, Verb, fitted
+from qdsl.verify.cases import Case, Memory, Setup, Verb
+from qdsl.verify.evidence import conclusive
 from qdsl.verify.examples import example
 from qdsl.verify.input_limits import Limits
-from qdsl.verify.strategies import ALIGNED, BLOCKED, EMPTY, LARGE, LONG, RAGGED, TALL, TINY, VERY_WIDE, WIDE
+from qdsl.verify.sizing import MOST_REPEATED, ORDINARY, least_footprint, plainest, sized
+from qdsl.verify.strategies import (
+    ALIGNED,
+    BLOCKED,
+    EMPTY,
+    LARGE,
+    LONG,
+    ONE_ROW,
+    RAGGED,
+    TALL,
+    TINY,
+    VERY_WIDE,
+    WIDE,
+)
 from qdsl.verify.subjects import Subject
+from qdsl.verify.textures import Texture
 
 T = TypeVar("T")
 Shapes = st.SearchStrategy[tuple[int, int]]
@@ -30,56 +45,92 @@ _STACKINGS = (*(Stacking.SINGLE,) * 3, *Stacking)
 _MEMORIES = (*(Memory.CONTIGUOUS,) * 5, Memory.TRANSPOSED, Memory.RAGGED, *Memory)
 _MISALIGNMENTS = (*((False, False),) * 8, (True, False), (False, True))
 
-# In elements of one matrix.
-_MOST_STACKED = 1 << 15
-_MOST_REPEATED = 1 << 18  # a larger setup gets one input
-
 _ATTEMPTS = 4  # at a shape that the subject can afford, before a tiny one is taken
 
 
 def cases(definition: Definition, subject: Subject, count: int, seed: int, limits: Limits) -> Iterator[Case]:
+    """So many cases. Raises `Inconclusive` if the format is too large to run."""
+    return islice(_endless(definition, subject, count, seed, limits), count)
+
+
+def conclusive_cases(
+    definition: Definition,
+    subject: Subject,
+    count: int,
+    seed: int,
+    limits: Limits,
+    each_direction: bool = True,
+) -> Iterator[Case]:
+    """The same cases, with a guarantee that a run of them is not in vain; see `evidence.conclusive`."""
+    return conclusive(
+        _endless(definition, subject, count, seed, limits), count, each_direction=each_direction
+    )
+
+
+def _endless(
+    definition: Definition, subject: Subject, count: int, seed: int, limits: Limits
+) -> Iterator[Case]:
+    least_footprint(definition)
     dealer = _Dealer(definition, subject, limits, Random(f"{seed} {definition.export()}"))
-    return islice(dealer.endless((*_SHAPES, LARGE) if count >= EXAMPLES // 2 else _SHAPES), count)
+    return dealer.endless((*_SHAPES, LARGE) if count >= EXAMPLES // 2 else _SHAPES)
+
+
+def default_count(definition: Definition, subject: Subject, limits: Limits) -> int:
+    """EXAMPLES, or fewer for a format in which even one element costs much, but a setup for each verb."""
+    least = least_footprint(definition)
+    smallest = sized(definition, Setup(1, 1, dtype=limits.dtypes[0]), limits)
+    cost = max(1, least.work / ORDINARY.work, subject.cost(example(definition, smallest, Texture(), limits)))
+    return max(len(Verb) * _inputs_per_setup(definition), int(EXAMPLES / cost))
+
+
+def _inputs_per_setup(definition: Definition) -> int:
+    """Several share a build, unless padding makes running them cost more than that."""
+    return INPUTS_PER_SETUP if least_footprint(definition).largest <= ORDINARY.largest else 1
 
 
 @dataclass(frozen=True)
 class _Dealer:
+    """Draws setups from shuffled decks, so that a short run still meets every kind."""
+
     definition: Definition
     subject: Subject
     limits: Limits
     random: Random
 
     def endless(self, deck: Sequence[Shapes]) -> Iterator[Case]:
-        """A kind of shape that one verb cannot afford is offered to the next.
+        """Cases, several for each setup, with the verbs in turn.
 
-        Each verb has its own decks for the rest. A stacking waits for a shape that is small enough to stack.
+        A kind of shape that one verb cannot afford is offered to the next. Each verb has its own decks for
+        the rest, and a stacking waits for a shape that is small enough to stack.
         """
         cards, passed_on = self._dealt(deck), list[Shapes]()
         stackings, memories = self._by_verb(_STACKINGS), self._by_verb(_MEMORIES)
         misalignments = self._by_verb(_MISALIGNMENTS)
+        is_ordinary = least_footprint(self.definition).within(ORDINARY)  # or each attempt takes seconds
         waiting: dict[Verb, Stacking] = {}
         for verb, dtype in zip(cycle(self.limits.verbs), self._dealt(self.limits.dtypes)):
             stacking = waiting.pop(verb, None) or next(stackings[verb])
             dealt = Setup(0, 0, verb, dtype, stacking, next(memories[verb]), next(misalignments[verb]))
             offered, passed_on = passed_on[:1], []
-            for shapes in chain(offered, islice(cards, _ATTEMPTS)):
-                cases = self._cases(shapes, dealt)
-                if self.subject.affords(cases[0]):
-                    if stacking is not Stacking.SINGLE and cases[0].setup.stacking is Stacking.SINGLE:
+            for shapes in islice(chain(offered, cards), len(offered) + _ATTEMPTS if is_ordinary else 1):
+                first, rest = self._cases(shapes, dealt)
+                if self.subject.cost(first) <= 1:
+                    if stacking is not Stacking.SINGLE and first.setup.stacking is Stacking.SINGLE:
                         waiting[verb] = stacking
                     break
                 passed_on += [] if shapes in offered else [shapes]
             else:
-                cases = self._cheapest(dealt)
-            yield from cases
+                first, rest = self._cheap_cases(dealt)
+            yield first
+            yield from rest
 
-    def _cheapest(self, dealt: Setup) -> list[Case]:
-        """Even a tiny dual or stack can cost too much, since each multiplies the padding that tiles cover."""
-        cases = self._cases(TINY, dealt)
-        if self.subject.affords(cases[0]):
-            return cases
-        verb = Verb.QUANTIZE if dealt.verb is Verb.DUAL else dealt.verb
-        return self._cases(TINY, Setup(0, 0, verb, dealt.dtype))
+    def _cheap_cases(self, dealt: Setup) -> tuple[Case, Iterator[Case]]:
+        """The cases of a tiny setup, which is made plainer and then one row while it costs too much."""
+        for shapes, setup in ((TINY, dealt), (TINY, plainest(dealt)), (ONE_ROW, plainest(dealt))):
+            first, rest = self._cases(shapes, setup)
+            if self.subject.cost(first) <= 1:
+                break
+        return first, rest
 
     def _by_verb(self, deck: Sequence[T]) -> dict[Verb, Iterator[T]]:
         return {verb: self._dealt(deck) for verb in self.limits.verbs}
@@ -88,21 +139,14 @@ class _Dealer:
         while True:
             yield from self.random.sample(deck, len(deck))
 
-    def _cases(self, shapes: Shapes, dealt: Setup) -> list[Case]:
+    def _cases(self, shapes: Shapes, dealt: Setup) -> tuple[Case, Iterator[Case]]:
+        """A setup's first case, and the others, which are made only if they are used."""
         textures = st.tuples(*[strategies.textures] * (INPUTS_PER_SETUP - 1), strategies.revealing)
         draws = st.tuples(shapes, strategies.details, textures)
         (rows, cols), details, inputs = strategies.drawn(draws, self.random.getrandbits(64))
         plain = self.subject.takes_plain_calls_only
-        setup = self._fitted(
-            Setup(0, 0, dtype=dealt.dtype) if plain else replace(dealt, **details), rows, cols
-        )
-        repeats = INPUTS_PER_SETUP if 0 < setup.rows * setup.cols <= _MOST_REPEATED else 1
-        return [example(self.definition, setup, texture, self.limits) for texture in inputs[:repeats]]
-
-    def _fitted(self, setup: Setup, rows: int, cols: int) -> Setup:
-        """Rounding a long, thin shape up to a format's multiples can make it huge."""
-        setup = fitted(self.definition, self.limits.shaped(replace(setup, rows=rows, cols=cols)))
-        size = setup.rows * setup.cols
-        if size > max(_MOST_REPEATED, 4 * rows * cols) and max(rows, cols) > 1:
-            return self._fitted(setup, *((rows // 2, cols) if rows > cols else (rows, cols // 2)))
-        return replace(setup, stacking=Stacking.SINGLE) if size > _MOST_STACKED else setup
+        setup = Setup(0, 0, dtype=dealt.dtype) if plain else replace(dealt, **details)
+        setup = sized(self.definition, replace(setup, rows=rows, cols=cols), self.limits)
+        repeats = _inputs_per_setup(self.definition) if 0 < setup.rows * setup.cols <= MOST_REPEATED else 1
+        cases = (example(self.definition, setup, texture, self.limits) for texture in inputs[:repeats])
+        return next(cases), cases

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from itertools import product
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +14,13 @@ from qdsl.model.graph import walk
 from qdsl.model.grids import WHOLE
 from qdsl.model.numbers import DTYPES, Float
 from qdsl.model.recipe import Recipe
+from qdsl.verify import footprints
 from qdsl.verify.cases import Setup, fitted
+from qdsl.verify.evidence import Inconclusive
 from qdsl.verify.textures import rounded
 
 _MOST_COLS = 1024
-_MOST_ELEMENTS = 1 << 18  # once padded; the search runs the emulator hundreds of times
+_MOST = footprints.Footprint(1 << 18, 1 << 22)  # the search runs the emulator hundreds of times
 
 # The first element and all the others, for a value `v`.
 _PATTERNS: tuple[Callable[[float], tuple[float, float]], ...] = (
@@ -32,7 +33,7 @@ _PATTERNS: tuple[Callable[[float], tuple[float, float]], ...] = (
 
 
 class Witness(NamedTuple):
-    """`x` is `rest` everywhere but in its first element. Every input without a default is 1."""
+    """An input that decodes badly: `rest` everywhere but in its first element, with other inputs of 1."""
 
     dtype: Float
     shape: tuple[int, int]
@@ -46,7 +47,7 @@ class Witness(NamedTuple):
 
 
 def witnesses(definition: Definition) -> list[Witness]:
-    """The mildest input that was found for NaN, and for Inf. Finding none proves nothing."""
+    """The mildest input that was found for NaN, and for Inf. Raises `Inconclusive` if it cannot search."""
     found: dict[str, Witness] = {}
     for witness in _all_witnesses(definition):
         found.setdefault(witness.result, witness)
@@ -57,11 +58,12 @@ def _all_witnesses(definition: Definition) -> Iterator[Witness]:
     recipe = definition.recipe(DTYPES[0])
     nodes = walk([recipe.decode])
     if recipe.x not in nodes:
-        return
+        raise Inconclusive("what it decodes does not depend on x")
     widest = max(node.grid.block.cols for node in nodes if node.grid.block.cols != WHOLE)
     setup = fitted(definition, Setup(1, min(max(2 * widest, 64), _MOST_COLS)))
-    if prod(recipe.decode.grid.shape(setup.rows, setup.cols)) > _MOST_ELEMENTS:
-        return
+    size = footprints.of_nodes(nodes, setup.rows, setup.cols)
+    if not size.within(_MOST):
+        raise Inconclusive(size.excess(_MOST))
     tried = set()
     for value, dtype, pattern in product(_magnitudes(), DTYPES, _PATTERNS):
         first, rest = rounded(dtype, np.array(pattern(value)))
@@ -76,7 +78,7 @@ def _all_witnesses(definition: Definition) -> Iterator[Witness]:
 
 
 def _magnitudes() -> list[float]:
-    """From the everyday outward."""
+    """The magnitudes to try, from the everyday outward."""
     exponents = sorted({*range(-144, 128, 16), 12, 15, 20, -20, -24, -120, -126, -133, -149, 120}, key=abs)
     return [0, *(2.0**exponent for exponent in exponents), 2.0**128]
 
@@ -84,7 +86,7 @@ def _magnitudes() -> list[float]:
 def _decoded(recipe: Recipe, x: Values) -> Values:
     ones: dict[str, Any] = dict.fromkeys((item.name for item in recipe.inputs), 1.0)
     ones |= {field.name: 1.0 for field in recipe.fields}
-    ones |= {array.name: np.ones(array.shape) for array in recipe.arrays}
+    ones |= {array.name: np.broadcast_to(np.float32(1), array.shape) for array in recipe.arrays}
     rows, cols = x.shape
     (decoded,) = emulator.evaluate([recipe.decode], rows, cols, {**ones, **recipe.defaults, "x": x, SEED: 0})
     return decoded

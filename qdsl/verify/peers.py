@@ -27,7 +27,7 @@ Quantizer = Callable[..., Mapping[str, torch.Tensor]]
 
 @dataclass(frozen=True)
 class Peer:
-    """The function takes `x`, and by name what else the format needs. It returns the stored tensors."""
+    """A user's function. It takes `x`, and by name what else the format needs, and returns the tensors."""
 
     name: str
     function: Quantizer
@@ -35,8 +35,8 @@ class Peer:
     ignores_padding: bool = False
     takes_plain_calls_only: ClassVar[bool] = True
 
-    def affords(self, case: Case) -> bool:
-        return True
+    def cost(self, case: Case) -> float:
+        return 0
 
     def run(self, case: Case, call: Call, buffers: Buffers) -> None:
         (matrix,), recipe = case.matrices, case.recipe
@@ -47,16 +47,26 @@ class Peer:
         }
         given |= {name: _array(case, name, buffers).to(self.device) for name in case.job.arrays}
         seed = {SEED: case.seed} if case.job.needs_seed else {}
-        x = tensor_of(case.setup.type, matrix.grids["x"]).to(self.device)
+        # For a format that only decodes, `x` gives no more than the shape.
+        values = matrix.grids["x"] if "x" in case.job.inputs else np.zeros((call.rows, call.cols), np.float32)
+        x = tensor_of(case.setup.type, values).to(self.device)
         try:
             stored = self.function(x, **given, **seed)
-        except Exception as error:  # on some input, that is a finding
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # sys.exit and pytest.skip too: no result is a finding
             raise Fault(f"it raised {type(error).__name__}: {error}") from error
         finally:
             if self.device.type == "cuda":
                 wait_for_gpu()
         if not isinstance(stored, Mapping):
             raise QdslError(f"{self.name} must return a dict of tensors, and not a {type(stored).__name__}")
+        if unknown := set(stored) - {
+            *(tensor.name for tensor in recipe.tensors),
+            *(a.name for a in recipe.arrays),
+        }:
+            names = ", ".join(tensor.name for tensor in recipe.tensors)
+            raise QdslError(f"{self.name} returns {unknown.pop()!r}, but {recipe.name} stores only {names}")
         arrays = {name: given[name] for name in case.job.arrays}
         shape = recipe.frame.shape(call.rows, call.cols)
         wrapped = _format(case.definition).wrap(shape, dtype=x.dtype, **{**arrays, **stored})  # type: ignore[arg-type]
@@ -68,7 +78,7 @@ _format = lru_cache(maxsize=16)(Format)
 
 
 def tensor_of(type: Number, values: Values) -> torch.Tensor:
-    """With every bit as it is, which torch's own conversions do not promise of a NaN."""
+    """The values as a tensor, bit for bit. torch's own conversions do not promise that of a NaN."""
     words = codes_of(type, values).astype(f"i{type.bits // 8}")
     return torch.from_numpy(words).view(getattr(torch, dtype_of(type).name))
 
@@ -79,14 +89,16 @@ def _array(case: Case, name: str, buffers: Buffers) -> torch.Tensor:
 
 
 def load_function(reference: str) -> Quantizer:
-    """From FILE.py:FUNCTION. The file may import its neighbours, as a script can."""
+    """The function that FILE.py:FUNCTION names. The file may import its neighbours, as a script can."""
     file, _, name = reference.rpartition(":")
     if not file or not name.isidentifier():
         raise QdslError(f"--against takes FILE.py:FUNCTION, and '{reference}' is not that")
     sys.path.insert(0, str(Path(file).absolute().parent))
     try:
         function: Quantizer | None = runpy.run_path(file).get(name)
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # a script may call sys.exit
         raise QdslError(f"{file} cannot be run: {type(error).__name__}: {error}") from error
     if not callable(function):
         raise QdslError(f"{file} has no function '{name}'")

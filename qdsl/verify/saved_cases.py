@@ -2,19 +2,24 @@
 
 import io
 import json
-import zipfile
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qdsl import lang
+from qdsl.emulator.arrays import Values
 from qdsl.errors import QdslError
 from qdsl.model.calls import Stacking
+from qdsl.model.numbers import Number
 from qdsl.runtime.compile.builds import digest
 from qdsl.runtime.compile.cache import cache_dir, publish
-from qdsl.verify.cases import Case, Matrix, Memory, Setup, Verb
+from qdsl.verify import footprints
+from qdsl.verify.cases import Case, Matrix, Memory, Setup, Verb, fitted
+
+_MOST = footprints.Footprint(1 << 26, 1 << 29)  # no run draws more
 
 
 def path_for(definition: lang.Definition, conditions: str) -> Path:
@@ -39,11 +44,15 @@ def save(case: Case, path: Path) -> None:
 
 
 def load(path: Path) -> Case:
+    content = path.read_bytes()
     try:
-        with np.load(path) as file:
-            return _case(dict(file))
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise QdslError(f"{path}: not a case that `qdsl fuzz` saved") from error
+        with np.load(io.BytesIO(content)) as file:
+            case = _case(dict(file))
+        if _is_whole(case):
+            return case
+    except Exception:  # zip, zlib, NumPy and JSON each have errors of their own for damaged bytes
+        pass
+    raise QdslError(f"{path}: damaged, or not a case that `qdsl fuzz` saved")
 
 
 def _case(arrays: dict[str, Any]) -> Case:
@@ -57,8 +66,43 @@ def _case(arrays: dict[str, Any]) -> Case:
     return Case(lang.restore(about["spec"]), setup, matrices, under("shared/"), about["seed"])
 
 
+def _is_whole(case: Case) -> bool:
+    """Whether the case can run: its call is legal, and it has every array that the job reads."""
+    setup, job, heights = case.setup, case.job, [matrix.rows for matrix in case.matrices]
+    fits = {
+        Stacking.SINGLE: heights == [setup.rows],
+        Stacking.BATCH: set(heights) == {setup.rows},
+        Stacking.COUNTS: max(heights) <= setup.rows,
+        Stacking.OFFSETS: sum(heights) <= setup.rows,
+    }
+    numbers = [setup.rows, setup.cols, case.seed, *heights]
+    if not all(type(n) is int and 0 <= n < 2**64 for n in numbers) or len(setup.misaligned) != 2:
+        return False
+    size = footprints.of_job(job, setup.rows, setup.cols)
+    if not (fits[setup.stacking] and setup == fitted(case.definition, setup) and size.within(_MOST)):
+        return False
+    fields = {field.name: field.codes.type for field in case.recipe.fields if setup.verb is Verb.DEQUANTIZE}
+    grids = (
+        _holds(matrix.grids[name], grid.shape(matrix.rows, setup.cols), fields.get(name))
+        for matrix in case.matrices
+        for name, grid in case.grids.items()
+    )
+    arrays = (_holds(case.shared[name], array.shape, array.type) for name, array in job.arrays.items())
+    scalars = (_holds(case.shared[name], (), None) for name, node in job.inputs.items() if not node.type)
+    return all(chain(grids, arrays, scalars))
+
+
+def _holds(array: Values, shape: tuple[int, ...], codes_of: Number | None) -> bool:
+    """Whether an array has this shape, and either codes of a type or float32 values."""
+    if codes_of is None:
+        return array.shape == shape and array.dtype == np.float32
+    return (
+        array.shape == shape and array.dtype == np.uint32 and int(array.max(initial=0)) >> codes_of.bits == 0
+    )
+
+
 def keep(case: Case, path: Path) -> bool:
-    """A cache that cannot be written costs the replay, and not the report."""
+    """Saves a case, and returns whether that worked. A read-only cache must not cost the report."""
     try:
         save(case, path)
     except OSError:
@@ -66,9 +110,10 @@ def keep(case: Case, path: Path) -> bool:
     return True
 
 
-def kept(path: Path) -> list[Case]:
-    """Nothing if the file is missing or damaged."""
+def kept(path: Path, definition: lang.Definition) -> list[Case]:
+    """The format's saved case, or none if the file is missing, damaged or another format's."""
     try:
-        return [load(path)]
+        case = load(path)
     except (OSError, QdslError):
         return []
+    return [case] if case.definition.export() == definition.export() else []

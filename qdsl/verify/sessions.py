@@ -2,24 +2,25 @@
 
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import track
+from rich.progress import Progress
 
 from qdsl import lang
 from qdsl.errors import QdslError
-from qdsl.verify import fuzzing, saved_cases
+from qdsl.verify import fuzzing, random_specs, saved_cases
 from qdsl.verify.cases import Case
+from qdsl.verify.evidence import Inconclusive, conclusive
 from qdsl.verify.exhaustive import Sweep
 from qdsl.verify.input_limits import Limits
 from qdsl.verify.mismatch_reports import report
 from qdsl.verify.mismatches import Mismatch, compare
-from qdsl.verify.random_specs import specs
 from qdsl.verify.shrinking import shrink
 from qdsl.verify.strategies import drawn
 from qdsl.verify.subjects import Crash, Subject
@@ -29,59 +30,87 @@ EXAMPLES_PER_RANDOM_SPEC = 3 * fuzzing.INPUTS_PER_SETUP  # one setup for each ve
 
 @dataclass
 class Session:
+    """One run, with the count of what went wrong in it."""
+
     subject: Subject
     options: list[str]  # that choose the subject on the command line
     limits: Limits
     seed: int
     shrinks: bool
     mismatches: int = 0
+    inconclusive: int = 0
     crashed: bool = False
 
-    def fuzz(self, definition: lang.Definition, examples: int | None, title: str = "") -> bool:
-        count = examples or fuzzing.EXAMPLES
-        cases = fuzzing.cases(definition, self.subject, count, self.seed, self.limits)
-        return self._run(definition, title or definition.name, cases, count)
+    def fuzz(self, definition: lang.Definition, examples: int | None) -> None:
+        with self._unless_inconclusive(definition.name):
+            count = examples or fuzzing.default_count(definition, self.subject, self.limits)
+            cases = fuzzing.conclusive_cases(definition, self.subject, count, self.seed, self.limits)
+            self._run(definition, definition.name, cases, count)
 
-    def fuzz_random_spec(self, number: int, examples: int | None) -> None:
-        text = drawn(specs(), self.seed << 32 | number)
-        if not self.fuzz(lang.parse(text), examples or EXAMPLES_PER_RANDOM_SPEC, f"random spec {number}"):
-            print(text, flush=True)
+    def fuzz_random_specs(self, specs: int, examples: int | None) -> None:
+        """Tests so many specs. Some store only constants, and count against the run only if all do."""
+        before = self.inconclusive
+        for number in range(specs):
+            text, title = drawn(random_specs.specs(), self.seed << 32 | number), f"random spec {number}"
+            definition, count = lang.parse(text), examples or EXAMPLES_PER_RANDOM_SPEC
+            with self._unless_inconclusive(title):
+                cases = fuzzing.conclusive_cases(
+                    definition, self.subject, count, self.seed, self.limits, each_direction=False
+                )
+                if not self._run(definition, title, cases, count):
+                    print(text, flush=True)
+        if self.inconclusive - before < specs:
+            self.inconclusive = before
 
     def exhaust(self, definition: lang.Definition) -> None:
         dtypes = [dtype for dtype in self.limits.dtypes if dtype != "f32"]
         if not dtypes:
             raise QdslError("--exhaustive tries every value of bf16 and f16, and --dtype leaves out both")
         for dtype in dtypes:
-            sweep = Sweep(definition, dtype, self.limits, stacked=not self.subject.takes_plain_calls_only)
-            self._run(definition, f"{definition.name}, every {dtype}", sweep, len(sweep))
+            with self._unless_inconclusive(title := f"{definition.name}, every {dtype}"):
+                sweep = Sweep(definition, dtype, self.limits, stacked=not self.subject.takes_plain_calls_only)
+                self._run(definition, title, conclusive(sweep, len(sweep)), len(sweep))
 
     def replay(self, path: Path) -> None:
         case = saved_cases.load(path)
-        if self.subject.takes_plain_calls_only and not case.setup.is_plain:
+        if not self._can_run(case):
             raise QdslError(f"{path}: this case is not one that --against can run")
         if mismatch := compare(case, self.subject):
             self._tell(mismatch, path)
         else:
             print(f"{case.definition.name}: the saved case is clean on {self.subject.name}")
 
+    def _can_run(self, case: Case) -> bool:
+        return case.setup.is_plain or not self.subject.takes_plain_calls_only
+
+    @contextmanager
+    def _unless_inconclusive(self, title: str) -> Iterator[None]:
+        try:
+            yield
+        except Inconclusive as reason:
+            self.inconclusive += 1
+            print(f"{title}: inconclusive, since {reason}", flush=True)
+
     def _run(self, definition: lang.Definition, title: str, cases: Iterable[Case], count: int) -> bool:
+        """Compares the last mismatch and then the cases, and returns whether no new one was found."""
         if self.crashed:
             return True
-        start, console = time.monotonic(), Console(stderr=True)
+        start, console, compared, mismatch = time.monotonic(), Console(stderr=True), 0, None
         path = saved_cases.path_for(definition, f"{self.subject.name} {self.limits}")
-        saved = saved_cases.kept(path)
-        shown = track(
-            cases, escape(title), count, console=console, transient=True, disable=not console.is_terminal
-        )
-        mismatch = next(filter(None, (compare(case, self.subject) for case in chain(saved, shown))), None)
-        if mismatch:
-            if self.shrinks and not isinstance(mismatch.difference, Crash):
-                mismatch = shrink(mismatch, self.subject, self.limits)
-            self._tell(mismatch, path if saved_cases.keep(mismatch.case, path) else None)
-        else:
+        saved = filter(self._can_run, saved_cases.kept(path, definition))
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            for case in chain(saved, bar.track(cases, count, description=escape(title))):
+                if mismatch := compare(case, self.subject):
+                    break
+                compared += 1
+        if not mismatch:
             took = f"{time.monotonic() - start:.1f} s"
-            print(f"{title}: {count + len(saved)} cases clean on {self.subject.name} ({took})", flush=True)
-        return not mismatch
+            print(f"{title}: {compared} cases clean on {self.subject.name} ({took})", flush=True)
+            return True
+        if self.shrinks and not isinstance(mismatch.difference, Crash):
+            mismatch = shrink(mismatch, self.subject, self.limits)
+        self._tell(mismatch, path if saved_cases.keep(mismatch.case, path) else None)
+        return False
 
     def _tell(self, mismatch: Mismatch, path: Path | None) -> None:
         self.mismatches += 1

@@ -5,6 +5,7 @@ Hypothesis can only shrink the choices that an array was made from, so this work
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from qdsl.emulator.arrays import Values, resize
 from qdsl.model.calls import Stacking
 from qdsl.model.grids import AXES, ROWS, Grid, round_up
 from qdsl.verify.cases import Case, Matrix, Memory, Verb, fitted
+from qdsl.verify.evidence import Inconclusive
 from qdsl.verify.input_limits import Limits
 from qdsl.verify.mismatches import Mismatch, compare
 from qdsl.verify.subjects import Subject
@@ -22,7 +24,11 @@ _MOST_SHORTENED = 64
 
 
 def shrink(mismatch: Mismatch, subject: Subject, limits: Limits) -> Mismatch:
-    return _Shrinker(mismatch, subject, limits).run()
+    """The smallest mismatch of the same kind that is found within SECONDS."""
+    shrinker = _Shrinker(mismatch, subject, limits)
+    with suppress(TimeoutError, Inconclusive):
+        shrinker.run()
+    return shrinker.best
 
 
 class _Shrinker:
@@ -30,7 +36,7 @@ class _Shrinker:
         self.best, self.subject, self.limits = mismatch, subject, limits
         self.deadline = time.monotonic() + SECONDS
 
-    def run(self) -> Mismatch:
+    def run(self) -> None:
         for _ in range(2):  # zeros make room for another crop
             self._repeat(_plainer)
             self._repeat(self._smaller)
@@ -38,11 +44,12 @@ class _Shrinker:
                 for name in self.best.case.grids:
                     self._clear(index, name)
                     self._shorten(index, name)
-        return self.best
 
     def _take(self, case: Case) -> bool:
         """Whether the case fails in the same kind of way, which makes it the best so far."""
-        found = time.monotonic() < self.deadline and compare(case, self.subject)
+        if time.monotonic() > self.deadline:
+            raise TimeoutError
+        found = compare(case, self.subject)
         if found and type(found.difference) is type(self.best.difference):
             self.best = found
             return True
@@ -53,7 +60,7 @@ class _Shrinker:
             pass
 
     def _smaller(self, case: Case) -> Iterator[Case]:
-        """Cuts at powers of two keep blocks whole, and reuse the kernels that are built."""
+        """Crops of a case. Cuts at powers of two keep blocks whole, and reuse the kernels that are built."""
         for axis in AXES:
             size = (case.setup.rows, case.setup.cols)[axis]
             powers = [1 << n for n in reversed(range(max(size - 1, 0).bit_length()))]
@@ -61,7 +68,7 @@ class _Shrinker:
             for start, length in dict.fromkeys(windows + [(0, size - n) for n in powers]):
                 setup = case.with_setup(**{("rows", "cols")[axis]: length}).setup
                 setup = fitted(case.definition, self.limits.shaped(setup))
-                if (setup.rows, setup.cols)[axis] < size:
+                if setup != case.setup and setup.rows <= case.setup.rows and setup.cols <= case.setup.cols:
                     yield _cropped(case, (start, 0) if axis == ROWS else (0, start), setup.rows, setup.cols)
 
     def _clear(self, index: int, name: str) -> None:
@@ -76,6 +83,7 @@ class _Shrinker:
             run //= 2
 
     def _shorten(self, index: int, name: str) -> None:
+        """Replaces values by 1, or by ones with fewer digits."""
         flat = self._grid(index, name).reshape(-1)
         places = np.flatnonzero(np.isfinite(flat) & (flat != 0) & (flat != 1))
         for place in places if flat.dtype == np.float32 and len(places) <= _MOST_SHORTENED else ():
@@ -104,6 +112,7 @@ def _bits(values: Values) -> Values:
 
 
 def _plainer(case: Case) -> Iterator[Case]:
+    """The case with one unusual feature of its call removed, for each that it has."""
     setup = case.setup
     if setup.stacking is not Stacking.SINGLE:
         for matrix in case.matrices:

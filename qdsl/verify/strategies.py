@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def weighted(*choices: tuple[T, int]) -> st.SearchStrategy[T]:
-    """Shrinks toward the first."""
+    """A choice among values, each with its weight. It shrinks toward the first."""
     return st.sampled_from([value for value, weight in choices for _ in range(weight)])
 
 
@@ -46,6 +46,7 @@ def _shapes(rows: list[int], cols: list[int]) -> st.SearchStrategy[tuple[int, in
 
 
 TINY = _shapes([1, 2, 3, 4, 5, 8, 9], [1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 48, 64])
+ONE_ROW = _shapes([1], [7, 16, 33, 64])
 EMPTY = st.sampled_from([(0, 128), (0, 33), (3, 0), (0, 0)])
 ALIGNED = _shapes([16, 32, 64, 128, 256], [64, 128, 256, 384, 512])
 RAGGED = _shapes([3, 7, 17, 31, 33, 65], [33, 97, 100, 127, 129, 130, 200, 257, 264, 515, 1000, 1027])

@@ -21,11 +21,14 @@ from qdsl.runtime.compile.builds import MissingCompiler
 from qdsl.runtime.compile.tunings import tuning_for
 from qdsl.runtime.gpu.devices import Buffer, Device
 from qdsl.runtime.simulator.simulation import SCRATCH_POISON, simulator
+from qdsl.verify import deadlines
 from qdsl.verify.cases import Case
+from qdsl.verify.evidence import Inconclusive
 from qdsl.verify.marshalling import POISON, Buffers, lay_out
 
 _GUARD_BYTES = 256
 _GENERAL_THREADS, _TILED_THREADS = 1 << 17, 1 << 14  # that are simulated in a few tenths of a second
+_MOST_COST = 32
 
 
 class Fault(Exception):
@@ -33,10 +36,12 @@ class Fault(Exception):
 
 
 class Crash(Fault):
-    """After this the process cannot use its GPU again."""
+    """A fault after which the process cannot use its GPU again."""
 
 
 class Subject(Protocol):
+    """An implementation of formats that is compared with the emulator."""
+
     takes_plain_calls_only: ClassVar[bool]
 
     @property
@@ -45,8 +50,8 @@ class Subject(Protocol):
     @property
     def ignores_padding(self) -> bool: ...
 
-    def affords(self, case: Case) -> bool:
-        """Whether the case would be quick enough."""
+    def cost(self, case: Case) -> float:
+        """The time that a case would take, as a share of what one may usually take."""
 
     def run(self, case: Case, call: Call, buffers: Buffers) -> None:
         """Writes the outputs into `buffers`."""
@@ -57,7 +62,7 @@ def default_backend() -> str:
 
 
 class Kernels:
-    """Unlike a caller's, these are never swapped for portable ones when they fail a first check."""
+    """The generated kernels of a backend. They get no self-check, whose fallback would hide a fault."""
 
     takes_plain_calls_only: ClassVar[bool] = False
     ignores_padding = False
@@ -72,37 +77,46 @@ class Kernels:
         self._target = target.portable if self._backend.portable else target
         self._run = _run_on_gpu if self._backend.on_gpu else simulator(target).run
 
-    def affords(self, case: Case) -> bool:
-        """A simulator pays for every thread of a tile, however little of it the matrix fills."""
+    def cost(self, case: Case) -> float:
         if self._backend.on_gpu:
-            return True
+            return 0
         with suppress(Fault), _faults():  # `run` reports them
             call, _ = lay_out(case)
-            program = self._program(case, call)
-            first = 1 if call.stacking is Stacking.OFFSETS else 0  # locating the groups costs next to nothing
-            threads = sum(prod(one.workgroups) * one.threads for one in program.launches(call)[first:])
-            most = _GENERAL_THREADS if program.general_because else _TILED_THREADS
-            return threads <= max(most, call.rows * call.cols // 8)
-        return True
+            return _simulation_cost(self._program(case, call), call)
+        return 0
 
     def run(self, case: Case, call: Call, buffers: Buffers) -> None:
         with _faults():
-            self._run(self._program(case, call), call, buffers)
+            program = self._program(case, call)
+            if not self._backend.on_gpu and _simulation_cost(program, call) > _MOST_COST * call.matrices:
+                raise Inconclusive(
+                    f"its kernels have too many threads to simulate on [{call.rows}, {call.cols}]"
+                )
+            self._run(program, call, buffers)
 
     def _program(self, case: Case, call: Call) -> Program:
         job = jobs.fitted(case.job, call)
         if case.setup.as_if_large and call.rows:
             call = replace(call, rows=call.rows + FEW_ELEMENTS)
-        tuning = Tuning(general=True) if self._backend.general else tuning_for(job, call, self._target)
-        return codegen.generate(job, call, self._target, tuning)
+        with deadlines.generating():
+            tuning = Tuning(general=True) if self._backend.general else tuning_for(job, call, self._target)
+            return codegen.generate(job, call, self._target, tuning)
+
+
+def _simulation_cost(program: Program, call: Call) -> float:
+    """`Subject.cost` in a simulator, which pays for every thread, however little of its tile is filled."""
+    first = 1 if call.stacking is Stacking.OFFSETS else 0  # locating the groups costs next to nothing
+    threads = sum(prod(one.workgroups) * one.threads for one in program.launches(call)[first:])
+    usual = _GENERAL_THREADS if program.general_because else _TILED_THREADS
+    return threads / max(usual, call.rows * call.cols // 8)
 
 
 @contextmanager
 def _faults() -> Iterator[None]:
-    """Every legal call must compile and run, so any failure of the compiler is a finding."""
+    """Turns a failure of the compiler into a finding, since every legal call must compile and run."""
     try:
         yield
-    except (Fault, MissingCompiler):
+    except (Fault, Inconclusive, MissingCompiler, MemoryError):
         raise
     except Exception as error:
         raise Fault(f"{type(error).__name__}: {error}") from error
@@ -113,7 +127,7 @@ def _gpu() -> Device:
 
 
 def _run_on_gpu(program: Program, call: Call, buffers: Buffers) -> None:
-    """Each buffer lies between guard bytes, as in the simulator."""
+    """Runs a program with each buffer between guard bytes, as in the simulator."""
     arrays = {name: value for name, value in buffers.items() if isinstance(value, np.ndarray)}
     arrays[SCRATCH] = np.full(program.scratch_bytes(call), SCRATCH_POISON, np.uint8)
     words = {name: v if name == SEED else float_bits(v) for name, v in buffers.items() if name not in arrays}

@@ -1,6 +1,7 @@
 """Strategies and an assertion for a user's pytest files."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count, cycle
 from math import prod
 from typing import Any
 
@@ -14,16 +15,19 @@ from qdsl.api.quantized import Quantized
 from qdsl.dispatch.tasks import FLOATS, float_name
 from qdsl.emulator.arrays import Values
 from qdsl.emulator.storage import from_stream
+from qdsl.errors import QdslError
 from qdsl.model.graph import Input
 from qdsl.model.numbers import BF16
 from qdsl.verify import strategies
-from qdsl.verify.cases import ABSENT, Case, Matrix, Setup, fitted, givable, job_of
+from qdsl.verify.cases import ABSENT, Case, Matrix, Setup, givable, job_of
+from qdsl.verify.evidence import Inconclusive, conclusive
 from qdsl.verify.examples import example
 from qdsl.verify.input_limits import Limits
 from qdsl.verify.mismatch_reports import report
 from qdsl.verify.mismatches import compare
 from qdsl.verify.peers import Peer, tensor_of
 from qdsl.verify.random_specs import specs
+from qdsl.verify.sizing import sized
 from qdsl.verify.textures import Texture
 
 __all__ = ["assert_matches", "specs", "tensors"]
@@ -32,20 +36,31 @@ __all__ = ["assert_matches", "specs", "tensors"]
 def tensors(
     format: Format,
     *,
-    dtypes: Sequence[torch.dtype] = tuple(FLOATS),
+    dtypes: Sequence[torch.dtype] | None = None,
     multiple: tuple[int, int] | None = None,
     finite: bool = False,
     magnitudes: tuple[float, float] | None = None,
 ) -> st.SearchStrategy[Tensor]:
-    """Matrices on the CPU that are aimed at the format's ties and edges. The options are `qdsl fuzz`'s."""
+    """Matrices on the CPU that are aimed at the format's ties and edges. The options are `qdsl fuzz`'s.
+
+    Raises where a test on them could not fail, or the format is too large to run.
+    """
     definition = require_format("format", format).definition
-    limits = Limits(tuple(float_name("a dtype", dtype) for dtype in dtypes), multiple, finite, magnitudes)
+    names = None if dtypes is None else [float_name("a dtype", dtype) for dtype in dtypes]
+    limits = Limits.of(names, multiple, finite, magnitudes)
 
-    def make(shape: tuple[int, int], dtype: str, texture: Texture) -> Tensor:
-        setup = fitted(definition, limits.shaped(Setup(*shape, dtype=dtype)))
-        return tensor_of(setup.type, example(definition, setup, texture, limits).matrices[0].grids["x"])
+    def case(shape: tuple[int, int], dtype: str, texture: Texture) -> Case:
+        return example(definition, sized(definition, Setup(*shape, dtype=dtype), limits), texture, limits)
 
-    return st.builds(make, strategies.shapes, st.sampled_from(limits.dtypes), strategies.textures)
+    try:
+        if "x" not in job_of(definition, Setup(1, 1)).inputs:
+            raise Inconclusive("it computes nothing from x")
+        trials = zip(cycle(limits.dtypes), (Texture(n, binades=(0, 1) if n % 2 else None) for n in count()))
+        list(conclusive((case((4, 256), *trial) for trial in trials), 1))
+    except Inconclusive as reason:
+        raise QdslError(f"{definition.name} cannot be tested, since {reason}") from None
+    cases = st.builds(case, strategies.shapes, st.sampled_from(limits.dtypes), strategies.textures)
+    return cases.map(lambda drawn: tensor_of(drawn.setup.type, drawn.matrices[0].grids["x"]))
 
 
 def assert_matches(

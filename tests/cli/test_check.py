@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import qdsl
+from qdsl.verify import deadlines
 from qdsl.verify.overflows import witnesses
 
 UNGUARDED = "format f { scale: f32 per row = amax(x) / 448  data: e4m3 = x / scale  decode = data * scale }"
@@ -61,8 +62,26 @@ def test_the_general_path_is_a_note_with_its_reason(check):
     assert "f: note: quantize takes the slow general path on [4096, 4096], because " in text
 
 
-def test_a_huge_padding_is_not_searched_for_overflows(check):
-    assert "f: " in check("format f { pad 1048576x1048576  data: u8 = x  decode = data }")
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        ("format f { pad 1024x1024  data: u8 = x  decode = data }", "has 1,048,576 elements once padded"),
+        ("format f { data: f32 = hadamard(x, 1048576)  decode = data }", "has 1,048,576 elements"),
+        ("stage s { split a, b = x  yield a + b }  format f = " + "s | " * 30 + "mxfp8", "the limit is"),
+        ("format f { data: i8  decode = data }", "does not depend on x"),
+    ],
+)
+def test_a_search_that_is_skipped_says_why_and_is_not_ok(check, spec, reason):
+    text = check(spec)
+    assert "f: note: the search for NaN and Inf was skipped, because " in text
+    assert reason in text and ": ok" not in text
+
+
+def test_a_kernel_that_takes_too_long_to_generate_is_given_up(check, monkeypatch):
+    monkeypatch.setattr(deadlines, "GENERATION_SECONDS", 0.05)
+    steps = " ".join(f"let v{i + 1} = pick(v{i}, v{i}, 1x32) + v{i}" for i in range(40))
+    text = check(f"format f {{ pad 1024x1024  let v0 = x  {steps}  data: e4m3 = v40  decode = data }}")
+    assert "the search for slow kernels was skipped, because generating a kernel takes more than" in text
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ def examples():
 
 
 def assert_clean(definition, backend, count, limits=ANYTHING, seed=0):
-    """Shrinking is left to `qdsl fuzz`: a fault that fails every row of a matrix would take hours."""
+    """Fails on the first mismatch, unshrunk: a fault that fails every row of a matrix would take hours."""
     subject = Kernels(backend)
-    for case in fuzzing.cases(definition, subject, count, seed, limits):
+    for case in fuzzing.conclusive_cases(definition, subject, count, seed, limits, each_direction=False):
         mismatch = compare(case, subject)
         assert not mismatch, f"{report(mismatch)}\n{definition.export()}"

@@ -21,8 +21,8 @@ from qdsl.verify.textures import Texture
 
 
 class Anything(Kernels):
-    def affords(self, case):
-        return True
+    def cost(self, case):
+        return 0
 
 
 @cache
@@ -67,8 +67,8 @@ def test_every_small_setup_has_an_input_whose_rows_peak_at_their_ends():
 
 def test_a_subject_that_affords_nothing_gets_tiny_plain_calls():
     class Nothing(Kernels):
-        def affords(self, case):
-            return False
+        def cost(self, case):
+            return 2
 
     setups = {case.setup for case in fuzzing.cases(lang.load("mxfp8"), Nothing("sim:sm_90"), 20, 0, Limits())}
     assert {(s.verb, s.stacking) for s in setups} == {

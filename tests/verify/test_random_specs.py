@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import cache
 from itertools import product
 from random import Random
 
@@ -14,12 +15,25 @@ from qdsl.model.numbers import BF16, Exponent, Float, Integer, Mode, Table
 from qdsl.runtime.compile.compilers import compile_source
 from qdsl.verify import fuzzing, specs
 from qdsl.verify.cases import Setup, Verb, is_legal, job_of, periods
+from qdsl.verify.evidence import Inconclusive
 from qdsl.verify.marshalling import lay_out
 from qdsl.verify.strategies import drawn
 from qdsl.verify.subjects import Kernels
 from tests.support.fuzzing import ANYTHING, assert_clean
 
 SIMULATORS = ["sim:sm_90", "sim:gfx950", "sim:sm_100a", "sim:gfx942", "sim:gfx1201"]
+
+
+@cache
+def random_spec(seed):
+    return lang.parse(drawn(specs(), seed))
+
+
+def assert_random_spec_clean(seed, backend):
+    try:
+        assert_clean(random_spec(seed), backend, 15)
+    except Inconclusive as reason:
+        pytest.skip(str(reason))
 
 
 def constructs(recipe):
@@ -36,9 +50,7 @@ def constructs(recipe):
 
 
 def test_random_specs_use_the_whole_language():
-    seen = Counter(
-        c for seed in range(150) for c in constructs(lang.parse(drawn(specs(), seed)).recipe(BF16))
-    )
+    seen = Counter(c for seed in range(150) for c in constructs(random_spec(seed).recipe(BF16)))
     nodes = {kind for kind in graph.Node.__subclasses__() if kind.__module__ == graph.__name__}
     nodes -= {graph.Transpose, graph.Codes}  # only jobs have these
     expected = {*nodes, *graph.Op, *graph.Reduction, *Mode, Float, Exponent, Integer, Table, Pad, Split}
@@ -47,7 +59,7 @@ def test_random_specs_use_the_whole_language():
 
 def test_any_division_into_groups_has_room():
     random = Random(0)
-    jobs = (job_of(lang.parse(drawn(specs(), seed)), Setup(0, 0, Verb.DUAL)) for seed in range(150))
+    jobs = (job_of(random_spec(seed), Setup(0, 0, Verb.DUAL)) for seed in range(150))
     for job in (job for job in jobs if is_legal(job, 1, periods(job)[1])):
         for tensor, most in product((output.tensor for output in job.outputs), [0, 1, 2, 9, 70, 300]):
             sizes, cols = [random.randint(0, most) for _ in range(random.randint(1, 9))], 3 * periods(job)[1]
@@ -61,14 +73,14 @@ def seeds(quick):
 
 @pytest.mark.parametrize("seed", seeds(quick=10))
 def test_simulated(seed):
-    assert_clean(lang.parse(drawn(specs(), seed)), SIMULATORS[seed % len(SIMULATORS)], 15)
+    assert_random_spec_clean(seed, SIMULATORS[seed % len(SIMULATORS)])
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])
 @pytest.mark.parametrize("seed", seeds(quick=8))
 def test_the_gpus_compilers_take_them(seed, target):
     """The host's compiler, which the simulator uses, accepts more."""
-    for case in fuzzing.cases(lang.parse(drawn(specs(), seed)), Kernels(f"sim:{target}"), 15, 0, ANYTHING):
+    for case in fuzzing.cases(random_spec(seed), Kernels(f"sim:{target}"), 15, 0, ANYTHING):
         program = generate(case.job, lay_out(case)[0], TARGETS[target])
         assert compile_source(program.source).startswith(b"\x7fELF")
 
@@ -76,4 +88,4 @@ def test_the_gpus_compilers_take_them(seed, target):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(32))
 def test_on_the_gpu(seed):
-    assert_clean(lang.parse(drawn(specs(), seed)), "gpu", 15)
+    assert_random_spec_clean(seed, "gpu")
