@@ -1,7 +1,7 @@
 """Puts kernel bodies together into a Program: their parameters, their source and their launches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -55,19 +55,6 @@ def assemble(
 
 
 def _kernels(name: str, unit: Unit, bodies: Sequence[KernelBody]) -> Iterator[_LaunchedKernel]:
-    def kernel(
-        title: str,
-        body: KernelBody,
-        head: Sequence[ir.Statement],
-        given: Sequence[_KernelParameter],
-        blocks: Index,
-    ) -> _LaunchedKernel:
-        signature, statements = [(p.type, p.name) for p in given], [*head, *body.statements]
-        function = ir.KernelFunction(
-            unit.names.fresh(title), body.summary, signature, body.threads, body.resident, statements
-        )
-        return _LaunchedKernel(function, given, blocks)
-
     grouped, table = unit.variant.stacking is Stacking.OFFSETS, index(0)
     if grouped:
         table = unit.buffers.reserve((MATRICES + 1) * stacking.table_columns(unit, bodies) * 8)
@@ -78,13 +65,19 @@ def _kernels(name: str, unit: Unit, bodies: Sequence[KernelBody]) -> Iterator[_L
             *_used(locator),
             *_numbers("all_rows", "cols", "matrices"),
         )
-        yield kernel(f"{name}_groups", locator, (), parameters, locator.blocks)
+        yield _kernel(unit.names.fresh(f"{name}_groups"), locator, parameters)
     for number, body in enumerate(bodies):
-        title = name if len(bodies) == 1 else f"{name}_{body.purpose}"
-        head, parameters = list(stacking.prologue(unit, bodies, number)), (*_used(body), *_shape(unit, table))
-        yield kernel(
-            title, body, head, parameters, unit.buffers.over_groups(body.blocks) if grouped else body.blocks
-        )
+        title = unit.names.fresh(name if len(bodies) == 1 else f"{name}_{body.purpose}")
+        statements = [*stacking.prologue(unit, bodies, number), *body.statements]
+        blocks = unit.buffers.over_groups(body.blocks) if grouped else body.blocks
+        whole = replace(body, statements=statements, blocks=blocks)
+        yield _kernel(title, whole, (*_used(body), *_shape(unit, table)))
+
+
+def _kernel(name: str, body: KernelBody, parameters: Sequence[_KernelParameter]) -> _LaunchedKernel:
+    signature = [(p.type, p.name) for p in parameters]
+    function = ir.KernelFunction(name, body.summary, signature, body.threads, body.resident, body.statements)
+    return _LaunchedKernel(function, parameters, body.blocks)
 
 
 def _numbers(*names: str) -> list[_KernelParameter]:
@@ -94,13 +87,11 @@ def _numbers(*names: str) -> list[_KernelParameter]:
 def _used(body: KernelBody) -> Iterator[_KernelParameter]:
     """The parameters that a body has asked for."""
     for buffer, written in body.pointers.items():
-        yield _KernelParameter(
-            "u8*" if written else "const u8*", buffer.pointer, buffer.key, index(buffer.offset)
-        )
+        type = "u8*" if written else "const u8*"
+        yield _KernelParameter(type, buffer.pointer, buffer.key, index(buffer.offset))
     yield from (_KernelParameter("u64", name, key, index(0)) for key, name in body.numbers.items())
-    yield from _numbers(
-        *(stride for buffer in body.pointers for stride in buffer.strides), *map(str, body.sizes)
-    )
+    yield from _numbers(*(stride for buffer in body.pointers for stride in buffer.strides))
+    yield from _numbers(*map(str, body.sizes))
 
 
 def _shape(unit: Unit, table: Index) -> list[_KernelParameter]:

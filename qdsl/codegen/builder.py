@@ -103,7 +103,15 @@ class Builder:
             raise UntiledError(f"it needs more than {most >> 10} KiB of shared memory")
         fitting = registers and self.target.registers // (threads * registers)
         resident = None if fitting is None else min(max(fitting, 1), heuristics.MOST_RESIDENT)
-        used = self._pointers, self._numbers, self.sizes
         return KernelBody(
-            purpose, summary, threads, blocks, resident, self.shared_bytes, self._statements, *used
+            purpose,
+            summary,
+            threads,
+            blocks,
+            resident,
+            self.shared_bytes,
+            self._statements,
+            self._pointers,
+            self._numbers,
+            self.sizes,
         )

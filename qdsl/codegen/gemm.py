@@ -58,10 +58,11 @@ class GemmOperands:
     def each_chunk(self, size: int) -> Iterator[None]:
         """The loop over the matrix's tokens, `size` at a time. They run from `first`, and stop at `end`."""
         if self._offsets:
-            before, own = (
-                call("read_offset", self._offsets, m, self._tokens) for m in ("matrix - 1", MATRIX)
+            before = call("read_offset", self._offsets, "matrix - 1", self._tokens)
+            self._builder.emit(
+                ir.let("u64", "begin", f"matrix ? {before} : 0"),
+                ir.let("u64", "end", call("read_offset", self._offsets, MATRIX, self._tokens)),
             )
-            self._builder.emit(ir.let("u64", "begin", f"matrix ? {before} : 0"), ir.let("u64", "end", own))
         else:
             self._builder.emit(ir.Define("u64", {"begin": 0, "end": self._tokens}))
         with self._builder.inside(ir.For("u64", "first", "begin", ["first < end"], size)):

@@ -14,7 +14,7 @@ from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.text import Text, address, bit_slice, call
 from qdsl.codegen.values import array
 from qdsl.model.graph import Broadcast, Constant, Decode, Node, Reduce, Reduction, Transpose, walk
-from qdsl.model.grids import AXES, COLS, ROWS, TENSOR, ceil_div
+from qdsl.model.grids import AXES, COLS, TENSOR, ceil_div
 from qdsl.model.jobs import Job
 
 THREADS = heuristics.GENERAL_THREADS
@@ -144,9 +144,8 @@ def scalar_gemm(job: Job, unit: Unit) -> KernelBody:
     gemm, place = GemmOperands(job, builder), Coordinates.of_cell(codes.grid, (ROW, symbol("col")))
     (height, width), token = gemm.shape, ir.let("u64", "token", "first + i")
 
-    builder.emit(
-        ir.Define("u64", {"row": f"({_in_launch(THREADS)}) / {_TEAM}", "member": f"thread % {_TEAM}"})
-    )
+    own = {"row": f"({_in_launch(THREADS)}) / {_TEAM}", "member": f"thread % {_TEAM}"}
+    builder.emit(ir.Define("u64", own))
     with gemm.each_chunk(chunk):
         builder.emit(ir.DefineArray("float", "sums", (chunk,), zeroed=True))
         with builder.inside(ir.For("u64", "col", "member", [f"col < {width}", f"row < {height}"], _TEAM)):
@@ -161,7 +160,7 @@ def scalar_gemm(job: Job, unit: Unit) -> KernelBody:
             gemm.store_result("member == 0")
 
     summary = f"out: {_TEAM} threads for each row of the weights"
-    return builder.finish("out", summary, THREADS, ceil_div(gemm.shape[ROWS] * _TEAM, THREADS))
+    return builder.finish("out", summary, THREADS, ceil_div(height * _TEAM, THREADS))
 
 
 def _in_launch(threads: int) -> str:

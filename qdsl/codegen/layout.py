@@ -7,7 +7,7 @@ registers, a tensor core's operand and a swizzled buffer are all such maps.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import or_, xor
@@ -81,9 +81,7 @@ class LinearLayout:
 
     def mask(self, bits: Collection[Bit]) -> int:
         """The mask of the bits of a number that each stand for one of `bits`."""
-        return sum(
-            1 << k for k, basis in enumerate(self.bases) if len(basis) == 1 and basis.intersection(bits)
-        )
+        return sum(1 << k for k, b in enumerate(self.bases) if len(b) == 1 and b.intersection(bits))
 
     def element(self, number: int) -> Element:
         """The XOR of the bases that a number chooses."""
@@ -173,16 +171,19 @@ def xor_sum(*terms: tuple[Index, Sequence[int]]) -> Index:
     weights = [weight for _, each in terms for weight in each]
     if sum(weights) == reduce(or_, weights, 0):
         return total(weigh(*term) for term in terms)
-    layers = []
-    for number, rest in terms:
-        is_first = True
-        while any(rest):
-            layer: list[int] = []
-            for weight in rest:
-                layer.append(1 << (weight & ~sum(layer)).bit_length() >> 1)
-            layers.append(weigh(number, layer, bounded=is_first))
-            rest, is_first = list(map(xor, rest, layer)), False
-    return reduce(xor, layers)
+    return reduce(xor, (layer for term in terms for layer in _layers(*term)))
+
+
+def _layers(number: Index, weights: Sequence[int]) -> Iterator[Index]:
+    """Sums whose XOR is that of the weights. Each takes the highest free bit of every weight."""
+    is_first = True
+    while any(weights):
+        layer: list[int] = []
+        for weight in weights:
+            free = weight & ~sum(layer)
+            layer.append(free and 1 << log2(free))
+        yield weigh(number, layer, bounded=is_first)
+        weights, is_first = list(map(xor, weights, layer)), False
 
 
 def leading(bits: Iterable[Bit], keep: Callable[[Bit], bool]) -> int:

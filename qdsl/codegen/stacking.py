@@ -46,9 +46,8 @@ def prologue(unit: Unit, bodies: Sequence[KernelBody], number: int) -> Iterator[
 def _find_group(columns: int, own: int) -> Iterator[ir.Statement]:
     """The statements that search the table's column `own` for the thread block's group."""
     yield ir.If([f"workgroup_x() >= groups[matrices * {columns} + {own}]"], ir.Return())
-    yield ir.let(
-        "u64", "matrix", call(f"find_group<{columns}>", f"groups + {own}", "matrices", "workgroup_x()")
-    )
+    found = call(f"find_group<{columns}>", f"groups + {own}", "matrices", "workgroup_x()")
+    yield ir.let("u64", "matrix", found)
     yield ir.let("u64*", "group", f"groups + matrix * {columns}")
     yield ir.let("u64", "rows", f"group[{columns}] - group[0]")
     yield ir.let("u32", "workgroup", f"workgroup_x() - group[{own}]")

@@ -43,9 +43,8 @@ def _instructions(**operands: str) -> tuple[MatrixInstruction, ...]:
     """
 
     def order(words: str) -> Order:
-        return Order(
-            Bit({"w": ROWS, "k": COLS, "t": TOKENS}[word[0]], int(word[1])) for word in words.split()
-        )
+        axes = {"w": ROWS, "k": COLS, "t": TOKENS}
+        return Order(Bit(axes[word[0]], int(word[1])) for word in words.split())
 
     fragments = {name: Fragment(*map(order, text.split("|")[::-1])) for name, text in operands.items()}
     return tuple(MatrixInstruction(type, **fragments) for type in (F16, BF16))

@@ -60,10 +60,8 @@ class Access:
 
     def held(self, registers: Order) -> tuple[Order, int]:
         """A thread's cells in memory order, and how many of the bits make one vector."""
-        longest, is_held = (
-            max(self.whole, len(self.byte_bits) if self.written else 0),
-            registers.bits.__contains__,
-        )
+        longest = max(self.whole, len(self.byte_bits) if self.written else 0)
+        is_held = registers.bits.__contains__
         return self.order.only(is_held), leading(self.order.bits[:longest], is_held)
 
     def byte_offset(self, cursor: Cursor, words: Words) -> Index:

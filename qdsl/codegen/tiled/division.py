@@ -38,9 +38,8 @@ def is_short(dividend: Node, divisor: Node, users: Sequence[Node]) -> bool:
     match divisor:
         case Decode(type=Float() as type) | Round(type=Float() as type):
             in_safe_range = type.smallest >= 1 / _SAFE_RANGE and type.largest <= _SAFE_RANGE
-            return (
-                in_safe_range and all(map(has_few_digits, (dividend, divisor))) and _ignore_tiny_values(users)
-            )
+            are_short = has_few_digits(dividend) and has_few_digits(divisor)
+            return in_safe_range and are_short and _ignore_tiny_values(users)
     return False
 
 
@@ -64,12 +63,8 @@ def divide_by_one(
     """
     dividend, divisor = operands
     order = fragment.among({*dividend.order.bits, *divisor.order.bits})
-    inverse = define(
-        builder,
-        "reciprocal",
-        divisor.order,
-        lambda loop: Text(f"1.0f / {divisor.at(loop).within(PRODUCT + 1)}"),
-    )
+    reciprocal = Text(f"1.0f / {divisor.at(divisor.order).within(PRODUCT + 1)}")
+    inverse = define(builder, "reciprocal", divisor.order, lambda _: reciprocal)
     a, b, name, safe = dividend.at(order), divisor.at(order), builder.fresh(name), builder.fresh("tame")
 
     tests = [("is_tame_divisor", divisor), *(("is_tame_dividend", bound) for bound in bounds)]
@@ -78,12 +73,7 @@ def divide_by_one(
     for test, value in tests:
         builder.emit(ir.Each(value.order.size, ir.Assign(safe, call(test, value.at(value.order)), "&")))
 
-    fast, slow = (
-        [ir.Each(order.size, ir.Assign(subscript(name, LOOP), quotient))]
-        for quotient in (
-            call("quotient", a, b, inverse.at(order)),
-            f"{a.within(PRODUCT)} / {b.within(PRODUCT + 1)}",
-        )
-    )
+    quotients = call("quotient", a, b, inverse.at(order)), f"{a.within(PRODUCT)} / {b.within(PRODUCT + 1)}"
+    fast, slow = ([ir.Each(order.size, ir.Assign(subscript(name, LOOP), each))] for each in quotients)
     builder.emit(ir.DefineArray("float", name, (order.size,)), ir.If([safe], fast, slow))
     return array(name, order)

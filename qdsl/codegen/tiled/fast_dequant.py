@@ -60,10 +60,8 @@ def unpack(builder: Builder, fragment: Fragment, node: Node, loaded: Words, *oth
             return _in_pairs(builder, fragment, node, loaded, *others)
         case Decode(type=Integer() as type) | DecodeMinusZero(type=type) if type.bits <= 8:
             order = fragment.among({*loaded.order.bits, *other.order.bits})
-            function = f"extract_integer<{type.bits}, {type.lowest}>"
-            return define(
-                builder, name, order, lambda loop: call(function, *loaded.slot(loop), other.at(loop))
-            )
+            value = call(f"extract_integer<{type.bits}, {type.lowest}>", *loaded.slot(order), other.at(order))
+            return define(builder, name, order, lambda _: value)
         case Decode(type=Table() as type) if type.bits <= 5:
             return _from_lanes(builder, name, type, loaded)
         case Decode(type=type):
@@ -78,9 +76,8 @@ def _natively(builder: Builder, name: str, type: Number, loaded: Words) -> Value
         return None
     loop, name = loaded.order.split(log2(group))[1], builder.fresh(name)
     unpacking = call(unpacker, loaded.extract(loop, log2(group)), run_of(name, loop, group))
-    builder.emit(
-        ir.DefineArray("float", name, (loaded.order.size,)), ir.Each(loop.size, ir.Evaluate(unpacking))
-    )
+    builder.emit(ir.DefineArray("float", name, (loaded.order.size,)))
+    builder.emit(ir.Each(loop.size, ir.Evaluate(unpacking)))
     return array(name, loaded.order)
 
 
@@ -97,10 +94,8 @@ def _from_palettes(builder: Builder, node: DequantByTable, loaded: Words, scales
     """The codes from a table for each block. A 4-bit float times a scale takes only eight magnitudes."""
     if not set(scales.order.bits) <= set(loaded.order.bits[_WORD_BITS:]):
         return None
-    function = builder.codecs.palette(node.element, node.type)
-    palettes = define(
-        builder, "palette", scales.order, lambda loop: call(function, scales.at(loop)), "Palette"
-    )
+    palette = call(builder.codecs.palette(node.element, node.type), scales.at(scales.order))
+    palettes = define(builder, "palette", scales.order, lambda _: palette, "Palette")
     result = Words(builder.fresh("weight_words"), 16, loaded.order, _WORD_BITS)
     loop = result.vectors
     look_up = call("look_up", palettes.at(loop), loaded.extract(loop, _WORD_BITS), result.vector)
@@ -112,22 +107,14 @@ def _in_pairs(
     builder: Builder, fragment: Fragment, node: DequantInt4, loaded: Words, zeros: Value, scales: Value
 ) -> Value:
     """The codes by packed 16-bit arithmetic, on codes i and i + 4 of a word at once."""
-    kind, blocks = (
-        f"to_{node.type}<{node.element.lowest}>",
-        fragment.among({*zeros.order.bits, *scales.order.bits}),
-    )
-    scalings = define(
-        builder,
-        "scaling",
-        blocks,
-        lambda loop: call(f"scaling_{kind}", zeros.at(loop), scales.at(loop)),
-        "Scaling",
-    )
+    kind = f"to_{node.type}<{node.element.lowest}>"
+    blocks = fragment.among({*zeros.order.bits, *scales.order.bits})
+    scaling = call(f"scaling_{kind}", zeros.at(blocks), scales.at(blocks))
+    scalings = define(builder, "scaling", blocks, lambda _: scaling, "Scaling")
     partner = loaded.order.bits[2]
     pairs = loaded.order.only(lambda bit: bit != partner)
-    result = Words(
-        builder.fresh("weight_words"), 16, Order((partner, *pairs.bits), pairs.flipped), _WORD_BITS
-    )
+    order = Order((partner, *pairs.bits), pairs.flipped)
+    result = Words(builder.fresh("weight_words"), 16, order, _WORD_BITS)
     pair = call(f"scale_{kind}", scalings.at(pairs), f"{loaded.extract(pairs, _WORD_BITS)} >> i % 4 * 4")
     pack(builder, result, lambda _: pair, group_bits=1)
     return result.codes

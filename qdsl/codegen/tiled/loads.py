@@ -27,12 +27,12 @@ def load(
         offset = access.byte_offset(cursor, words)
 
     piece, pointer = access.piece(vector_bits), builder.pointer(at.buffer)
-    statement: ir.Statement = ir.Load(
-        ir.Space.GLOBAL, words.vector, f"{pointer} + {offset}", words.nbytes, piece
-    )
+    statement: ir.Statement
     if wide := _wide_piece(words.nbytes, piece, builder.unit.buffers.grain(at.buffer)):
         aligned = f"{pointer} + {offset // wide * wide}"
         statement = ir.LoadAround(words.vector, aligned, offset % wide, words.nbytes, piece, wide)
+    else:
+        statement = ir.Load(ir.Space.GLOBAL, words.vector, f"{pointer} + {offset}", words.nbytes, piece)
     conditions = place.inside(at.grid, at.extent, [ROWS] if columns else AXES)
     builder.emit(words.declaration, ir.Each(words.vectors.size, statement, conditions))
     return words

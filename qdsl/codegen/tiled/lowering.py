@@ -60,11 +60,8 @@ class Lowering:
             yield node
 
     def _value(self, node: Node) -> Value:
-        builder, cursor, args = (
-            self._builder,
-            self.values.cursor,
-            [self.values[arg] for arg in operands(node)],
-        )
+        builder, cursor = self._builder, self.values.cursor
+        args = [self.values[arg] for arg in operands(node)]
         match node:
             case Read() | Gather() if node in self._reads:
                 if loaded := loads.load(builder, cursor, self._reads[node], node.label, *args):
@@ -72,9 +69,8 @@ class Lowering:
                     return loaded.codes
             case graph.Decode() | DecodeMinusZero() | DequantByTable() | DequantInt4():
                 loaded = self._words.get(node.args[0])
-                if unpacked := loaded and fast_dequant.unpack(
-                    builder, cursor.fragment, node, loaded, *args[1:]
-                ):
+                unpacked = loaded and fast_dequant.unpack(builder, cursor.fragment, node, loaded, *args[1:])
+                if unpacked:
                     return unpacked
             case graph.Resize(args=(source,)) if _is_zero_outside(source) or _is_cropped(node):
                 return args[0]

@@ -103,14 +103,13 @@ class Reducer:
         are_many = 1 << len(left) > heuristics.MOST_PARTIALS_IN_A_THREAD
         self._lanes = dict(zip(idle, left, strict=False)) if are_many else {}
 
-        bases = (
-            frozenset([self._lanes[k]]) if k in self._lanes else b for k, b in enumerate(kept_threads.bases)
-        )
+        bases = list(kept_threads.bases)
+        for lane, bit in self._lanes.items():
+            bases[lane] = frozenset([bit])
         target = Fragment(Order((*left[len(self._lanes) :], *kept)), LinearLayout(tuple(bases)))
         image = Order((*left, *kept_threads.bits, *kept))
-        return convert(
-            self._builder, self._name, value, self._threads.keeping(image.bits.__contains__), target, image
-        )
+        threads = self._threads.keeping(image.bits.__contains__)
+        return convert(self._builder, self._name, value, threads, target, image)
 
 
 def total(builder: Builder, node: Total) -> Value:

@@ -31,9 +31,9 @@ class ScaleLanes:
         replacing = dict(zip(idle, cursor.fragment.registers_for(grid).bits, strict=False))
         self._moved = set(replacing.values())
         self._threads = Order(replacing.get(bit, bit) for bit in threads.bits)
-        self._before, self._after = (
-            each.keeping(lambda b: b.changes(grid)) for each in (threads, self._threads)
-        )
+        # The threads of both fragments, as far as the grid's values depend on them.
+        self._before = threads.keeping(lambda bit: bit.changes(grid))
+        self._after = self._threads.keeping(lambda bit: bit.changes(grid))
 
     @property
     def pays(self) -> bool:
@@ -76,9 +76,8 @@ class Registers:
     def __getitem__(self, node: Node) -> Value:
         if self._current is None:
             if node not in self._whole:
-                self._whole[node] = self._lanes[node.grid].gathered(
-                    self._own[node], name_of(node), c_type(node)
-                )
+                lanes = self._lanes[node.grid]
+                self._whole[node] = lanes.gathered(self._own[node], name_of(node), c_type(node))
         elif node in self._own or not self._current.is_alike(self._whole[node]):
             if node not in self._own:
                 self._own[node] = self._current.own(self._whole[node])

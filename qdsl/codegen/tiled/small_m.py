@@ -4,12 +4,10 @@ A thread block owns some rows of the weights, and its warps split K. Their sums 
 added in a fixed order.
 """
 
-from dataclasses import replace
-
 from qdsl.codegen import heuristics, ir
 from qdsl.codegen.builder import Builder, KernelBody, Unit, UntiledError
 from qdsl.codegen.gemm import GemmOperands
-from qdsl.codegen.index import Index, symbol
+from qdsl.codegen.index import Index, index, symbol
 from qdsl.codegen.layout import LOOP, ORIGIN, THREAD, TOKENS, Bit, LinearLayout, Order, log2
 from qdsl.codegen.nodes import Read, operands
 from qdsl.codegen.shared import SharedValues
@@ -73,6 +71,7 @@ class _SmallM:
         self._partial = SharedValues("partial", (self.warps, self.tokens, self._rows))
 
     def begin(self) -> None:
+        """Defines the thread block's row of tiles, the warp's number and the buffer of sums."""
         uniform = f"shuffle(thread / {self._lanes.size}, 0)"
         self._builder.emit(
             ir.let("u64", "tile_row", "workgroup"),
@@ -84,36 +83,29 @@ class _SmallM:
         """Clears the sums, and returns the thread's token in each tile of tokens."""
         builder, instruction, tiles = self._builder, self._instruction, self._token_tiles
         own = self._in_every_warp(instruction.activations.threads).coordinate(TOKENS, THREAD)
+        names = [builder.fresh("own_token") for _ in range(tiles.size)]
         builder.emit(ir.Comment("Lanes without a token repeat the last, which costs less than a mask."))
-        names = {
-            builder.fresh("own_token"): n for n in range(0, self.tokens.size, self.tokens.size // tiles.size)
-        }
-        builder.emit(
-            *(ir.let("u64", name, f"lesser(first + {own + n}, end - 1)") for name, n in names.items())
-        )
-        row_tiles = (
-            _on(ROWS, self._tile.fragment.registers).size // _on(ROWS, instruction.weights.registers).size
-        )
-        shape = tiles.size, row_tiles, instruction.sums.registers.size
+        for number, name in enumerate(names):
+            token = own + tiles.coordinate(TOKENS, index(number))
+            builder.emit(ir.let("u64", name, f"lesser(first + {token}, end - 1)"))
+        held, at_once = _on(ROWS, self._tile.fragment.registers), _on(ROWS, instruction.weights.registers)
+        shape = tiles.size, held.size // at_once.size, instruction.sums.registers.size
         builder.emit(ir.DefineArray("float", "sums", shape, zeroed=True))
         return list(map(symbol, names))
 
     def decode(self, lowering: Lowering, codes: Node) -> Words:
         """The thread's weights of a turn, as the instruction's operands. Decoded pairs stay together."""
-        builder, operand, shared_bytes = (
-            self._builder,
-            self._instruction.weights.registers,
-            self._builder.shared_bytes,
-        )
+        builder, operand = self._builder, self._instruction.weights.registers
+        shared_bytes = builder.shared_bytes
         for _ in lowering.run():
             pass
         if builder.shared_bytes > shared_bytes:
             raise UntiledError("its decoding combines values of several warps")
-        bits = Order(
-            dict.fromkeys(lowering.values[codes].order.bits[:1] + self._tile.fragment.registers.bits)
-        )
+        pair = lowering.values[codes].order.bits[:1]
+        bits = Order(dict.fromkeys(pair + self._tile.fragment.registers.bits))
         free = {axis: iter(_on(axis, bits).bits) for axis in (ROWS, COLS)}
-        order = Order([*[next(free[bit.axis]) for bit in operand.bits], *free[ROWS], *free[COLS]])
+        first = [next(free[bit.axis]) for bit in operand.bits]
+        order = Order([*first, *free[ROWS], *free[COLS]])
         weights = Words(builder.fresh("weights"), 16, order, len(operand.bits))
         lowering.pack(codes, weights, [COLS])
         return weights
@@ -125,13 +117,12 @@ class _SmallM:
         loaded = loads.load(self._builder, cursor, analyse(read.at, written=False), "x")
         assert loaded
         vector_bits = len(self._instruction.activations.registers.bits)
-        x = replace(
-            weights, name=self._builder.fresh("x"), order=_on(COLS, weights.order), vector_bits=vector_bits
-        )
+        x = Words(self._builder.fresh("x"), weights.bits, _on(COLS, weights.order), vector_bits)
         pack(self._builder, x, loaded.extract)
         return x
 
     def multiply(self, weights: Words, activations: list[Words]) -> None:
+        """Adds the weights times each tile of tokens to the sums."""
         loop = weights.vectors
         with self._builder.inside(ir.unrolled(loop.size)):
             for number, x in enumerate(activations):
@@ -160,13 +151,10 @@ class _SmallM:
     def _sums(self, weights: Words) -> tuple[Value, Order]:
         """The sums, and the layout of their lanes. The instruction's rows stand for some of the tile's."""
         operand, sums = self._instruction.weights, self._instruction.sums
-        rows = zip(
-            operand.threads.bits + operand.registers.bits, self._lanes.bits + weights.order.bits, strict=False
-        )
-        renamed = dict(rows)
-        lanes, registers = (
-            Order(renamed.get(b, b) for b in part.bits) for part in (sums.threads, sums.registers)
-        )
+        held = self._lanes.bits + weights.order.bits
+        renamed = dict(zip(operand.threads.bits + operand.registers.bits, held, strict=False))
+        lanes = Order(renamed.get(bit, bit) for bit in sums.threads.bits)
+        registers = Order(renamed.get(bit, bit) for bit in sums.registers.bits)
         dimensions = self._token_tiles, _on(ROWS, weights.vectors), registers
         order = Order(bit for dimension in reversed(dimensions) for bit in dimension.bits)
         return Value(order, lambda loop: subscript("sums", *map(loop.within, dimensions))), lanes

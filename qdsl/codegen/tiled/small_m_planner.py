@@ -51,13 +51,11 @@ def _config(nodes: Sequence[Node], main: Access, unit: Unit) -> SmallMConfig:
         return config._replace(warps=heuristics.WARPS_WHEN_UNALIGNED) if is_unaligned else config
     if any(isinstance(node, DequantByTable) for node in nodes):
         return heuristics.FEW_TOKENS_BY_TABLE
-    if is_narrow or is_unaligned:
-        return (
-            heuristics.FEW_TOKENS_INTERLEAVED_ROWS
-            if rows_in_a_line > 1
-            else heuristics.FEW_TOKENS_NARROW_CODES
-        )
-    return heuristics.FEW_TOKENS_WIDE_CODES
+    if not (is_narrow or is_unaligned):
+        return heuristics.FEW_TOKENS_WIDE_CODES
+    if rows_in_a_line > 1:
+        return heuristics.FEW_TOKENS_INTERLEAVED_ROWS
+    return heuristics.FEW_TOKENS_NARROW_CODES
 
 
 def _is_simple(nodes: Sequence[Node], reads: Mapping[Node, Access]) -> bool:

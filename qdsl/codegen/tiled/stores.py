@@ -22,10 +22,8 @@ def wasted_bits(fragment: Fragment, access: Access, target: Target) -> float:
     """The traffic for each element that staging would save by filling sectors."""
     lanes, registers = fragment.threads.bits[: target.lane_bits], fragment.registers.bits
     direct = {*lanes, *(bit for bit in access.run(VECTOR_BYTES) if bit in registers)}
-    before, after = (
-        access.sectors(bits, target.sector_bytes) for bits in (direct, {*fragment.threads.bits, *registers})
-    )
-    return access.weight * (before - after)
+    staged, sector = {*fragment.threads.bits, *registers}, target.sector_bytes
+    return access.weight * (access.sectors(direct, sector) - access.sectors(staged, sector))
 
 
 def store(
@@ -83,9 +81,8 @@ def _staged(
     """The codes, and their cursor, in a fragment whose threads hold consecutive vectors of the image."""
     fragment, bits, widest = cursor.fragment, access.at.bits, log2(8 * VECTOR_BYTES // slot)
     is_held = fragment.registers.bits.__contains__
-    codes = Words(
-        builder.fresh(f"{name}_words"), slot, image.only(is_held), min(leading(image.bits, is_held), widest)
-    )
+    vector_bits = min(leading(image.bits, is_held), widest)
+    codes = Words(builder.fresh(f"{name}_words"), slot, image.only(is_held), vector_bits)
     fill(codes)
 
     vector, rest = image.split(min(access.held(image)[1], max(widest, len(access.byte_bits))))
