@@ -37,7 +37,7 @@ KERNEL(128) void multiply_mxfp4(
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup;
   const u32 wave = shuffle(thread / 32, 0);  // which tells the compiler that the lanes agree
-  alignas(16) SHARED float partial[4][8][36];
+  SHARED float partial[4][8][36];
   const u64 begin = 0, end = tokens;
   for (u64 first = begin; first < end; first += 8) {
     // Lanes without a token repeat the last, which costs less than a mask.

@@ -52,7 +52,7 @@ KERNEL(128) void quantize_gguf_q4_0(
   UNROLL for (int i = 0; i < 32; i++)
     deposit<4>(data_words[i / 16], i % 16, encode_u4_zero(x[i % 2 * 8 + i / 2 % 8 + i / 16 * 16] * where[i / 16] + 8.5f));
   UNROLL for (int i = 0; i < 2; i++)
-    copy_out<8, 2>(blocks_strip + thread % 2 * 8 + thread / 2 % 16 * 18 + thread / 32 * 576 + i * 288 + 2, data_words[i]);
+    copy_out<8, 2>(blocks_strip + thread / 2 % 16 * 18 + thread / 32 * 576 + thread % 2 * 8 + i * 288 + 2, data_words[i]);
 
   barrier();
   UNROLL for (int i = 0; i < 2; i++) {

@@ -12,6 +12,7 @@ from qdsl.codegen.index import Index
 from qdsl.codegen.names import Names
 from qdsl.codegen.targets import Target
 from qdsl.codegen.variant import Variant
+from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.storage import Array
 
 
@@ -77,9 +78,9 @@ class Builder:
         yield
         self._statements = [*outer, replace(head, body=self._statements)]
 
-    def shared(self, name: str, type: str, *shape: int) -> str:
+    def shared(self, name: str, type: str, *shape: int, alignment: int | None = VECTOR_BYTES) -> str:
         """Declares a buffer in shared memory, and returns its name."""
-        buffer = ir.SharedBuffer(type, name, shape)
+        buffer = ir.SharedBuffer(type, name, shape, alignment)
         self.shared_bytes += buffer.nbytes
         self.emit(buffer)
         return name

@@ -99,11 +99,12 @@ class Space(Enum):
 
 @dataclass(frozen=True)
 class SharedBuffer(Statement):
-    """An array in shared memory, aligned for vectors."""
+    """An array in shared memory."""
 
     type: str
     name: str
     shape: tuple[int, ...]
+    alignment: int | None  # in bytes, if more than its type's
 
     @property
     def nbytes(self) -> int:

@@ -82,7 +82,8 @@ def _simple(s: ir.Statement) -> object:
         case ir.MultiplyAdd():
             return call(s.instruction.function, s.sums, s.weights, s.activations)
         case ir.SharedBuffer():
-            return f"alignas(16) SHARED {s.type} {subscript(s.name, *s.shape)}"
+            alignment = f"alignas({s.alignment}) " if s.alignment else ""
+            return f"{alignment}SHARED {s.type} {subscript(s.name, *s.shape)}"
         case ir.Load():
             return call(f"{_LOADS[s.space]}<{s.nbytes}, {s.piece}>", s.words, s.address)
         case ir.LoadAround():

@@ -1,13 +1,13 @@
 """Tiles in shared memory, and the statements that move a fragment into them and out of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 
 from qdsl.codegen import ir
 from qdsl.codegen.builder import Builder
-from qdsl.codegen.index import Index, symbol, total, weigh
-from qdsl.codegen.layout import LOOP, THREAD, Bit, Element, LinearLayout, Order, log2, xor_sum
+from qdsl.codegen.index import Index, symbol, total
+from qdsl.codegen.layout import LOOP, THREAD, LinearLayout, Order, log2, xor_sum
 from qdsl.codegen.text import Text, call, subscript
 from qdsl.codegen.values import Value, Words
 from qdsl.model.calls import VECTOR_BYTES
@@ -27,9 +27,9 @@ class SharedValues:
     dimensions: tuple[LinearLayout, ...]
 
     def declare(self, builder: Builder, type: str = "float", padding: int = 0) -> None:
-        """Declares the buffer, with `padding` spare entries at the end of its last dimension."""
+        """Declares the buffer: aligned for vectors, or with `padding` spare entries after each row."""
         *outer, last = (dimension.size for dimension in self.dimensions)
-        builder.shared(self.name, type, *outer, last + padding)
+        builder.shared(self.name, type, *outer, last + padding, alignment=None if padding else VECTOR_BYTES)
 
     def at(self, parts: Parts) -> Text:
         return subscript(self.name, *(dimension.find(*parts) for dimension in self.dimensions))
@@ -49,22 +49,21 @@ class SharedCodes:
     """A buffer of packed codes, which threads move as vectors."""
 
     name: str
-    strides: Mapping[Bit, int]  # in bits; any, so that a record is a layout too, unless there is a swizzle
-    flipped: Element
+    # The terms of an address, slowest first: an order, and its stride in bits. A record has several.
+    dimensions: tuple[tuple[Order, int], ...]
     start: int = 0  # in bytes
-    swizzle: str | None = None  # the function that then moves each byte
+    swizzle: str | None = None  # the function that then moves each byte, if all strides are powers of two
 
     @classmethod
     def declare(cls, builder: Builder, name: str, layout: LinearLayout, bits: int) -> "SharedCodes":
         """A new buffer in a linear layout, whose swizzle must move whole vectors."""
-        nbytes = layout.size * bits // 8
+        nbytes, plain = layout.size * bits // 8, Order(layout.bits, layout.flipped)
         buffer, swizzle = builder.fresh(f"{name}_image"), builder.fresh(f"{name}_swizzle")
-        strides = {bit: bits << k for k, bit in enumerate(layout.bits)}
-        moved = {stride // 8: layout.number(frozenset([bit])) * bits // 8 for bit, stride in strides.items()}
+        moved = {(bits << k) // 8: layout.number(basis) * bits // 8 for k, basis in enumerate(plain.bases)}
         weights = [moved.get(1 << level, 1 << level) for level in range(nbytes.bit_length())]
         builder.shared(buffer, "u8", nbytes)
         builder.emit(ir.DefineFunction(swizzle, xor_sum((symbol("n"), weights))))
-        return cls(buffer, strides, layout.flipped, swizzle=swizzle)
+        return cls(buffer, ((plain, bits),), swizzle=swizzle)
 
     def write(self, builder: Builder, words: Words, threads: LinearLayout, conditions: Sequence[str]) -> None:
         address, piece = self._address(words, threads), self._piece(words)
@@ -81,20 +80,20 @@ class SharedCodes:
         """The address of vector `i`. Its part for the register is constant once the loop is unrolled."""
         thread, register = self._offset(threads, THREAD), self._offset(words.vectors, LOOP)
         if self.swizzle:
-            offset = f"({call(self.swizzle, xor_sum(thread))} ^ {call(self.swizzle, xor_sum(register))})"
-            return f"{self.name} + {symbol(offset) + self.start}"
-        return f"{self.name} + {total([weigh(*thread), weigh(*register), self.start])}"
+            offset = symbol(f"({call(self.swizzle, thread)} ^ {call(self.swizzle, register)})")
+        else:
+            assert not set(threads.bits) & set(words.order.bits), "only XOR can add bases that overlap"
+            offset = thread + register
+        return f"{self.name} + {offset + self.start}"
 
-    def _offset(self, part: LinearLayout, number: Index) -> tuple[Index, list[int]]:
-        """An entry's number, and the bytes that each of its bits adds."""
-        assert self.swizzle or all(len(basis) < 2 for basis in part.bases), "XOR bases need a linear layout"
-        steps = [sum(self.strides.get(bit, 0) for bit in basis) // 8 for basis in part.bases]
-        return part.unflipped(number, self.flipped), steps
+    def _offset(self, part: LinearLayout, number: Index) -> Index:
+        return total(part.within(order, number) * stride for order, stride in self.dimensions) // 8
 
     def _piece(self, words: Words) -> int:
         """The bytes of a vector that one instruction can move."""
         inner = words.order.bits[: words.vector_bits]
-        outer = (stride // 8 for bit, stride in self.strides.items() if bit not in inner)
+        steps = {bit: stride << k for order, stride in self.dimensions for k, bit in enumerate(order.bits)}
+        outer = (step // 8 for bit, step in steps.items() if bit not in inner)
         return gcd(VECTOR_BYTES, words.nbytes, self.start, *outer)
 
 

@@ -94,7 +94,7 @@ def analyse(at: Addressing, written: bool) -> Access:
     flipped: set[Bit] = set()
     adjacent = whole = 0
     for digit in reversed(at.digits):
-        bits = _bits(at, digit)
+        bits = digit_bits(at, digit)
         if len(strides) == adjacent and digit.stride == at.bits << adjacent:
             divides = log2(gcd(digit.size.multiple, 1 << len(bits)))
             whole += divides if whole == adjacent else 0
@@ -129,7 +129,8 @@ def reads_of(nodes: Iterable[Node]) -> dict[Node, Access]:
     return reads
 
 
-def _bits(at: Addressing, digit: Digit) -> list[Bit]:
+def digit_bits(at: Addressing, digit: Digit) -> list[Bit]:
+    """The bits of an element that make up a digit of its address, fastest first."""
     side, step, size = at.grid.block[digit.axis], digit.step.constant, digit.size.constant
     if size == 1:
         return []

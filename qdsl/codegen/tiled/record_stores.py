@@ -5,7 +5,7 @@ is a few lines of consecutive bytes: it is put together in shared memory, and co
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import gcd
 
 from qdsl.codegen import heuristics, ir
@@ -13,9 +13,9 @@ from qdsl.codegen.addressing import Addressing, Digit
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import index, symbol
-from qdsl.codegen.layout import LOOP, THREAD
+from qdsl.codegen.layout import LOOP, THREAD, Order
 from qdsl.codegen.shared import SharedCodes
-from qdsl.codegen.tiled.access import Access, analyse
+from qdsl.codegen.tiled.access import Access, digit_bits
 from qdsl.codegen.tiled.cursor import Cursor, Tile
 from qdsl.codegen.values import Words
 from qdsl.model.grids import WHOLE, ceil_div
@@ -35,10 +35,11 @@ class RecordBuffer:
         self, builder: Builder, cursor: Cursor, access: Access, words: Words, conditions: list[str]
     ) -> None:
         """Writes one plane's codes."""
-        outer, *rest = access.at.digits
-        at = replace(access.at, digits=(replace(outer, stride=index(8 * self.line_bytes)), *rest))
-        strides = {bit: stride.evaluate({}) for bit, stride in analyse(at, written=False).strides.items()}
-        plane = SharedCodes(self.name, strides, access.order.flipped, index(at.start).evaluate({}) // 8)
+        at = access.at
+        orders = (Order(digit_bits(at, digit), access.order.flipped) for digit in at.digits)
+        strides = 8 * self.line_bytes, *(digit.stride.evaluate({}) for digit in at.digits[1:])
+        start = index(at.start).evaluate({}) // 8
+        plane = SharedCodes(self.name, tuple(zip(orders, strides, strict=True)), start)
         plane.write(builder, words, cursor.fragment.threads, conditions)
 
     def copy_out(self, builder: Builder, cursor: Cursor) -> None:
