@@ -11,7 +11,7 @@ from harness import save, warm
 
 import qdsl
 from qdsl.timing.clocks import copy_bytes_per_us, device_us
-from qdsl.timing.workloads import Verb, Workload, activations, can_encode, needed_bytes, workload
+from qdsl.timing.workloads import TimedCall, Workload, activations, can_encode, needed_bytes, workload
 
 SHAPE = 16384, 8192
 
@@ -73,7 +73,7 @@ def load(spec):
 
 def prepare(spec, verb, details, xs):
     if verb != "repack":
-        return workload(load(spec), Verb(verb), xs, details)
+        return workload(load(spec), TimedCall(verb), xs, details)
     target = qdsl.load(*details)
     return Workload(lambda q: q.repack(target), [load(spec).quantize(x) for x in xs])
 

@@ -36,9 +36,9 @@ def command(
     from qdsl.api.formats import Format
     from qdsl.dispatch.tasks import FLOATS_BY_NAME
     from qdsl.timing.sweep import card, sweep, within_memory
-    from qdsl.timing.workloads import Verb
+    from qdsl.timing.workloads import TimedCall
 
-    verbs = [verb for verb in Verb if dual or verb is not Verb.DUAL]
+    verbs = [verb for verb in TimedCall if dual or verb is not TimedCall.DUAL]
     formats, name, results = list(map(Format, definitions)), card(), []
     width = max(len("format"), *(len(fmt.name) for fmt in formats))
     # The rows of the table double as progress, so beside JSON they go to the other stream.

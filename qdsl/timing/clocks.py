@@ -55,5 +55,5 @@ def host_us(call: Callable[[Any], object], inputs: Sequence[Any], calls: int = 2
 
 
 def copy_bytes_per_us(inputs: Sequence[Tensor]) -> float:
-    """Read and written."""
+    """The bandwidth of a copy, counting the bytes that it reads and those that it writes."""
     return 2 * inputs[0].nbytes / device_us(torch.clone, inputs)

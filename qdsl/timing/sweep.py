@@ -10,11 +10,13 @@ from qdsl.api.formats import Format
 from qdsl.errors import QdslError
 from qdsl.runtime.compile.tunings import tuned_program
 from qdsl.timing import clocks, tuner
-from qdsl.timing.workloads import Verb, activations, can_encode, needed_bytes, workload
+from qdsl.timing.workloads import TimedCall, activations, can_encode, needed_bytes, workload
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """One row of `qdsl bench`."""
+
     format: str
     call: str
     rows: int
@@ -41,7 +43,7 @@ def within_memory() -> Iterator[None]:
 
 def sweep(
     formats: Sequence[Format],
-    verbs: Sequence[Verb],
+    verbs: Sequence[TimedCall],
     shape: tuple[int, int],
     dtype: torch.dtype,
     given: Collection[str] = (),
@@ -50,7 +52,7 @@ def sweep(
     xs = activations(shape, dtype)
     copy = clocks.copy_bytes_per_us(xs)
     for fmt in formats:
-        for verb in (verb for verb in verbs if verb is Verb.DEQUANTIZE or can_encode(fmt)):
+        for verb in (verb for verb in verbs if verb is TimedCall.DEQUANTIZE or can_encode(fmt)):
             work = workload(fmt, verb, xs, given)
             if tune:
                 tuner.tune(work)

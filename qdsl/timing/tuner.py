@@ -1,4 +1,4 @@
-"""Tries the planner's other choices, one kind at a time, and keeps the fastest."""
+"""Autotuning: tries the planner's other choices, one kind at a time, and keeps the fastest."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -28,7 +28,7 @@ _MARGIN = 0.99
 
 
 def tune(work: Workload) -> Tuning:
-    """The result replaces any that the cache holds for calls of this variant."""
+    """Autotunes a call, and keeps the fastest tuning in the cache for all calls of its variant."""
     best = Tuning()
     site = work.plan(best)
     expected, fastest = work.results(), device_us(work.call, work.inputs)
@@ -46,7 +46,7 @@ def tune(work: Workload) -> Tuning:
 
 
 def _built(site: Site, tunings: list[Tuning], tried: set[str]) -> list[Tuning]:
-    """Those that lead to new tiled kernels, compiled side by side."""
+    """The tunings that lead to new tiled kernels, which are compiled side by side."""
     programs = {tuning: generate(*site, tuning) for tuning in tunings}
     new = {
         p.source.text: t for t, p in programs.items() if p.source.text not in tried and not p.general_because

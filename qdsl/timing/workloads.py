@@ -15,15 +15,17 @@ from qdsl.codegen import Tuning
 from qdsl.dispatch import plans
 from qdsl.dispatch.shapes import array_view
 from qdsl.dispatch.torch_private import pytree
-from qdsl.model.graph import Reduce, walk
+from qdsl.model.graph import Encode, Reduce, walk
 from qdsl.model.grids import ROWS, WHOLE
-from qdsl.model.numbers import BF16
+from qdsl.model.numbers import BF16, Mode
 from qdsl.model.storage import Array
 from qdsl.runtime.compile.tunings import Site, trying
 from qdsl.timing.clocks import rotations
 
 
-class Verb(StrEnum):
+class TimedCall(StrEnum):
+    """The calls that can be timed."""
+
     QUANTIZE = auto()
     DEQUANTIZE = auto()
     DUAL = auto()
@@ -31,6 +33,8 @@ class Verb(StrEnum):
 
 @dataclass(frozen=True)
 class Workload:
+    """A call, and the inputs that it is timed on in turn."""
+
     call: Callable[[Any], Any]
     inputs: Sequence[Any]
 
@@ -42,7 +46,7 @@ class Workload:
         return seen[-1]
 
     def results(self) -> list[Tensor]:
-        """Of the last input. Plans run the first, so recycled memory does not already hold the answer."""
+        """The last input's tensors. Plans run the first, so recycled memory does not hold this answer."""
         return pytree.tree_leaves(self.call(self.inputs[-1]))
 
 
@@ -70,6 +74,11 @@ def operands(fmt: Format, x: Tensor, given: Collection[str] = ()) -> dict[str, A
     return found | {name: fmt.quantize(x, **found).values(name) for name in given}
 
 
+def _is_stochastic(fmt: Format) -> bool:
+    nodes = walk(field.codes for field in fmt.definition.recipe(BF16).fields)
+    return any(isinstance(node, Encode) and node.mode is Mode.STOCHASTIC for node in nodes)
+
+
 def _for_both_halves(fmt: Format, x: Tensor, given: Collection[str]) -> dict[str, Any]:
     rowwise, colwise = operands(fmt, x, given), operands(fmt, x.T, given)
     return {name: (rowwise[name], colwise[name]) for name in rowwise}
@@ -80,20 +89,22 @@ def _random_array(array: Array, device: torch.device) -> Tensor:
 
 
 def workload(
-    fmt: Format, verb: Verb, xs: Sequence[Tensor], given: Collection[str] = (), backend: Any = None
+    fmt: Format, verb: TimedCall, xs: Sequence[Tensor], given: Collection[str] = (), backend: Any = None
 ) -> Workload:
-    others = _for_both_halves if verb is Verb.DUAL else operands
+    others = _for_both_halves if verb is TimedCall.DUAL else operands
     calls: list[dict[str, Any]] = [{"x": x, **others(fmt, x, given)} for x in xs]
-    if verb is Verb.DEQUANTIZE:
+    if verb is TimedCall.DEQUANTIZE:
         return Workload(
             partial(Quantized.dequantize, backend=backend), [fmt.quantize(**arguments) for arguments in calls]
         )
-    method = fmt.quantize_dual if verb is Verb.DUAL else fmt.quantize
+    if _is_stochastic(fmt):  # in memory, as a drawn seed is, but fixed, so that tunings can be compared
+        calls = [{**arguments, "seed": torch.tensor(0, device=xs[0].device)} for arguments in calls]
+    method = fmt.quantize_dual if verb is TimedCall.DUAL else fmt.quantize
     return Workload(lambda arguments: method(**arguments, backend=backend), calls)
 
 
 def needed_bytes(site: Site) -> int:
-    """Each tensor counts once. The inputs count twice if a scale spans the rows, which no chip holds."""
+    """The bytes that a call must move. Inputs count twice if a scale spans the rows, which no cache holds."""
     job, call = site.job, site.call
     stored = [*job.sources.values(), *(output.tensor for output in job.outputs)]
     shapes = [(node.grid.shape(call.rows, call.cols), node.type) for node in job.inputs.values()]

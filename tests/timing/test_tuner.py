@@ -8,7 +8,7 @@ import qdsl
 from qdsl.codegen import Tuning
 from qdsl.runtime.compile.tunings import tuning_for
 from qdsl.timing import tuner
-from qdsl.timing.workloads import Workload
+from qdsl.timing.workloads import TimedCall, Workload, workload
 from tests.support.devices import SimulatedGpu
 from tests.support.tensors import normal, stored
 
@@ -53,3 +53,12 @@ def test_a_choice_that_gives_other_bytes_is_an_error_and_is_not_kept(gpu):
     with pytest.raises(qdsl.QdslError, match=r"gives other bytes with .*threads=256"):
         tuner.tune(gpu.work)
     assert tuning_for(*gpu.work.plan()) == Tuning()
+
+
+def test_a_stochastic_format_is_tuned_on_one_seed(gpu):
+    gpu.times = {"128 threads of 16 values": 90}
+    format = qdsl.load("mxfp8(mode = stochastic)")
+    work = workload(format, TimedCall.QUANTIZE, [normal(5, 64)], backend=gpu.backend)
+    assert tuner.tune(work) == Tuning(elements=16)
+    format.quantize(normal(7, 64), backend=gpu.backend)
+    assert gpu.prepared[-1].summary[0].endswith("128 threads of 16 values")
