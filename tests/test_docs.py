@@ -55,6 +55,20 @@ class Block(NamedTuple):
     def marker(self):
         return self.mark if self.mark in ("gpu", "full") else ""
 
+    @property
+    def steps(self):
+        """What there is to run: the whole text, commands, or commands with what they print."""
+        match self.language:
+            case "qdsl" if self.mark != "wrong":
+                return [self.text]
+            case "python" if not self.file:
+                return [self.text]
+            case "sh":
+                return re.findall(r"^(?:qdsl|torchrun) .*", self.text.replace("\\\n", ""), re.M)
+            case "console":
+                return re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", self.text, re.M)
+        return []
+
 
 def blocks(page):
     text = page.read_text()
@@ -66,10 +80,11 @@ def prose(page):
 
 
 def runs():
+    """A case for each page and marker under which there is something to run."""
     for page in PAGES:
-        yield pytest.param(page, "", id=page.stem)
-        for marker in sorted({block.marker for block in blocks(page)} - {""}):
-            yield pytest.param(page, marker, id=f"{page.stem}-{marker}", marks=getattr(pytest.mark, marker))
+        for marker in sorted({block.marker for block in blocks(page) if block.steps}):
+            marks = getattr(pytest.mark, marker) if marker else ()
+            yield pytest.param(page, marker, id=f"{page.stem}-{marker}".rstrip("-"), marks=marks)
 
 
 class Reader:
@@ -79,17 +94,17 @@ class Reader:
         self.page, self.capture, self.names = page, capture, {"__name__": page.stem}
 
     def follow(self, block):
-        match block.language:
-            case "qdsl" if block.mark != "wrong":
-                qdsl.parse(f"{block.text} format in_case_there_is_none = mxfp8")
-            case "python" if not block.file:
-                exec(compile("\n" * block.line + block.text, self.page, "exec"), self.names)
-            case "sh":
-                for command in re.findall(r"^(?:qdsl|torchrun) .*", block.text.replace("\\\n", ""), re.M):
-                    status, output = self.run(command)
-                    assert status == 0, f"{command}\n{output}"
-            case "console":
-                for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block.text, re.M):
+        for step in block.steps:
+            match block.language:
+                case "qdsl":
+                    qdsl.parse(f"{step} format in_case_there_is_none = mxfp8")
+                case "python":
+                    exec(compile("\n" * block.line + step, self.page, "exec"), self.names)
+                case "sh":
+                    status, output = self.run(step)
+                    assert status == 0, f"{step}\n{output}"
+                case "console":
+                    command, shown = step
                     assert_shows(shown, self.run(command)[1])
 
     def run(self, command):
@@ -115,7 +130,7 @@ def assert_shows(shown, printed):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """It has what the commands name of a checkout, and they may write anywhere in it."""
-    for name in ("docs", "tests/verify"):
+    for name in ("docs", "tests/support"):
         shutil.copytree(ROOT / name, tmp_path / name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

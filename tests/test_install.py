@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from qdsl import __version__
+
 ROOT = Path(__file__).parents[1]
 SHIPPED = "pyproject.toml", "README.md", "qdsl", "specs", "templates"
 PIP = sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"
@@ -48,9 +50,6 @@ def test_build_and_fuzz_work_on_a_users_file_anywhere(tmp_path, package):
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    (packages / "nvidia").symlink_to(
-        Path(sysconfig.get_path("purelib"), "nvidia")
-    )  # NVRTC is sought only here
     python, qdsl = environment / "bin/python", environment / "bin/qdsl"
     run(python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", "--no-compile", package(copy))
     shutil.rmtree(copy)
@@ -60,6 +59,9 @@ def test_build_and_fuzz_work_on_a_users_file_anywhere(tmp_path, package):
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     there = {"cwd": home, "env": variables}
     assert run(python, "-c", "import qdsl.specs as s; print(s.__file__)", **there).startswith(str(packages))
+    modules = [{path.relative_to(top) for path in top.glob("qdsl/**/*.py")} for top in (ROOT, packages)]
+    assert modules[0] <= modules[1]
+    assert (packages / f"qdsl_kernels-{__version__}.dist-info").is_dir()
     run(qdsl, "build", "mine.qdsl", "--target", "sm_90", **there)
     assert (home / "generated/sm_90/quantize_mine_bf16_4096.cubin").read_bytes().startswith(b"\x7fELF")
     assert "mine" in run(qdsl, "fuzz", "mine.qdsl", "--backend", "sim:sm_90", "--examples", "3", **there)
