@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def show_progress(live: bool = True) -> Iterator[Callable[[str, int, int], None]]:
-    """Processes that share a terminal would draw over each other, so they pass `live=False`."""
+    """A function that shows progress. Processes that share a terminal pass `live=False`, for lines."""
     if not (live and sys.stderr.isatty()):
         yield _log
         return

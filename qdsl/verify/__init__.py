@@ -10,7 +10,7 @@ __all__ = ["assert_matches", "specs", "tensors"]
 
 
 def __getattr__(name: str) -> Any:
-    """They need torch, which `qdsl check` does without."""
+    """Imports a name on first use, since they need torch and `qdsl check` does without it."""
     if name not in __all__:
         raise AttributeError(f"module 'qdsl.verify' has no attribute '{name}'")
     return getattr(import_module("qdsl.verify.testing"), name)

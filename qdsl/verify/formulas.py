@@ -19,7 +19,7 @@ _COMPARISONS = "<", "<=", ">", ">=", "==", "!="
 
 @dataclass(frozen=True)
 class Choices:
-    """Each shrinks toward its first option."""
+    """Random choices from Hypothesis, each of which shrinks toward its first option."""
 
     draw: st.DrawFn
 
@@ -35,7 +35,7 @@ class Choices:
 
 @dataclass
 class Formulas:
-    """Every method gives an expression that does not vary inside its `block`."""
+    """A maker of random expressions. Each is constant inside the `block` that it is made for."""
 
     choices: Choices
     cast: Callable[[str], str]
@@ -48,12 +48,12 @@ class Formulas:
         return [self.choices.of(*_NUMBERS.split()) for _ in range(count)]
 
     def any(self, block: Block, depth: int = 2) -> str:
-        """For a statement per `block`."""
+        """Any expression for a statement per `block`."""
         self._reduces = block != ELEMENT
         return self._expression(block, depth)
 
     def around(self, core: str, block: Block) -> str:
-        """For a statement per `block`: often `core` itself, or else with more done to it."""
+        """An expression for a statement per `block`: often `core` itself, or else with more done to it."""
         self._reduces = block != ELEMENT
         for _ in range(self.choices.of(0, 0, 1, 1, 2)):
             core = self._operation(f"({core})", block, 1)
@@ -94,7 +94,7 @@ class Formulas:
         return self._moved(first, block, other())
 
     def _moved(self, first: str, block: Block, other: str) -> str:
-        """The constructs that read a value from another place."""
+        """`first` inside a construct that reads a value from another place."""
         options = [f"clamp({first}, {other}, {self.numbers(1)[0]})"]
         around = self.choices.of(*(b for b in self.blocks if b.coarsest(block) == b), block)
         source = self.choices.of(first, first, *self.names)

@@ -49,7 +49,7 @@ _ATTEMPTS = 4  # at a shape that the subject can afford, before a tiny one is ta
 
 
 def cases(definition: Definition, subject: Subject, count: int, seed: int, limits: Limits) -> Iterator[Case]:
-    """So many cases. Raises `Inconclusive` if the format is too large to run."""
+    """The `count` cases of a run. Raises `Inconclusive` if the format is too large to run."""
     return islice(_endless(definition, subject, count, seed, limits), count)
 
 
@@ -84,7 +84,7 @@ def default_count(definition: Definition, subject: Subject, limits: Limits) -> i
 
 
 def _inputs_per_setup(definition: Definition) -> int:
-    """Several share a build, unless padding makes running them cost more than that."""
+    """How many inputs share a build: several, unless padding makes each cost more than the build."""
     return INPUTS_PER_SETUP if least_footprint(definition).largest <= ORDINARY.largest else 1
 
 

@@ -24,6 +24,7 @@ _UNUSED = 0x7B
 
 
 def lay_out(case: Case) -> tuple[Call, Buffers]:
+    """The case's call and its buffers, with the outputs poisoned."""
     job, setup = case.job, case.setup
     strides: dict[str, Strides] = {}
     alignment: dict[str, int] = {}
@@ -65,7 +66,7 @@ def at_address(data: Values, remainder: int) -> Values:
 
 
 def codes_of(type: Number, values: Values) -> Values:
-    """Unlike a stored field, an input keeps the sign of a NaN."""
+    """The bits of an input's values. Unlike a stored field, an input keeps the sign of a NaN."""
     codes = emulator.encode(type, values)
     if isinstance(type, Integer):
         return codes
@@ -110,7 +111,7 @@ def _strided(case: Case, node: Input, codes: Values) -> tuple[Values, Strides]:
 
 
 def _packed(case: Case, tensor: Stored, matrix: Matrix) -> Values:
-    """Padding holds rubbish, as it does in tensors from elsewhere."""
+    """A stored tensor's bytes, with rubbish in the padding, as in tensors from elsewhere."""
     codes = [matrix.grids[plane.field].astype(np.uint32) for plane in tensor.planes]
     ones = [np.full_like(grid, 0xFFFFFFFF) for grid in codes]
     data, live = (pack(tensor, grids, case.room(matrix), case.setup.cols) for grids in (codes, ones))
@@ -119,7 +120,7 @@ def _packed(case: Case, tensor: Stored, matrix: Matrix) -> Values:
 
 
 def _group_sizes(case: Case) -> Buffers:
-    """With an odd seed, sizes at either end of their range go beyond it, to be clamped."""
+    """The counts or offsets. With an odd seed, those at an end of their range pass it, to be clamped."""
     stacking, rows = case.setup.stacking, [matrix.rows for matrix in case.matrices]
     if stacking not in (Stacking.COUNTS, Stacking.OFFSETS):
         return {}

@@ -19,6 +19,8 @@ from qdsl.verify.subjects import Fault, Subject
 
 @dataclass(frozen=True)
 class WrongCode:
+    """The first cell of a field whose code differs."""
+
     plane: Plane
     node: Node  # the field's codes
     matrix: int
@@ -30,6 +32,8 @@ class WrongCode:
 
 @dataclass(frozen=True)
 class WrongPadding:
+    """The first byte of a tensor's padding that differs."""
+
     tensor: str
     offset: int
     expected: int
@@ -38,6 +42,8 @@ class WrongPadding:
 
 @dataclass(frozen=True)
 class Mismatch:
+    """A case on which a subject departs from the emulator, and how."""
+
     case: Case
     subject: str
     difference: WrongCode | WrongPadding | Fault
@@ -62,7 +68,7 @@ def _copy(value: object) -> object:
 def _differences(
     case: Case, expected: Buffers, found: Buffers, ignore_padding: bool
 ) -> Iterator[WrongCode | WrongPadding | Fault]:
-    """Fields come in the order of the spec, so a wrong scale is named before the codes that follow it."""
+    """All that differs, in the spec's order, so a wrong scale comes before the codes that follow it."""
     wrong = [name for name, data in expected.items() if not _same(data, found[name])]
     outputs = {output.tensor.name: output for output in case.job.outputs}
     codes = (

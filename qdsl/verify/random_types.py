@@ -8,6 +8,8 @@ _ENTRIES = [0, 1, -1, 0.5, -0.3, 2, 3, -6, 0.07, 100, 1e-3, -2.5, 4, 0.75, 12, -
 
 
 class Declarations:
+    """The types and layouts that a random spec has declared, and a maker of more."""
+
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
         self.lines: list[str] = []
@@ -24,7 +26,7 @@ class Declarations:
         return self._table()
 
     def mode(self, type: str) -> str:
-        """Empty for the default."""
+        """A rounding mode for a type, or an empty string for the default."""
         return "" if type.startswith("levels") else self.choices.of(*[""] * 6, *Mode)
 
     def cast(self, value: str) -> str:

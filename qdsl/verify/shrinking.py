@@ -32,6 +32,8 @@ def shrink(mismatch: Mismatch, subject: Subject, limits: Limits) -> Mismatch:
 
 
 class _Shrinker:
+    """The best mismatch so far, and the steps that try to reduce it."""
+
     def __init__(self, mismatch: Mismatch, subject: Subject, limits: Limits) -> None:
         self.best, self.subject, self.limits = mismatch, subject, limits
         self.deadline = time.monotonic() + SECONDS

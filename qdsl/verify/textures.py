@@ -15,7 +15,7 @@ from qdsl.model.numbers import Float
 
 @dataclass(frozen=True)
 class Texture:
-    """The defaults give plain normal values."""
+    """The few choices from which an array of values is made. The defaults give plain normal values."""
 
     seed: int = 0
     patch: tuple[int, int] = (1, 32)  # neighbours that share a magnitude
@@ -50,7 +50,7 @@ def textured(texture: Texture, shape: tuple[int, int], type: Float, random: Gene
 
 
 def with_specials(values: Values, share: float, type: Float, random: Generator) -> Values:
-    """Only some kinds are used at a time, since a NaN hides whatever shares its block."""
+    """The values with a share of special ones, of only a few kinds, since a NaN hides its block."""
     if not share or not values.size:
         return values
     normal = type.smallest * 2**type.man

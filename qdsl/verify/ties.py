@@ -70,7 +70,7 @@ def _aim(node: Node, to: Number, values: Mapping[str, Any], type: Float, random:
 
 
 def _boundary(type: Number, values: Values, random: Generator) -> Values:
-    """Mostly the midpoint of each value's neighbours, else one of them, where directed modes change."""
+    """A rounding boundary near each value: mostly a midpoint, else a value of the type."""
     if isinstance(type, Table):
         entries = np.sort(type.values)
         above = np.clip(np.searchsorted(entries, values), 1, len(entries) - 1)
@@ -92,7 +92,7 @@ def _leaves_scales_alone(x: Values, grid: Grid) -> Values:
 
 
 def _on_elements(factors: Values, grid: Grid, shape: tuple[int, int]) -> Values:
-    """Of a split, only the last part moves."""
+    """A grid's factors, spread over the elements of `x`. Of a split, only the last part gets them."""
     elements = spread(factors, grid.block, grid.frame.shape(*shape))
     rows, cols = shape[::-1] if grid.frame.flipped else shape
     if any(isinstance(step, Split) for step in grid.frame.steps):

@@ -2,7 +2,7 @@
 #pragma once
 
 #define DEVICE static __device__ __forceinline__
-// Takes the threads of a workgroup, and optionally how many workgroups must fit a multiprocessor.
+// Takes the threads of a thread block, and optionally how many blocks must fit a multiprocessor.
 #define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__)
 #define SHARED __shared__
 #define CONSTANT static __device__ const
@@ -78,7 +78,7 @@ NARROW(cvt_f16x2, u32, "=r", "cvt.rn.f16x2.f32 %0, %2, %1;")
 NARROW(cvt_bf16x2, u32, "=r", "cvt.rn.bf16x2.f32 %0, %2, %1;")
 DEVICE float cvt_f32_f16(u16 code) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(code)); return r; }
 
-// A wave adds the product of 16 x 16 weights and 16 x 8 activations to its sums.
+// On the tensor cores, a warp adds the product of 16 x 16 weights and 16 x 8 activations to its sums.
 #define MULTIPLY_ADD(type)                                                                              \
   DEVICE void multiply_add_##type(float* d, const u32* a, const u32* b) {                               \
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 "                       \

@@ -27,8 +27,8 @@ MARKER = "# Written by `qdsl build`."
 BINARY_SUFFIXES = {Family.CUDA: ".cubin", Family.HIP: ".co"}
 
 
-class Step(NamedTuple):
-    """One compilation in the ninja file."""
+class Compilation(NamedTuple):
+    """One step of the ninja file."""
 
     binary: str
     source: Source
@@ -40,7 +40,7 @@ class Project:
 
     def __init__(self, sets: Iterable[KernelSet]) -> None:
         self.files: dict[str, str] = {}
-        self.steps: list[Step] = []
+        self.steps: list[Compilation] = []
         for kernels in sets:
             self._add(kernels)
         python = shlex.quote(sys.executable).replace("$", "$$")
@@ -87,7 +87,7 @@ class Project:
         binary = name + BINARY_SUFFIXES[target.family]
         inputs = {path: source.text} | {f"{INCLUDE}/{name}": text for name, text in source.headers.items()}
         self.files |= inputs | {f"{target.name}/{name}.h": c_header(kernels, f"{name}_{target.name}", binary)}
-        self.steps.append(Step(f"{target.name}/{binary}", source, list(inputs)))
+        self.steps.append(Compilation(f"{target.name}/{binary}", source, list(inputs)))
 
 
 def _is_stale(binary: Path, source: Source) -> bool:

@@ -25,6 +25,8 @@ class Rejected(Exception):
 
 
 class Compiler(Protocol):
+    """A program or library that turns a build into a binary."""
+
     @property
     def kind(self) -> str: ...
 
@@ -38,6 +40,8 @@ class Compiler(Protocol):
 
 @dataclass(frozen=True)
 class Build:
+    """The sources, headers and flags of one binary, which together name its entry in the cache."""
+
     name: str
     sources: Mapping[str, str]  # text by file name
     headers: Mapping[str, str]

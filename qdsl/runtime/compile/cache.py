@@ -34,7 +34,7 @@ def switched_on(variable: str) -> bool:
 
 
 def cached(build: Build) -> bytes | None:
-    """The binary, unless it has to be compiled."""
+    """The binary from the cache, or None if it has to be compiled."""
     entry = _entry(build)
     files = sorted(entry.glob("*.bin")) if os.access(entry, os.R_OK) else []
     if files and not switched_on("QDSL_NO_COMPILE"):
@@ -64,7 +64,7 @@ def fetch(build: Build) -> bytes:
 
 
 def compiler_for(build: Build) -> Compiler:
-    """Raises where the build is not allowed, or not possible."""
+    """The build's compiler. Raises if there is none, or if compiling is forbidden."""
     if switched_on("QDSL_NO_COMPILE"):
         raise QdslError(
             f"{build.name} is not in the cache at {cache_dir()}, and QDSL_NO_COMPILE forbids compiling it"
@@ -109,7 +109,7 @@ def _read(file: Path) -> bytes | None:
 
 @contextmanager
 def _turn(entry: Path) -> Iterator[None]:
-    """The lock only spares duplicate work, so a builder that cannot get it goes ahead without."""
+    """Holds an entry's lock if it can. The lock only spares duplicate work, so it is not required."""
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
             entry.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ from qdsl.runtime.compile.cache import cache_dir, publish
 
 
 class Site(NamedTuple):
-    """What a tuning is for. It serves every call of the same variant."""
+    """A call that is tuned. Its tuning serves every call of the same variant."""
 
     job: Job
     call: Call
@@ -63,6 +63,6 @@ def trying(tuning: Tuning | None) -> Iterator[list[Site]]:
 
 
 def _file(site: Site) -> Path:
-    """The untuned source names the format and the version of the generator."""
+    """A tuning's file, named by the untuned source, which identifies the format and the generator."""
     key = digest(generate(*site).source.text, repr(classify(site.job, site.call)))
     return cache_dir() / "tunings" / f"{key}.json"

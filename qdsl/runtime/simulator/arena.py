@@ -16,7 +16,7 @@ GUARD = 0xA5
 
 
 class Arena:
-    """Each buffer keeps its address modulo 16, and buffers that overlap still do."""
+    """Copies of buffers in one block. Each keeps its address modulo 16, and overlaps stay overlaps."""
 
     def __init__(self, buffers: Mapping[str, Bytes], copy_up_to: float) -> None:
         """A buffer of more than `copy_up_to` bytes is used where it is, and has no guards."""

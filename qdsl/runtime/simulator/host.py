@@ -28,14 +28,14 @@ _lock = threading.Lock()  # the simulator's state is global
 
 
 def run_here(source: Source, plan: str, arena: Bytes) -> str | None:
-    """Gives the description of a fault, or None."""
+    """Runs a plan in this process, and returns the description of a fault, or None."""
     with _as_file(fetch(_kernels(source, ()))) as library, _lock:
         fault = _library().simulate(os.fsencode(library), plan.encode(), ctypes.c_void_p(arena.ctypes.data))
     return fault.decode(errors="replace") if fault else None
 
 
 def run_sanitized(source: Source, plan: str, arena: Bytes) -> str | None:
-    """The same under ASan and UBSan, in a process of its own."""
+    """Like `run_here`, but under ASan and UBSan, in a process of its own."""
     simulator = fetch(_simulator(("-rdynamic", *SANITIZE_FLAGS), as_program=True))
     with _as_file(simulator) as program, _as_file(fetch(_kernels(source, SANITIZE_FLAGS))) as library:
         done = subprocess.run(
@@ -95,7 +95,7 @@ def _compiler(name: str) -> Command:
 
 @contextmanager
 def _as_file(binary: bytes) -> Iterator[Path]:
-    """The loader knows libraries by path, so each gets a new one."""
+    """A binary as a temporary file. The loader knows libraries by path, so each gets a new one."""
     with tempfile.TemporaryDirectory(prefix="qdsl-") as folder:
         path = Path(folder, "binary")
         path.write_bytes(binary)

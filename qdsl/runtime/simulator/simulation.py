@@ -23,10 +23,12 @@ LARGEST_COPY = 1 << 28
 
 @dataclass(frozen=True)
 class Simulator:
+    """A simulated GPU of one target."""
+
     target: Target
 
     def run(self, program: Program, call: Call, buffers: Mapping[str, Bytes | int | float]) -> None:
-        """Takes the emulator's kind of buffers. A fault raises, and leaves them as they were."""
+        """Runs a program on the emulator's kind of buffers. A fault raises, and leaves them as they were."""
         launches = program.launches(call)
         if not launches:
             return
