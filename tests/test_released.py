@@ -11,7 +11,7 @@ import torch
 import qdsl
 from qdsl import lang
 from tests.support.operands import load
-from tests.support.released import FOLDER, hash_of_values
+from tests.support.released import FOLDER, hash_of_values, library
 from tests.support.tensors import stored
 
 FACTS = json.loads((FOLDER / "library.json").read_text())
@@ -19,7 +19,7 @@ FACTS = json.loads((FOLDER / "library.json").read_text())
 
 @pytest.fixture(scope="module")
 def saved():
-    return qdsl.load_file(FOLDER / "library.safetensors")
+    return library()
 
 
 @pytest.fixture(scope="module")

@@ -1,20 +1,24 @@
 """Quantizing a DTensor: each rank takes its own shard, after the reductions that span shards."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor import Partial as Unreduced
 
-from qdsl.dispatch import shards
-from qdsl.dispatch.requests import Request
+from qdsl.dispatch import backward, shards
+from qdsl.dispatch.requests import BACKWARD, Request
+from qdsl.dispatch.shapes import Shape, row_major
 from qdsl.dispatch.tasks import Operands, display_name, geometry_of, task_for
 from qdsl.emulator.rounding import seed_of_matrix
 from qdsl.errors import QdslError
 from qdsl.model.calls import SEED, Stacking
-from qdsl.model.grids import COLS, ROWS, ceil_div
+from qdsl.model.grids import COLS, ROWS, WHOLE, Grid, ceil_div
+from qdsl.transforms.gradients import GRADIENT
 from qdsl.transforms.sharding import Cut, Partial
 
 
@@ -26,7 +30,7 @@ class _Level(NamedTuple):
     live: int  # the ranks of the group whose shards are not empty; they come first
 
 
-def localize(asked: tuple[Any, ...], operands: Operands, seed_is_drawn: bool) -> tuple[Request, Operands]:
+def localize(asked: tuple[Any, ...], operands: Operands) -> tuple[Request, Operands]:
     """The request and operands with which this rank finishes alone."""
     request, x = Request(*asked), operands["x"]
     operands = {name: _local(name, value) for name, value in operands.items()}
@@ -35,20 +39,59 @@ def localize(asked: tuple[Any, ...], operands: Operands, seed_is_drawn: bool) ->
     if cuts and stacking in (Stacking.COUNTS, Stacking.OFFSETS):
         raise QdslError(f"with {stacking}=, a DTensor may be sharded only between its matrices")
     if task_for(request, x.shape, operands).job.needs_seed:
-        for dim in range(x.device_mesh.ndim if seed_is_drawn else 0):
-            dist.broadcast(operands[SEED], group=x.device_mesh.get_group(dim), group_src=0)
         # In 64 bits with a sign, so that a tensor can add it.
         step = (seed_of_matrix(2**63, _first_matrix(x) if request.batched else 0)) - 2**63
         operands[SEED] = operands[SEED] + step
     local = operands["x"]
+    if request.verb == BACKWARD:  # the forward pass took these cuts, and a gradient's sums may have any order
+        cuts = dict.fromkeys(cuts, Cut(frozenset()))
     return shards.share(request, x.shape, operands, cuts, lambda p, run: _all_reduce(run(local), p, levels))
 
 
-def like(x: Tensor, local: Tensor) -> Tensor:
-    """A shard of the same shape as this rank's of `x`, as a DTensor."""
+def like(x: Tensor, local: Tensor, shape: Shape, placements: Sequence[Placement] | None = None) -> DTensor:
+    """This rank's shard of a DTensor of `shape`, which by default is placed as `x` is."""
     assert isinstance(x, DTensor)
-    strides = torch.empty(x.shape, device="meta").stride()
-    return DTensor.from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=strides)
+    placements, strides = placements or x.placements, row_major(shape)
+    return DTensor.from_local(local, x.device_mesh, placements, shape=torch.Size(shape), stride=strides)
+
+
+def of_first_rank(seed: Tensor, x: Tensor) -> Tensor:
+    """The seed that the first rank of the mesh of `x` drew, since replicas must round alike."""
+    assert isinstance(x, DTensor)
+    for dim in range(x.device_mesh.ndim):
+        dist.broadcast(seed, group=x.device_mesh.get_group(dim), group_src=0)
+    return seed
+
+
+def gradients(asked: tuple[Any, ...], operands: Operands) -> list[Tensor]:
+    """The results of a backward request. Each is a DTensor if its operand is."""
+    request, x = Request(*asked), operands["x"]
+    operands = operands | {GRADIENT: operands[GRADIENT].redistribute(placements=x.placements)}
+    local: Operands = {name: _local(name, value) for name, value in operands.items()}
+    found = backward.gradients(
+        request, local["x"].shape, local, lambda r, given: localize(r, given | {"x": x})
+    )
+    grids = {term.buffer: term.grid for term in backward.terms(request, local)}
+    for i, name in enumerate(request.detail.split()):
+        if isinstance(value := operands[name], DTensor):
+            placements = [
+                Unreduced()
+                if own.is_replicate() and _is_partial(x, cut, grids.get(name), request.batched)
+                else own
+                for own, cut in zip(value.placements, x.placements, strict=True)
+            ]
+            found[i] = like(value, found[i], value.shape, placements).redistribute(
+                placements=value.placements
+            )
+    return found
+
+
+def _is_partial(x: DTensor, cut: Placement, grid: Grid | None, batched: bool) -> bool:
+    """Whether a shard has only its part of a replicated value's gradient. A block that spans shards sums."""
+    if not isinstance(cut, Shard):
+        return False
+    between_matrices = batched and cut.dim < x.dim() - 2
+    return between_matrices or grid is None or grid.block[COLS if cut.dim == x.dim() - 1 else ROWS] != WHOLE
 
 
 def _local(name: str, value: object) -> object:

@@ -95,7 +95,7 @@ class Format:
         return api.quantizing.dual(self, x, colwise, given, out, seed, batched, counts, offsets, backend)
 
     def fake_quantize(self, /, x: Tensor, *, backend: str | None = None, **options: Any) -> Tensor:
-        """`x` quantized and dequantized. The gradient passes straight through."""
+        """`x` quantized and dequantized. Gradients follow the graph, and pass straight through rounding."""
         return api.quantizing.fake(self, x, backend, options)
 
     def wrap(

@@ -7,15 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qdsl.api import gradients
 from qdsl.api.formats import Format, require_format
+from qdsl.api.gradients import is_sharded
 from qdsl.api.quantized import Quantized, UnknownTensor, groups
 from qdsl.dispatch import ops
 from qdsl.dispatch.requests import QUANTIZE, recipe_of
 from qdsl.dispatch.tasks import FLOATS, Operands, Tensors, require_tensor
 from qdsl.dispatch.torch_private import constant_result
 from qdsl.errors import QdslError
-from qdsl.model.calls import SEED
+from qdsl.model.calls import COUNTS, OFFSETS, SEED
 from qdsl.transforms.meanings import meaning
+
+_OPTIONS = "out", SEED, "batched", COUNTS, OFFSETS
 
 
 def single(
@@ -88,36 +92,30 @@ def dual(
 
 
 def fake(format: Format, x: Tensor, backend: str | None, options: Operands) -> Tensor:
-    if format._parts != 1:
-        raise QdslError(f"{format.name} splits x, so its values have no gradient to pass straight through")
-    decoded = format.quantize(x, backend=backend, **options).dequantize(backend=backend)
-    if _is_sharded(x):
+    given = {name: value for name, value in options.items() if name not in _OPTIONS}
+    counts, offsets, seed = options.get(COUNTS), options.get(OFFSETS), options.get(SEED)
+    operands: Operands = {"x": require_tensor("x", x), **_buffers(format, given), **groups(counts, offsets)}
+    if format._stochastic:  # the backward pass must round as this one does
+        operands[SEED] = _drawn_seed(x) if seed is None else seed
+        options = options | {SEED: operands[SEED]}
+    if options.get("out") is not None and gradients.wanted(operands):  # it may overwrite one
+        operands = {name: v.clone() if isinstance(v, Tensor) else v for name, v in operands.items()}
+    q = format.quantize(x, backend=backend, **options)
+    decoded = q.dequantize(backend=backend)
+    if is_sharded(x):
         import qdsl.api.dtensor as dtensor
 
-        decoded = dtensor.like(x, decoded)
-    result: Tensor = _StraightThrough.apply(x, decoded)  # type: ignore[no-untyped-call]
-    return result
+        decoded = dtensor.like(x, decoded, _narrowed(format, x.shape))
+    return gradients.attached(decoded, format._text, operands, q.batched, backend)
 
 
-class _StraightThrough(torch.autograd.Function):
-    """The usual x + (decoded - x).detach() would round, and turn an infinite x into NaN."""
+def _drawn_seed(x: Tensor) -> Tensor:
+    """A seed from torch's generator. It is drawn on the device, so that a replayed graph rounds afresh."""
+    if not is_sharded(x):
+        return torch.randint_like(x.new_empty(1, dtype=torch.int64), 1 << 62)
+    import qdsl.api.dtensor as dtensor
 
-    @staticmethod
-    def forward(x: Tensor, decoded: Tensor) -> Tensor:
-        return decoded.detach()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Nothing is saved."""
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-def _is_sharded(x: Tensor) -> bool:
-    """Whether `x` is a DTensor, whose module takes most of a second to import."""
-    return hasattr(x, "device_mesh")
+    return dtensor.of_first_rank(_drawn_seed(x.to_local()), x)  # type: ignore[attr-defined]
 
 
 def _completed(
@@ -125,17 +123,13 @@ def _completed(
 ) -> tuple[tuple[Any, ...], Operands]:
     """The request and the operands with their seed, and for a DTensor those of this rank's shard."""
     x = require_tensor("x", operands["x"])
-    if seed is not None:
-        operands[SEED] = seed
-    elif stochastic:
-        # It is drawn on the device, so that a replayed graph rounds afresh.
-        like = (x.to_local() if _is_sharded(x) else x).new_empty(1, dtype=torch.int64)
-        operands[SEED] = torch.randint_like(like, 1 << 62)
-    if not _is_sharded(x):
+    if seed is not None or stochastic:
+        operands[SEED] = _drawn_seed(x) if seed is None else seed
+    if not is_sharded(x):
         return request, operands
     import qdsl.api.dtensor as dtensor
 
-    return dtensor.localize(request, operands, seed_is_drawn=seed is None)
+    return dtensor.localize(request, operands)
 
 
 def _buffers(format: Format, given: Operands) -> Operands:

@@ -22,7 +22,7 @@ from qdsl.errors import QdslError
 from qdsl.model.calls import SEED
 
 # A Request, the shape, and the operands: the tensors and then the numbers, with their names in one string.
-_ARGUMENTS = (
+ARGUMENTS = (
     "str verb, str format, str detail, str dtype, bool batched, bool grouped_columns, str? backend, "
     "str stage, SymInt[] shape, str names, Tensor[] tensors, float[] numbers, SymInt seed"
 )
@@ -47,7 +47,7 @@ def run(
         return results  # type: ignore[no-any-return]
     shape = () if request[0] == QUANTIZE else shape
     if not outs:
-        return dict(zip(names, torch.ops.qdsl.run(*request, list(shape), *_flatten(operands)), strict=True))
+        return dict(zip(names, torch.ops.qdsl.run(*request, list(shape), *flatten(operands)), strict=True))
     return _run_mutating(request, shape, operands, outs, names)
 
 
@@ -72,7 +72,7 @@ def _run_mutating(
     # Inductor fails on a mutating op that touches e8m0: stored tensors go as bytes, and values as float32.
     convert = Tensor.float if request[0] == QUANTIZE else _as_bytes
     operands = {name: convert(value) if _is_e8m0(value) else value for name, value in operands.items()}
-    arguments = (*request, list(shape), *_flatten(operands))
+    arguments = (*request, list(shape), *flatten(operands))
     # A mutating op cannot return a list as well, so what the caller did not bring is allocated first.
     fresh = torch.ops.qdsl.empty(*arguments) if len(outs) < len(names) else []
     results = {
@@ -91,7 +91,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8)
 
 
-def _flatten(operands: Operands) -> tuple[str, list[Tensor], list[float], int]:
+def flatten(operands: Operands) -> tuple[str, list[Tensor], list[float], int]:
     tensors, numbers = {}, {}
     seed: Any = 0
     for name, value in operands.items():
@@ -104,7 +104,7 @@ def _flatten(operands: Operands) -> tuple[str, list[Tensor], list[float], int]:
     return " ".join([*tensors, *numbers]), list(tensors.values()), list(numbers.values()), seed
 
 
-def _unflatten(arguments: Sequence[Any]) -> tuple[Request, Shape, Operands]:
+def unflatten(arguments: Sequence[Any]) -> tuple[Request, Shape, Operands]:
     *request, shape, names, tensors, numbers, seed = arguments
     operands = dict(zip(names.split(), (*tensors, *numbers), strict=True))
     operands.setdefault(SEED, seed)
@@ -112,7 +112,7 @@ def _unflatten(arguments: Sequence[Any]) -> tuple[Request, Shape, Operands]:
 
 
 def _eagerly(planner: plans.Planner, arguments: Sequence[Any], outs: Tensors) -> list[Tensor]:
-    request, shape, operands = _unflatten(arguments)
+    request, shape, operands = unflatten(arguments)
     results = plans.run(planner, (request, shape and shape[-1]), (shape, operands, outs))
     if results is None:
         raise QdslError("a kernel needs tensors with memory of their own, and one of these has none")
@@ -132,7 +132,7 @@ def _empty(*arguments: Any) -> list[Tensor]:
 
 
 def _fake_run(*arguments: Any, outs: Sequence[Tensor] = ()) -> list[Tensor]:
-    request, shape, operands = _unflatten(arguments)
+    request, shape, operands = unflatten(arguments)
     task, device = task_for(request, shape, operands), common_device(operands)
     find_backend(request.backend, device)
     # Checking symbolic sizes would specialise on them. They are checked when the op runs.
@@ -157,12 +157,12 @@ def _fake_run_into(*arguments: Any) -> None:
 _library = torch.library.Library("qdsl", "DEF")
 
 
-def _register(schema: str, real: Any, fake: Any) -> None:
+def register(schema: str, real: Any, fake: Any) -> None:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qdsl::{name}", fake, lib=_library)
 
 
-_register(f"run({_ARGUMENTS}) -> Tensor[]", _run, _fake_run)
-_register(f"empty({_ARGUMENTS}) -> Tensor[]", _empty, _fake_run)
-_register(f"run_into({_ARGUMENTS}, str out_names, Tensor(a!)[] outs) -> ()", _run_into, _fake_run_into)
+register(f"run({ARGUMENTS}) -> Tensor[]", _run, _fake_run)
+register(f"empty({ARGUMENTS}) -> Tensor[]", _empty, _fake_run)
+register(f"run_into({ARGUMENTS}, str out_names, Tensor(a!)[] outs) -> ()", _run_into, _fake_run_into)

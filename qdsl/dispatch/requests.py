@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from qdsl import lang
 from qdsl.errors import QdslError
 from qdsl.model import jobs
+from qdsl.model.calls import OFFSETS
 from qdsl.model.grids import Flip, Frame
 from qdsl.model.jobs import BIAS, Job, Output, Product
 from qdsl.model.layouts import LINEAR, Layout
@@ -14,11 +15,13 @@ from qdsl.model.numbers import DTYPES, TYPES, Number
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import plain
 from qdsl.transforms.given_fields import require_followed
+from qdsl.transforms.gradients import Backward, backward
 from qdsl.transforms.repacking import Repacking, reframed, repacking
 from qdsl.transforms.sharding import shard
 
 QUANTIZE, DEQUANTIZE, VALUES, REPACK, PROVE_REPACK = "quantize", "dequantize", "values", "repack", "prove"
 MULTIPLY = "multiply"  # the generated GEMM, of `x` and the stored weights; a batch of them is grouped
+BACKWARD = "backward"  # the gradients of the operands of a quantization, from that of its decoded values
 
 _COLUMN_MAJOR = Layout("column_major", LINEAR.splits, LINEAR.dimensions[::-1])
 
@@ -28,7 +31,9 @@ class Request(NamedTuple):
 
     verb: str
     format: str  # as exported
-    detail: str  # the column half's format, the result's type, the field, or the format to repack to
+    # The column half's format, the result's type, the field, the format to repack to, or the buffers whose
+    # gradients are wanted.
+    detail: str
     dtype: str  # of `x`; empty when `x` is an operand
     batched: bool
     grouped_columns: bool  # the tensor is the column half of a dual quantization with counts or offsets
@@ -49,6 +54,11 @@ def stage_name(step: int, axes: Iterable[int]) -> str:
     return " ".join(map(str, (step, *sorted(axes))))
 
 
+def step_name(wanted: str, step: int) -> str:
+    """The detail of a request for one step of a backward pass."""
+    return f"{wanted}:{step}"
+
+
 @lru_cache(maxsize=256)
 def recipe_of(text: str, dtype: str, flipped: bool = False) -> Recipe:
     recipe = _definition(text).recipe({type.name: type for type in DTYPES}[dtype])
@@ -59,6 +69,16 @@ def job_for(request: Request, types: Mapping[str, Number | None]) -> Job:
     """`types` has those of the given buffers. Equal requests share a job, and with it their kernels."""
     batched = request.batched and request.verb == MULTIPLY
     return _job(request._replace(batched=batched, backend=None), frozenset(types.items()))
+
+
+def backward_for(request: Request, types: Mapping[str, Number | None]) -> Backward:
+    """All the steps of a backward pass. `types` has OFFSETS too, if the call has."""
+    return _backward(request.recipe, request.detail.partition(":")[0], frozenset(types.items()))
+
+
+@lru_cache(maxsize=256)
+def _backward(recipe: Recipe, wanted: str, types: frozenset[tuple[str, Number | None]]) -> Backward:
+    return backward(recipe, _given(dict(types), ""), wanted.split(), grouped=OFFSETS in dict(types))
 
 
 @lru_cache(maxsize=256)
@@ -78,6 +98,8 @@ def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
         if detail:
             job = jobs.dual(job, _quantize(recipe_of(detail, request.dtype), _given(dict(types), ".T")))
         return job
+    if request.verb == BACKWARD:
+        return backward_for(request, dict(types)).steps[int(detail.partition(":")[2])].job
     if request.verb == DEQUANTIZE:
         return _dequantize(recipe, TYPES[detail])
     if request.verb == MULTIPLY:

@@ -16,6 +16,7 @@ from qdsl.model.jobs import BIAS, Job
 from qdsl.model.numbers import F32, I32, TYPES, Number
 from qdsl.model.storage import Stored
 from qdsl.model.symbols import value_of
+from qdsl.transforms.adjoints import PREFIX
 from qdsl.transforms.sharding import WHOLE_TENSOR
 
 # By buffer name: tensors, and numbers that are passed by value.
@@ -48,6 +49,8 @@ def task_for(request: Request, shape: Shape, operands: Operands) -> Task:
         return _multiplying(request, shape, operands)
     if request.verb == requests.QUANTIZE:
         return _quantizing(request._replace(dtype=float_name("x", operands["x"].dtype)), shape, operands)
+    if request.verb == requests.BACKWARD:
+        return _quantizing(request, shape, operands)
     geometry = geometry_of(shape, request.batched, operands)
     job = requests.job_for(request, {})
     if request.verb in (requests.REPACK, requests.PROVE_REPACK):
@@ -99,17 +102,38 @@ def geometry_of(shape: Shape, batched: bool, operands: Mapping[str, Any]) -> Geo
     return Geometry(tuple(shape), Stacking.OFFSETS, offsets.shape[0])
 
 
-def _quantizing(request: Request, shape: Shape, operands: Operands) -> Task:
-    halves = {"": request, ".T": request._replace(format=request.detail)} if request.detail else {"": request}
-    arrays = {name: view for suffix, half in halves.items() for name, view in _arrays(half, suffix).items()}
-    defaults = {name + s: value for s, half in halves.items() for name, value in half.recipe.defaults.items()}
+def given_types(request: Request, operands: Operands) -> dict[str, Number | None]:
+    """The type of each input and given field of a quantization or its backward pass; None for a number."""
+    # Offsets change which sums a backward pass takes, so there they count.
+    others = {"x", SEED, COUNTS, *_given_arrays(request), *[OFFSETS] * (request.verb == requests.QUANTIZE)}
     types = {
         name: READABLE.get(value.dtype, F32) if isinstance(value, AnyTensor) else None
         for name, value in operands.items()
-        if name not in ("x", SEED, COUNTS, OFFSETS, *arrays) and not name.startswith(WHOLE_TENSOR)
+        if name not in others and not name.startswith((WHOLE_TENSOR, PREFIX))
     }
     # An input's default is a number like any other, so leaving it out needs no other kernel.
-    job = requests.job_for(request, dict.fromkeys(defaults) | types)
+    return dict.fromkeys(_defaults(request)) | types
+
+
+def _halves(request: Request) -> dict[str, Request]:
+    """By the suffix of its buffers, each half of a dual quantization, or else the request alone."""
+    is_dual = request.verb == requests.QUANTIZE and request.detail
+    return {"": request, ".T": request._replace(format=request.detail)} if is_dual else {"": request}
+
+
+def _given_arrays(request: Request) -> dict[str, View]:
+    return {name: view for s, half in _halves(request).items() for name, view in _arrays(half, s).items()}
+
+
+def _defaults(request: Request) -> dict[str, float]:
+    halves = _halves(request).items()
+    return {name + suffix: value for suffix, half in halves for name, value in half.recipe.defaults.items()}
+
+
+def _quantizing(request: Request, shape: Shape, operands: Operands) -> Task:
+    """The task of a quantization, or of a step of its backward pass, which has the same operands and more."""
+    arrays, defaults = _given_arrays(request), _defaults(request)
+    job = requests.job_for(request, given_types(request, operands))
     for name in (*job.inputs, *arrays):
         if name not in operands and name not in defaults:
             raise QdslError(f"{display_name(name)} must be given to quantize to {request.recipe.name}")

@@ -22,6 +22,7 @@ class Definition:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self._recipes: dict[Float, Recipe] = {}
+        self._links: list[Entry] = []  # its stages, and then its final format
         self.recipe(DTYPES[0])
 
     def __repr__(self) -> str:
@@ -38,6 +39,7 @@ class Definition:
             report = Report()
             recipe, used, _ = elaborate(self.entry, dtype, report)
             self._recipes.setdefault(dtype, recipe or report.fail())
+            self._links = [entry for entry in used if not procedure(entry).chain]
             for entry in used:
                 _warn_if_deprecated(entry)
         return self._recipes[dtype]
@@ -45,6 +47,17 @@ class Definition:
     def export(self) -> str:
         """Spec text without comments that holds all that the format uses. `restore` reads it."""
         return self._text
+
+    def divided(self, stages: int) -> tuple[str, str] | None:
+        """The texts of two formats that in turn do what this one does. The first stores its first stages.
+
+        None if one stage would be in both.
+        """
+        first, (*others, last) = self._links[:stages], self._links[stages:]
+        if set(first) & set(others):
+            return None
+        head = dict.fromkeys(others, "yield x") | {last: "staged_values: dtype = x decode = staged_values"}
+        return export(self.entry, head), export(self.entry, dict.fromkeys(first, "yield x"))
 
     @cached_property
     def _text(self) -> str:

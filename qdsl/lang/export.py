@@ -1,7 +1,7 @@
 """A format as self-contained spec text: a line for each declaration that it needs, and itself last."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 
 from qdsl.lang import limits, syntax
@@ -13,14 +13,19 @@ _NEEDLESS_SPACE = re.compile(r"(?<=[(\[]) | (?=[)\],:\[])|(?<=\w) (?=\()")
 References = dict[Entry, dict[Span, Entry]]
 
 
-def export(root: Entry) -> str:
+def export(root: Entry, bodies: Mapping[Entry, str] | None = None) -> str:
+    """The text of a format. `bodies` gives some of its links other statements."""
     references = find_references(root)
     # The library comes first and a user's file keeps its order, so every name still finds what it found.
     shared = [entry for entry in references if entry.file.in_library]
     own = [entry for entry in references if not entry.file.in_library]
     order = shared + sorted(own, key=lambda entry: (entry is root, entry.declaration.at.start))
     names = distinct_names(order)
-    return "".join(line(entry, references[entry], names) for entry in order)
+    lines = {entry: line(entry, references[entry], names) for entry in order}
+    lines |= {
+        entry: f"{lines[entry].partition('{')[0]}{{ {body} }}\n" for entry, body in (bodies or {}).items()
+    }
+    return "".join(lines.values())
 
 
 def find_references(root: Entry, enters: Callable[[Entry], bool] = lambda _: True) -> References:

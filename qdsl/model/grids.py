@@ -90,6 +90,10 @@ class Frame:
         return step
 
     @property
+    def pads_rows(self) -> bool:
+        return any(isinstance(step, Pad) and 1 < step.block.rows < WHOLE for step in self.steps)
+
+    @property
     def flipped(self) -> bool:
         return self.steps.count(Flip()) % 2 == 1
 

@@ -1,23 +1,24 @@
-"""A linear layer whose three products, one forward and two backward, take quantized operands.
+"""A linear layer whose three GEMMs, one forward and two backward, take quantized operands.
 
-Blocks must run along the axis that a product sums over, and each tensor is summed over both of its axes in
+Blocks must run along the axis that a GEMM sums over, and each tensor is summed over both of its axes in
 turn. So each is quantized both ways in one pass, and only the column halves are kept for the backward pass.
 """
 
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
 
-from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.dispatch.tasks import require_tensor
 from qdsl.errors import QdslError
 from qdsl.gemm import matmul
 from qdsl.gemm.ops import as_matrix, sum_rows
 from qdsl.nn.linear import autocast
-from qdsl.nn.recipes import Recipe
+from qdsl.nn.recipes import Operand, Recipe
 
 
 def training_matmul(
@@ -36,14 +37,19 @@ def training_matmul(
         raise QdslError(
             f"'weight' must be [N, K], or [experts, N, K] with offsets=, and is {list(weight.shape)}"
         )
-    wanted = torch.is_grad_enabled()
-    needs = wanted and x.requires_grad, wanted and weight.requires_grad
-    result: Tensor = _Product.apply(x, weight, bias, offsets, recipe, *needs, backend)  # type: ignore[no-untyped-call]
-    return result
+    x = _staged(recipe.operands[0], x, offsets=offsets, backend=backend)
+    weight = _staged(recipe.operands[1], weight, batched=offsets is not None, backend=backend)
+    if x.shape[-1:] != weight.shape[-1:]:
+        shapes = f"'x' is {list(x.shape)} and 'weight' is {list(weight.shape)}"
+        raise QdslError(f"x @ weight.T needs equal last dimensions, but {shapes}")
+    sizes = *weight.shape[-2:], prod(list(x.shape[:-1]))
+    if recipe.order > 1 and (offsets is not None or any(size % recipe.order for size in sizes)):
+        return _in_whole_runs(x, weight, recipe, bias, offsets, backend)
+    return _multiply(x, weight, recipe, bias, offsets, backend)
 
 
 class TrainingLinear(torch.nn.Linear):
-    """torch's layer, with the same parameters and state, and its products in a recipe's formats."""
+    """torch's layer, with the same parameters and state, and its GEMMs in a recipe's formats."""
 
     def __init__(self, *sizes: Any, recipe: Recipe, backend: str | None = None, **options: Any) -> None:
         super().__init__(*sizes, **options)
@@ -57,7 +63,57 @@ class TrainingLinear(torch.nn.Linear):
         return f"{super().extra_repr()}, recipe={self.recipe}"
 
 
-class _Product(torch.autograd.Function):
+def _multiply(
+    x: Tensor,
+    weight: Tensor,
+    recipe: Recipe,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    backend: str | None,
+) -> Tensor:
+    wanted = torch.is_grad_enabled()
+    needs = wanted and x.requires_grad, wanted and weight.requires_grad
+    return _Gemms.apply(x, weight, bias, offsets, recipe, *needs, backend)  # type: ignore[no-untyped-call,no-any-return]
+
+
+def _in_whole_runs(
+    x: Tensor,
+    weight: Tensor,
+    recipe: Recipe,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    backend: str | None,
+) -> Tensor:
+    """The product, with each axis and group padded with zeros: a rotation cancels only in whole runs."""
+    order, rows, (outputs, depth) = recipe.order, as_matrix(x), weight.shape[-2:]
+    places: Tensor | slice = slice(len(rows))
+    if offsets is None:
+        rows = _padded(rows, -len(rows) % order, -depth % order)
+    else:
+        places, offsets = _aligned(offsets, len(rows), order)
+        spread = rows.new_zeros(len(rows) + len(offsets) * (order - 1), rows.shape[1])
+        rows = _padded(spread.index_copy(0, places, rows), 0, -depth % order)
+    weight = _padded(weight, -outputs % order, -depth % order)
+    bias = None if bias is None else pad(bias, (0, -outputs % order))
+    result = _multiply(rows, weight, recipe, bias, offsets, backend)
+    return (
+        result[places, :outputs].reshape(*x.shape[:-1], outputs).clone(memory_format=torch.contiguous_format)
+    )
+
+
+def _padded(matrix: Tensor, rows: int, cols: int) -> Tensor:
+    return pad(matrix, (0, cols, 0, rows)) if rows or cols else matrix
+
+
+def _aligned(offsets: Tensor, rows: int, order: int) -> tuple[Tensor, Tensor]:
+    """Where each row goes when every group starts on a multiple of `order`, and the groups' new ends."""
+    ends = offsets.clamp(0, rows).cummax(0).values
+    shifts = pad((-ends.diff(prepend=ends.new_zeros(1)) % order).cumsum(0), (1, 0))
+    numbers = torch.arange(rows, device=ends.device)
+    return numbers + shifts[torch.searchsorted(ends, numbers, right=True)], ends + shifts[1:]
+
+
+class _Gemms(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -70,30 +126,31 @@ class _Product(torch.autograd.Function):
         for_weight: bool,
         backend: str | None,
     ) -> Tensor:
-        options = {"backend": backend, "seed": _seed(recipe, x)}
-        x_rows, x_cols = _halves(recipe.activations, x, for_weight, offsets=offsets, **options)
-        options["seed"] = _seed(recipe, x)
-        w_rows, w_cols = _halves(recipe.weights, weight, for_x, batched=offsets is not None, **options)
-        kept = [q for q in (x_cols, w_cols) if q is not None]
-        ctx.save_for_backward(offsets, *[tensor for q in kept for tensor in q._tensors.values()])
-        ctx.x, ctx.weight = _outline(x_cols), _outline(w_cols)
+        activations, weights, _ = recipe.operands
+        x_rows, x_cols = _halves(activations, x, for_weight, offsets=offsets, backend=backend)
+        w_rows, w_cols = _halves(weights, weight, for_x, batched=offsets is not None, backend=backend)
+        # Autograd must hold the tensors itself, to free and offload them.
+        kept = [({}, None) if q is None else q.flatten() for q in (x_cols, w_cols)]
+        ctx.save_for_backward(offsets, *[tensor for tensors, _ in kept for tensor in tensors.values()])
+        ctx.outlines = [(list(tensors), outline) for tensors, outline in kept]
         ctx.recipe, ctx.backend, ctx.dtypes = recipe, backend, (x.dtype, weight.dtype)
         return matmul(x_rows, w_rows, bias, x.dtype, backend, offsets=offsets)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        offsets, *kept = ctx.saved_tensors
-        saved = list(kept)  # torch 2.11 traces a starred name as a tuple
-        recipe, backend, grouped = ctx.recipe, ctx.backend, offsets is not None
-        options = {"backend": backend, "seed": _seed(recipe, gradient), "offsets": offsets}
-        rows, cols = _halves(recipe.gradients, gradient, ctx.x is not None, **options)
+        saved = list(ctx.saved_tensors)
+        offsets, operand, backend = saved.pop(0), ctx.recipe.operands[2], ctx.backend
+        x_cols, w_cols = [
+            None if outline is None else outline.unflatten({name: saved.pop(0) for name in names})
+            for names, outline in ctx.outlines
+        ]
+        staged = _staged(operand, gradient, offsets=offsets, backend=backend)
+        rows, cols = _halves(operand, staged, x_cols is not None, offsets=offsets, backend=backend)
         of_x = of_weight = of_bias = None
-        if cols is not None:
-            x_cols = _filled(recipe.activations, ctx.x, saved, offsets=offsets, grouped_columns=grouped)
+        if cols is not None and x_cols is not None:
             of_weight = matmul(cols, x_cols, None, ctx.dtypes[1], backend, offsets=offsets)
-        if ctx.weight is not None:
-            w_cols = _filled(recipe.weights, ctx.weight, saved, batched=grouped)
+        if w_cols is not None:
             of_x = matmul(rows, w_cols, None, ctx.dtypes[0], backend, offsets=offsets)
         if ctx.needs_input_grad[2]:
             of_bias = sum_rows(as_matrix(gradient), offsets)
@@ -105,21 +162,10 @@ def _check(recipe: object) -> None:
         raise QdslError(f"recipe must be a Recipe, as qdsl.nn.recipe returns, and not {recipe!r}")
 
 
-def _seed(recipe: Recipe, like: Tensor) -> Tensor | None:
-    """Drawn on the device from torch's generator, so that a replayed graph rounds afresh."""
-    return torch.randint(1 << 62, (1,), device=like.device) if recipe.stochastic else None
+def _staged(operand: Operand, x: Tensor, **options: Any) -> Tensor:
+    return x if operand.stages is None else operand.stages.fake_quantize(x, **options)
 
 
-def _halves(format: Format, x: Tensor, both: bool, **options: Any) -> tuple[Quantized, Quantized | None]:
+def _halves(operand: Operand, x: Tensor, both: bool, **options: Any) -> tuple[Quantized, Quantized | None]:
+    format = operand.format
     return format.quantize_dual(x, **options) if both else (format.quantize(x, **options), None)
-
-
-def _outline(q: Quantized | None) -> tuple[Any, ...] | None:
-    """Autograd must hold the tensors itself, to free and offload them. This is the rest."""
-    return None if q is None else (q.shape, q.dtype, list(q._tensors))
-
-
-def _filled(format: Format, outline: tuple[Any, ...], saved: list[Tensor], **stacking: Any) -> Quantized:
-    """Takes its tensors from the front of `saved`."""
-    shape, dtype, names = outline
-    return Quantized(format, shape, dtype, {name: saved.pop(0) for name in names}, **stacking)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from qdsl.model import graph
-from qdsl.model.graph import Decode, Encode, Input, Node, Op, Resize
+from qdsl.model.graph import Butterfly, Decode, Encode, Input, Node, Op, Resize
 from qdsl.model.numbers import F32, Float
 from qdsl.model.recipe import Recipe
 from qdsl.transforms import probes
 from qdsl.transforms.unrounding import (
+    carriers,
     downstream,
     elementwise_carriers,
     unrounded,
@@ -45,14 +46,22 @@ def find_quantizer(recipe: Recipe) -> Quantizer | None:
     stored, flowing = downstream(fields, [decode]), downstream([x], [decode], elementwise_carriers)
     waists = [node for node in _waists([n for n in nodes if n in reached]) if node.grid == decode.grid]
     starts = [node for node in waists if node in flowing and node not in stored and _is_value(node)]
-    ends = [node for node in waists if _is_value(node) and fields <= set(graph.walk([node]))]
+    carried = set(graph.walk([decode], carriers))
+    ends = [
+        node for node in waists if node in carried and _is_value(node) and fields <= set(graph.walk([node]))
+    ]
+    unstaged: dict[Node, Node] = {x: Input(x.grid, (), "x", F32)}  # stages may yield values of any size
     for end in reversed(ends):
-        errors = {start: _error(start, end) for start in starts}
+        errors = {start: _error(*graph.substitute([start, end], unstaged)) for start in starts}
         # Of starts that are as good as each other, the first.
         start = min(errors, key=errors.__getitem__)
         if errors[start] < np.inf:
             return Quantizer(start, end)
-    return None
+    if decode in downstream([x], [decode], carriers):
+        return None
+    # The codes only index something, such as a given codebook, that a probe cannot guess.
+    rotated = any(isinstance(node, Butterfly) and node is not x for node in reached & set(graph.walk(starts)))
+    return Quantizer(starts[-1] if rotated else x, decode)
 
 
 @lru_cache(maxsize=256)

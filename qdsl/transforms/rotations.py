@@ -38,16 +38,14 @@ def cancel(a: Recipe | None, w: Recipe | None, width: int | None = None) -> bool
     if not any(link.rotates for link in (*links(a), *links(w))):
         return True
     # A stage that only scales may be there to normalise a rotation, or for its own sake.
-    for all_links in (True, False):
-        left, right = (_composed(recipe, all_links) for recipe in (a, w))
-        cols = width or probes.width_for([left, right])
-        (x, rotated_x), (y, rotated_y) = (
-            (values[:64] for values in probes.sample([X, node], cols, draw))
-            for node, draw in ((left, "a"), (right, "w"))
-        )
-        if probes.agree(rotated_x @ rotated_y.T, x @ y.T):
-            return True
-    return False
+    return any(_keep_products(_composed(a, every), _composed(w, every), width) for every in (True, False))
+
+
+def are_exact(a: Recipe, w: Recipe) -> bool:
+    """Whether the product of the decoded operands stands for that of the operands themselves."""
+    if not all(link.is_linear for link in (*links(a), *links(w))):
+        return False
+    return _keep_products(_composed(a, all_links=True), _composed(w, all_links=True))
 
 
 def require_cancelling(a: Recipe | None, w: Recipe | None, width: int | None = None) -> None:
@@ -73,3 +71,11 @@ def _composed(recipe: Recipe | None, all_links: bool) -> Node:
         if all_links or link.rotates:
             (values,) = graph.substitute([link.linear_part], {X: values})
     return values
+
+
+def _keep_products(left: Node, right: Node, width: int | None = None) -> bool:
+    if left is right is X:
+        return True
+    cols = width or probes.width_for([left, right])
+    (x, new_x), (y, new_y) = probes.sample([X, left], cols, "a"), probes.sample([X, right], cols, "w")
+    return probes.agree(new_x[:64] @ new_y[:64].T, x[:64] @ y[:64].T)

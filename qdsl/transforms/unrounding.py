@@ -66,17 +66,16 @@ def without_rounding(node: Node) -> Node:
 def unrounded(roots: Sequence[Node], drops: Callable[[Node], bool] = lambda _: True) -> dict[Node, Node]:
     """Each node's counterpart when the roundings that `drops` accepts do nothing, and do not saturate.
 
-    Conditions and indices stay rounded, so the same branches are taken. So does what follows from constants
-    and places alone, such as `mod(pos(8), 2)`, where rounding is part of the arithmetic.
+    Some roundings are arithmetic on whole numbers, and stay: those of indices, those that only a condition
+    uses, and those that follow from constants and places alone, as in `mod(pos(8), 2)`.
     """
-    given = (node for node in graph.walk(roots) if isinstance(node, Input | Lookup) and not _is_fixed(node))
-    varying = downstream(given, roots, carriers)
+    carried = graph.walk(roots, carriers)
+    given = (node for node in carried if isinstance(node, Input | Lookup) and not _is_fixed(node))
+    dropped = {node for node in downstream(given, roots, carriers).intersection(carried) if drops(node)}
 
     def change(old: Node, new: Node) -> Node:
-        if old not in varying:
-            return old
-        node = with_carriers(old, new)
-        return without_rounding(node) if drops(old) else node
+        node = new if isinstance(old, Apply) else with_carriers(old, new)
+        return without_rounding(node) if old in dropped else node
 
     return graph.rebuilt(roots, change)
 

@@ -38,6 +38,33 @@ def assert_refused(reason, spec, x, mesh, *dims, **options):
         fmt.quantize(sharded(x, mesh, dims), **options)
 
 
+def assert_same_gradients(fmt, mesh, dim, x, batched=False, **given):
+    """Each given value is a tensor and the dimension that it is sharded on, if any."""
+    results = []
+    for place in (lambda tensor, _: tensor.clone(), lambda tensor, dim: sharded(tensor, mesh, [dim])):
+        leaves = {name: place(*pair).requires_grad_() for name, pair in ({"x": (x, dim)} | given).items()}
+        y = fmt.fake_quantize(batched=batched, seed=3, **leaves)
+        results.append(
+            torch.autograd.grad(y, list(leaves.values()), place(normal(*y.shape, dtype=y.dtype, seed=1), dim))
+        )
+    torch.testing.assert_close(
+        [each.full_tensor() for each in results[1]], list(results[0]), rtol=1e-4, atol=1e-4
+    )
+
+
+def check_gradients(mesh):
+    x, weight, scale = normal(6, 64, dtype=torch.float32), torch.linspace(1, 2, 64), torch.tensor(0.02)
+    normed = qdsl.load("rms_norm | signed_hadamard | int8_per_token")
+    assert_same_gradients(normed, mesh, 0, x, weight=(weight, None), scale=(scale, None))
+    assert_same_gradients(normed, mesh, 1, x, weight=(weight, 0), scale=(scale.repeat(6), None))
+    assert_same_gradients(normed, mesh, 0, x.view(2, 3, 64), batched=True, weight=(weight, None))
+    assert_same_gradients(qdsl.load("silu_mul | int8_static"), mesh, 0, x[:1], scale=(scale, None))
+    text = "s: f32 per tensor  d: i8 round stochastic = pick(x, 3 - pos(4), 1x4) / s  decode = d * s"
+    assert_same_gradients(
+        qdsl.parse(f"format f {{ {text} }}"), mesh, 0, x.view(2, 3, 64), True, s=(scale, None)
+    )
+
+
 def check_two_ranks(mesh):
     x = normal(8, 64, dtype=torch.float32)
     edges = x.abs().neg()
@@ -73,6 +100,8 @@ def check_two_ranks(mesh):
     y = fmt.fake_quantize(leaf)
     y.sum().backward()
     assert bits(y.full_tensor()) == bits(fmt.fake_quantize(x)) and leaf.grad.full_tensor().eq(1).all()
+
+    check_gradients(mesh)
 
     assert_refused("shards of 24 columns: that cuts through the 1x32 blocks", "mxfp8", x[:, :48], mesh, 1)
     assert_refused("only shards of a power of two", "rms_norm | fp8_per_token", x[:, :48], mesh, 1, weight=1)

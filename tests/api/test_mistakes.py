@@ -58,7 +58,6 @@ MISTAKES = {
     "'offsets' must be int32 or int64": lambda: MXFP8.quantize(X, offsets=ROWS.float()),
     "'offsets' must be a tensor, and not a list": lambda: MXFP8.quantize(X, offsets=[1, 4]),
     "neither batched= nor counts=": lambda: MXFP8.quantize(X, offsets=ROWS, counts=ROWS),
-    "splits x": lambda: qdsl.load("silu_mul | mxfp8").fake_quantize(X),
     "'scale' is missing": lambda: MXFP8.wrap(X.shape, data=Q["data"]),
     "no stored tensor 'scales'": lambda: MXFP8.wrap(X.shape, scales=X, **Q),
     "'data' must be float8_e4m3fn [4, 64]": lambda: MXFP8.wrap(X.shape, data=Q["data"].T, scale=Q["scale"]),

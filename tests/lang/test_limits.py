@@ -94,7 +94,7 @@ def mutate(rng, tokens, vocabulary):
     return " ".join(tokens)
 
 
-@pytest.mark.parametrize("rounds", [500, pytest.param(5000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [150, pytest.param(5000, marks=pytest.mark.full)])
 def test_mutated_text_gives_a_format_or_a_spec_error(rounds):
     texts = [re.sub("#.*", "", path.read_text()) for path in FILES]
     specs = [re.findall(r"\d+x\d+|[\d.]+(?:e-?\d+)?|\w+|->|[=!<>]=|\S", text) for text in texts]

@@ -6,7 +6,7 @@ import torch
 import qdsl
 from qdsl.nn import digests
 from tests.support.operands import load
-from tests.support.released import FOLDER, hash_of_values
+from tests.support.released import FOLDER, hash_of_values, library
 from tests.support.tensors import normal
 
 RELEASED = torch.load(FOLDER / "states.pt")
@@ -36,7 +36,7 @@ def test_a_released_state_loads_and_decodes_as_it_did(case):
 
 
 def test_a_released_state_loads_into_a_format_from_a_released_file():
-    like = qdsl.load_file(FOLDER / "library.safetensors")["compressed_nvfp4"]
+    like = library()["compressed_nvfp4"]
     state = torch.load(FOLDER / "layers.pt")["compressed_nvfp4"]
     assert hash_of_values(admitted(state, like)) == hash_of_values(like)
 

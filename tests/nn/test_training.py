@@ -1,3 +1,4 @@
+import pickle
 import re
 import runpy
 from pathlib import Path
@@ -7,6 +8,7 @@ import torch
 
 import qdsl
 from qdsl.nn import Recipe, TrainingLinear, recipe, training_matmul
+from tests.support import stages
 from tests.support.operands import assert_within_bound, load, varied
 from tests.support.tensors import normal, stored
 
@@ -64,6 +66,102 @@ def test_stochastic_gradients_follow_torchs_seed_and_average_out():
     assert (draws.mean(0) - g).norm() < (draws[0] - g).norm() / 4
 
 
+STAGES = """
+stage norm { let r per row = sqrt(sum(x * x) / cols) yield x / r }
+stage twice { yield 2 * x }
+stage clip { yield clamp(x, -1, 1) }
+stage unscaled { yield hadamard(x, 16) }
+stage quarter { yield x / 4 }
+format fine = int8_per_token
+format rotates {
+  pad 1x32
+  s: f32 per row = amax(hadamard_16(x)) / 127
+  d: i8 = hadamard_16(x) / s
+  decode = d * s
+}
+format doubles { d: f16 = 2 * x decode = d }
+format own = %s
+"""
+TURNED = "signed_hadamard | fine"
+turn, silu_mul = stages.LIBRARY["signed_hadamard"][1], stages.LIBRARY["silu_mul"][1]
+
+
+def recipe_of(*chains):
+    return Recipe(*(qdsl.parse(STAGES % chain) for chain in chains))
+
+
+def norm(x):
+    return x / x.square().mean(-1, True).sqrt()
+
+
+def assert_trains_as(function, own, shapes, multiply=training_matmul, **options):
+    x, w, bias = operands = leaves(*shapes)
+    ours, theirs = multiply(x, w, own, bias, **options), function(x, w, bias)
+    g = normal(*theirs.shape, dtype=F32, seed=7)
+    for found, wanted in zip(
+        *((y, *torch.autograd.grad(y.mul_(1), operands, g)) for y in (ours, theirs)), strict=True
+    ):
+        assert (found - wanted).norm() < 0.03 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("chains", "shape", "depth", "function"),
+    [
+        ([TURNED] * 3, (32, 48), 48, lambda x, w: x @ w.T),
+        ([TURNED] * 3, (2, 11, 40), 40, lambda x, w: x @ w.T),
+        (["rotates"] * 3, (21, 40), 40, lambda x, w: x @ w.T),
+        (["quarter | unscaled | fine"] * 3, (32, 48), 48, lambda x, w: x @ w.T),
+        (["norm | fine", "twice | fine", "fine"], (8, 48), 48, lambda x, w: norm(x) @ (2 * w).T),
+        (
+            [f"silu_mul | {TURNED}", f"norm | {TURNED}", TURNED],
+            (8, 96),
+            48,
+            lambda x, w: silu_mul(x) @ norm(w).T,
+        ),
+        (
+            ["signed_hadamard | clip | fine", TURNED, TURNED],
+            (8, 48),
+            48,
+            lambda x, w: turn(x).clamp(-1, 1) @ turn(w).T,
+        ),
+    ],
+)
+def test_gradients_pass_through_stages_and_rotations(chains, shape, depth, function):
+    assert_trains_as(lambda x, w, b: function(x, w) + b, recipe_of(*chains), (shape, (24, depth), (24,)))
+
+
+@pytest.mark.parametrize("first", ["rotates", "norm | rotates"])
+def test_rotations_cancel_in_groups_of_any_size(first):
+    def function(x, w, b):
+        x = norm(x) if "norm" in first else x
+        return torch.cat([x[:21] @ w[0].T + b[0], x[21:26] @ w[2].T + b[2], torch.zeros(2, 24)])
+
+    shapes, offsets = ((28, 32), (3, 24, 32), (3, 24)), torch.tensor([21, 21, 26], dtype=torch.int32)
+    assert_trains_as(function, recipe_of(first, "rotates", "rotates"), shapes, offsets=offsets)
+
+
+def test_stages_and_rotations_compile_whole():
+    own, compiled = (
+        recipe_of(f"norm | {TURNED}", TURNED, TURNED),
+        torch.compile(training_matmul, backend="aot_eager", fullgraph=True),
+    )
+    assert_trains_as(lambda x, w, b: norm(x) @ w.T + b, own, ((10, 32), (24, 32), (24,)), compiled)
+
+
+def test_a_stage_on_the_gradients_changes_them():
+    x, g = leaves((4, 32))[0], 3 * normal(4, 32, dtype=F32, seed=1)
+    y = training_matmul(x, torch.eye(32), recipe_of("fine", "fine", "clip | fine"))
+    torch.testing.assert_close(torch.autograd.grad(y, x, g)[0], g.clamp(-1, 1), rtol=0, atol=0.01)
+
+
+def test_a_recipe_that_release_0_1_0_pickled_opens():
+    old, own = object.__new__(Recipe), recipe("hybrid")
+    vars(old).update(
+        activations=own.activations, weights=own.weights, gradients=own.gradients, stochastic=False
+    )
+    assert pickle.loads(pickle.dumps(old)).operands == own.operands
+
+
 def test_only_the_column_halves_are_kept():
     x, w = leaves((64, 32), (32, 32))
     for operands, nbytes in (
@@ -114,6 +212,14 @@ def test_the_layer_compiles_whole_under_autocast(device):
         (lambda: recipe("fp6"), "the recipes are e4m3, e5m2, hybrid, mxfp8, mxfp4"),
         (lambda: recipe("hybrid", "tpu"), "unknown target"),
         (lambda: Recipe("mxfp8", load("mxfp8"), load("mxfp8")), "activations must be a Format"),
+        (lambda: recipe_of(TURNED, "fine", TURNED), "do not cancel"),
+        (lambda: recipe_of(TURNED, TURNED, "fine"), "do not cancel"),
+        (lambda: recipe_of(TURNED, TURNED, "rotates"), "do not cancel"),
+        (lambda: recipe_of("doubles", "fine", "fine"), "move that from the format into a stage"),
+        (
+            lambda: training_matmul(normal(2, 20), normal(3, 30), recipe_of(*[TURNED] * 3)),
+            "equal last dimensions",
+        ),
         (lambda: TrainingLinear(4, 4, recipe="hybrid"), "must be a Recipe"),
         (lambda: training_matmul(normal(2, 4), normal(2, 3, 4), recipe("hybrid")), "with offsets="),
         (lambda: training_matmul(normal(2, 4), normal(3, 5), recipe("hybrid")), "equal last dimensions"),

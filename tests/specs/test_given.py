@@ -6,7 +6,8 @@ import torch
 import qdsl
 from qdsl.model.numbers import BF16
 from qdsl.transforms.given_fields import require_followed
-from tests.support.library import load, normal, quantize
+from tests.support.library import by_encoder, normal, quantize
+from tests.support.operands import load
 
 X = normal(8, 256, torch.float32)
 
@@ -19,7 +20,7 @@ def computed_scales(name):
     return [f.name for f in fields if f.codes.grid.block.cols > 4 and not hasattr(f.codes.type, "lowest")]
 
 
-@pytest.mark.parametrize("name", filter(computed_scales, qdsl.formats()))
+@pytest.mark.parametrize("name", list(by_encoder(filter(computed_scales, qdsl.formats()))))
 def test_the_librarys_codes_follow_a_given_scale(name):
     """Codes that ignored it would decode to other values: too large by half, or a whole 1 too low."""
     x = X * (torch.arange(256) % 2 if "2of4" in name else 1)
@@ -79,7 +80,7 @@ def test_other_fields_may_be_given(statements, given):
     assert all(q.values(name).eq(1).all() for name in given.split())
 
 
-@pytest.mark.parametrize("name", qdsl.formats())
+@pytest.mark.parametrize("name", list(by_encoder(qdsl.formats())))
 def test_no_field_of_the_library_is_refused(name):
     recipe = load(name).definition.recipe(BF16)
     assert [require_followed(recipe, [field.name]) for field in recipe.fields] == [None] * len(recipe.fields)

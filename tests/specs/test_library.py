@@ -9,7 +9,9 @@ import torch
 
 import qdsl
 from qdsl.model.numbers import BF16
-from tests.support.library import assert_same, decoded, hadamard, load, normal, quantize, varied
+from tests.support import stages
+from tests.support.library import assert_same, decoded, hadamard, normal, quantize, varied
+from tests.support.operands import load
 
 ROOT = Path(__file__).parents[2]
 TEXT = "\n".join(file.read_text() for file in files("qdsl.specs").iterdir() if file.name.endswith(".qdsl"))
@@ -26,10 +28,9 @@ def encodes(spec):
 
 
 SELF_CONTAINED = list(filter(encodes, qdsl.formats()))
-SIGNS = torch.tensor([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1]).repeat(16)
 ROTATIONS = {
     "primus_mxfp4_hadamard": lambda x: hadamard(x, 16) / 4,
-    "te_nvfp4_hadamard": lambda x: hadamard(x * SIGNS, 16) / 4,
+    "te_nvfp4_hadamard": stages.LIBRARY["signed_hadamard"][1],
 }
 
 
@@ -58,23 +59,27 @@ def ordinary_data():
     }
 
 
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float16,
+        *(pytest.param(each, marks=pytest.mark.full) for each in (torch.bfloat16, torch.float32)),
+    ],
+)
 @pytest.mark.parametrize("name", SELF_CONTAINED)
-def test_a_format_keeps_ordinary_data(name):
+def test_a_format_keeps_ordinary_data(name, dtype):
     """Each kind is a matrix of a batch, so it has its own scale for the tensor."""
     data = ordinary_data()
     if name == "fp4_four_or_six":  # its one e4m3 scale has no such range
         data |= {"small": data["small"] * 1.5, "tiny": data["small"] * 5, "large": data["large"] / 20}
     x = torch.stack(list(data.values())) * (torch.arange(256) % 2 if "2of4" in name else 1)
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        found = quantize(name, x.to(dtype), batched=True, seed=0).dequantize().double()
-        wanted = ROTATIONS.get(name, lambda x: x)(x.to(dtype).double())
-        errors = (found - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2)).clamp(min=1e-30)
-        assert errors[0] < (0.6 if name == "gptq_int2" else 0.27)
-        # The standard's MX scale clips the top of a binade by an eighth, or for e2m1 by a quarter.
-        bound = max(1.6 * errors[0], 0.12 if "mx" in name else 0.03)
-        assert {
-            kind: error.item() for kind, error in zip(data, errors, strict=True) if not error < bound
-        } == {}
+    found = quantize(name, x.to(dtype), batched=True, seed=0).dequantize().double()
+    wanted = ROTATIONS.get(name, lambda x: x)(x.to(dtype).double())
+    errors = (found - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2)).clamp(min=1e-30)
+    assert errors[0] < (0.6 if name == "gptq_int2" else 0.27)
+    # The standard's MX scale clips the top of a binade by an eighth, or for e2m1 by a quarter.
+    bound = max(1.6 * errors[0], 0.12 if "mx" in name else 0.03)
+    assert {kind: error.item() for kind, error in zip(data, errors, strict=True) if not error < bound} == {}
     assert decoded(name, torch.ones(0, 256), seed=0).shape == (0, 256)
 
 

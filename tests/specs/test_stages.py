@@ -1,4 +1,5 @@
 import re
+from functools import cache
 from importlib.resources import files
 from itertools import cycle
 
@@ -13,6 +14,7 @@ from qdsl.verify.cases import Verb
 from qdsl.verify.input_limits import Limits
 from tests.support.fuzzing import assert_clean
 from tests.support.library import assert_same, normal
+from tests.support.operands import load
 
 X, WEIGHT = normal(4, 512), normal(1, 512, seed=1)[0]
 STAGES = {
@@ -26,14 +28,15 @@ STAGES = {
 GIVEN = {"scale": 0.05, "zero": 3, "scales": 0.25, "qzeros": 1, "g_idx": 1}
 
 
-def yielded(stage, x=X):
+@cache
+def yielded(stage, dtype=torch.bfloat16):
     """What a stage passes on, as the field `y`, and its own fields."""
     text = f"format exact {{ y: f32 = x decode = y }} format chain = {stage} | exact"
-    return qdsl.parse(text).quantize(x, **STAGES[stage])
+    return qdsl.parse(text).quantize(X.to(dtype), **STAGES[stage])
 
 
 def missing(name):
-    return {field.name for field in lang.load(name).recipe(BF16).fields if field.must_be_given}
+    return {field.name for field in load(name).definition.recipe(BF16).fields if field.must_be_given}
 
 
 def test_every_stage_is_listed():
@@ -43,18 +46,21 @@ def test_every_stage_is_listed():
 
 ENCODERS = [name for name in qdsl.formats() if missing(name) <= GIVEN.keys()]
 CHAINS = [f"{stage} | {name}" for name in ENCODERS for stage in STAGES]
-SOME_CHAINS = CHAINS[:: 10 * len(STAGES) + 1]  # the stages take turns
+# The stages take turns.
+MANY_CHAINS, SOME_CHAINS = CHAINS[:: 2 * len(STAGES) + 1], CHAINS[:: 20 * len(STAGES) + 1]
 QUANTIZING = Limits(verbs=(Verb.QUANTIZE,))
 
 
-@pytest.mark.parametrize("name", ENCODERS)
-def test_every_stage_chains_with_every_format_that_encodes(name):
+@pytest.mark.parametrize(
+    "chain", [pytest.param(chain, marks=() if chain in MANY_CHAINS else pytest.mark.full) for chain in CHAINS]
+)
+def test_every_stage_chains_with_every_format_that_encodes(chain):
+    stage, name = chain.split(" | ")
     given = {field: GIVEN[field] for field in missing(name)} | {"seed": 5}
-    for stage, inputs in STAGES.items():
-        # In float32, a format that computes in `dtype` sees the same numbers fused or not.
-        fused = qdsl.load(f"{stage} | {name}").quantize(X.float(), **inputs, **given)
-        apart = qdsl.load(name).quantize(yielded(stage, X.float())["y"], **given)
-        assert {t: fused.tobytes(t) for t in apart} == {t: apart.tobytes(t) for t in apart}, stage
+    # In float32, a format that computes in `dtype` sees the same numbers fused or not.
+    fused = qdsl.load(chain).quantize(X.float(), **STAGES[stage], **given)
+    apart = load(name).quantize(yielded(stage, torch.float32)["y"], **given)
+    assert {t: fused.tobytes(t) for t in apart} == {t: apart.tobytes(t) for t in apart}
 
 
 @pytest.mark.parametrize(
@@ -64,7 +70,7 @@ def test_every_stage_chains_with_every_format_that_encodes(name):
             pytest.param(chain, backend, marks=() if chain in SOME_CHAINS else pytest.mark.full)
             for chain, backend in zip(CHAINS, cycle(["sim:sm_90", "sim:gfx950"]))
         ),
-        *(pytest.param(chain, "gpu", marks=pytest.mark.gpu) for chain in SOME_CHAINS),
+        *(pytest.param(chain, "gpu", marks=pytest.mark.gpu) for chain in CHAINS[:: 10 * len(STAGES) + 1]),
     ],
 )
 def test_a_chains_kernels_equal_the_emulator(chain, backend):

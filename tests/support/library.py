@@ -1,16 +1,20 @@
 """Inputs, backends and comparisons for the library's tests."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
 
-import qdsl
+from tests.support.operands import load
 
 BACKENDS = ["emulator", "sim:gfx950", "sim:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)]
 
-load = functools.cache(qdsl.load)
+
+def by_encoder(names):
+    """The names as parameters. Of those that share their statements, all but the first are left to `full`."""
+    first = {}
+    for name in names:
+        statements = load(name).definition.export().rpartition("{")[2].partition("}")[0]
+        yield pytest.param(name, marks=() if first.setdefault(statements, name) == name else pytest.mark.full)
 
 
 def normal(rows, cols, dtype=torch.bfloat16, seed=0):

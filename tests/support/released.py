@@ -1,11 +1,20 @@
 """What release 0.1.0 stored. tests/data/README.md describes the files."""
 
+import functools
 import hashlib
 from pathlib import Path
 
 import torch
 
+import qdsl
+
 FOLDER = Path(__file__).parents[1] / "data/0.1.0"
+
+
+@functools.cache
+def library():
+    """Each library format's tensor, and the `x` that they hold."""
+    return qdsl.load_file(FOLDER / "library.safetensors")
 
 
 def hash_of_values(q):
