@@ -34,6 +34,9 @@ from qdsl.model.storage import Array, Plane, Stored, plain
 # The type in which each input or given field arrives; None for a number passed by value.
 Given = Mapping[str, Number | None]
 
+# A frame, an axis of it, what its size must be a multiple of, and the construct that needs that.
+Multiple = tuple[Frame, int, int, str]
+
 
 @dataclass(frozen=True)
 class Output:
@@ -65,6 +68,7 @@ class Job:
     name: str
     outputs: tuple[Output, ...]
     product: Product | None = None
+    decoding_needs: tuple[Multiple, ...] = ()  # of a quantization, whose result must decode
 
     @property
     def roots(self) -> list[Node]:
@@ -110,11 +114,11 @@ class Job:
         return any(isinstance(node, Encode) and node.mode is Mode.STOCHASTIC for node in self.nodes)
 
     @cached_property
-    def multiples(self) -> list[tuple[Frame, int, int, str]]:
-        """The sizes that must be multiples, each as (frame, axis, multiple, the construct that needs it)."""
-        return list(dict.fromkeys(self._multiples()))
+    def multiples(self) -> list[Multiple]:
+        """The sizes that must be multiples."""
+        return list(dict.fromkeys([*self._multiples(), *self.decoding_needs]))
 
-    def _multiples(self) -> Iterator[tuple[Frame, int, int, str]]:
+    def _multiples(self) -> Iterator[Multiple]:
         for frame in dict.fromkeys(node.grid.frame for node in self.nodes):
             for i, step in enumerate(frame.steps):
                 if isinstance(step, Split):
@@ -140,6 +144,7 @@ def quantize(recipe: Recipe, given: Given) -> Job:
         if field.must_be_given and field.name not in given:
             raise QdslError(f"{recipe.name} has no expression for '{field.name}', so it must be given")
     job = _storing(f"quantize_{recipe.name}", recipe, {field.name: field.codes for field in recipe.fields})
+    job = replace(job, decoding_needs=tuple(dequantize(recipe, F32).multiples))
     return job.with_roots(with_given(job.roots, recipe, given))
 
 
@@ -178,7 +183,8 @@ def dual(rowwise: Job, colwise: Job) -> Job:
 
     moved = colwise.with_roots(graph.rebuild(colwise.roots, move))
     outputs = (Output(_renamed(output.tensor, ".T", flip), output.codes) for output in moved.outputs)
-    return Job(f"{rowwise.name}_dual", (*rowwise.outputs, *outputs))
+    needs = ((flip(Grid(frame)).frame, axis, n, what) for frame, axis, n, what in colwise.decoding_needs)
+    return Job(f"{rowwise.name}_dual", (*rowwise.outputs, *outputs), None, (*rowwise.decoding_needs, *needs))
 
 
 def dequantize(recipe: Recipe, type: Number) -> Job:

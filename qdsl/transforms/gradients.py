@@ -5,6 +5,7 @@ quantizer unchanged. What the quantizer itself reads, such as a given scale, get
 sizes (LSQ): through the real codes, with each rounding passed straight through unless it saturates.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -120,6 +121,7 @@ def _buffer(node: Node) -> str:
 
 
 def _down_group(term: Node) -> Node:
+    """The term summed down a group's blocks of rows, unless the caller gives a value for each row."""
     grid = term.grid
     if grid.block.rows == WHOLE or (grid.block.rows == 1 and not grid.frame.pads_rows):
         return term
@@ -133,21 +135,20 @@ def _in_steps(
     names: dict[Node, str] = {}
     depths: dict[Node, int] = {}
     cut: dict[Node, Node] = {}
-    steps: dict[int, list[tuple[Value, list[Output]]]] = {}
+    outputs: dict[int, list[Output]] = defaultdict(list)
+    values: dict[int, list[Value]] = defaultdict(list)
     for node in graph.walk(results):
         depths[node] = max((depths[arg] + isinstance(arg, Join | Scatter) for arg in node.args), default=0)
         cut[node] = replace(node, args=tuple(cut[arg] for arg in node.args)) if node.args else node
         if isinstance(node, Join | Scatter) or node in results:
             names[node], type = f"{PREFIX}value{len(names)}", types.get(node, F32)
-            outputs = _outputs(names[node], cut[node], type)
-            value = Value(names[node], node, type, tuple(output.tensor.name for output in outputs))
-            steps.setdefault(depths[node], []).append((value, outputs))
+            own = _outputs(names[node], cut[node], type)
+            outputs[depths[node]] += own
+            values[depths[node]].append(Value(names[node], node, type, tuple(o.tensor.name for o in own)))
         if isinstance(node, Join | Scatter):
             cut[node] = Input(node.grid, (), names[node], types.get(node, F32))
-    return tuple(
-        Step(Job(name, tuple(o for _, outputs in made for o in outputs)), tuple(value for value, _ in made))
-        for _, made in sorted(steps.items())
-    ), names
+    ordered = (Step(Job(name, tuple(outputs[depth])), tuple(values[depth])) for depth in sorted(values))
+    return tuple(ordered), names
 
 
 def _outputs(name: str, node: Node, type: Number) -> list[Output]:

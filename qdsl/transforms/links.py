@@ -97,7 +97,7 @@ def _linear_part(result: Node, varying: set[Node]) -> Node:
             parts[node], bases[node] = X, node
         if kept:
             mixed.add(node)
-    return parts.get(result, X)
+    return graph.broadcast(parts.get(result, X), X.grid)
 
 
 @np.errstate(all="ignore")

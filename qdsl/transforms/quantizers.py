@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qdsl.model import graph
-from qdsl.model.graph import Butterfly, Decode, Encode, Input, Node, Op, Resize
+from qdsl.model.graph import Apply, Butterfly, Constant, Decode, Encode, Input, Node, Op, Resize
 from qdsl.model.numbers import F32, Float
 from qdsl.model.recipe import Recipe
 from qdsl.transforms import probes
@@ -36,31 +36,22 @@ class Quantizer(NamedTuple):
 def find_quantizer(recipe: Recipe) -> Quantizer | None:
     """The one that ends last. None if no value of the format stands for an earlier one."""
     decode, x = recipe.decode, recipe.received
-    nodes = graph.walk([decode])
     if x.grid != decode.grid:
-        x = next((n for n in nodes if isinstance(n, Resize)), Resize(decode.grid, (x,)))
+        x = next((n for n in graph.walk([decode]) if isinstance(n, Resize)), Resize(decode.grid, (x,)))
     reached = downstream([x], [decode])
-    fields = {field.codes for field in recipe.fields if field.codes in reached}
     if decode not in reached:
         return Quantizer(x, decode)  # its codes are given
-    stored, flowing = downstream(fields, [decode]), downstream([x], [decode], elementwise_carriers)
-    waists = [node for node in _waists([n for n in nodes if n in reached]) if node.grid == decode.grid]
-    starts = [node for node in waists if node in flowing and node not in stored and _is_value(node)]
-    carried = set(graph.walk([decode], carriers))
-    ends = [
-        node for node in waists if node in carried and _is_value(node) and fields <= set(graph.walk([node]))
-    ]
+    starts, ends = _candidates(x, decode, {f.codes for f in recipe.fields if f.codes in reached})
     unstaged: dict[Node, Node] = {x: Input(x.grid, (), "x", F32)}  # stages may yield values of any size
     for end in reversed(ends):
         errors = {start: _error(*graph.substitute([start, end], unstaged)) for start in starts}
-        # Of starts that are as good as each other, the first.
-        start = min(errors, key=errors.__getitem__)
+        start = min(errors, key=errors.__getitem__)  # of equals, the first
         if errors[start] < np.inf:
             return Quantizer(start, end)
     if decode in downstream([x], [decode], carriers):
         return None
-    # The codes only index something, such as a given codebook, that a probe cannot guess.
-    rotated = any(isinstance(node, Butterfly) and node is not x for node in reached & set(graph.walk(starts)))
+    # The codes only index something that a probe cannot guess, such as a given codebook.
+    rotated = any(isinstance(node, Butterfly) for node in downstream([x], starts) - {x})
     return Quantizer(starts[-1] if rotated else x, decode)
 
 
@@ -70,6 +61,22 @@ def ideal(recipe: Recipe) -> tuple[Node, ...]:
     quantizer = find_quantizer(recipe)
     exact = {quantizer.end: quantizer.start} if quantizer else {}
     return tuple(graph.substitute([*recipe.yields, recipe.decode], exact))
+
+
+def _candidates(x: Node, decode: Node, fields: set[Node]) -> tuple[list[Node], list[Node]]:
+    """The values that all of `x` passes through before any field, and those after all the fields."""
+    reached, carried = downstream([x], [decode]), set(graph.walk([decode], carriers))
+    waists = _waists([node for node in graph.walk([decode]) if node in reached])
+    values = [n for n in waists if n.grid == decode.grid and not (isinstance(n, Encode) or graph.is_truth(n))]
+    early = downstream([x], [decode], elementwise_carriers) - downstream(fields, [decode])
+    starts = [node for node in values if node is x or (node in early and not _only_errs(node))]
+    return starts, [node for node in values if node in carried and fields <= set(graph.walk([node]))]
+
+
+def _only_errs(node: Node) -> bool:
+    """Whether the node rounds, or clips at a constant. That is the quantizer's own work."""
+    clips = isinstance(node, Apply) and node.op in (Op.MIN, Op.MAX)
+    return without_rounding(node) is not node or (clips and any(isinstance(a, Constant) for a in node.args))
 
 
 def _waists(nodes: list[Node]) -> list[Node]:
@@ -83,10 +90,6 @@ def _waists(nodes: list[Node]) -> list[Node]:
     return found[::-1]
 
 
-def _is_value(node: Node) -> bool:
-    return not isinstance(node, Encode) and not graph.is_truth(node)
-
-
 @np.errstate(all="ignore")
 def _error(start: Node, end: Node) -> float:
     """How far `end` is from `start`, or Inf if it does not follow it.
@@ -96,7 +99,8 @@ def _error(start: Node, end: Node) -> float:
     """
     base, nudge = (Input(start.grid, (), name, F32) for name in (".base", ".nudge"))
     (real,) = graph.substitute([end], {start: base})
-    moved = graph.apply(Op.ADD, base, graph.apply(Op.MULTIPLY, base, _small(nudge)))
+    step = graph.apply(Op.MULTIPLY, nudge, graph.constant(start.grid, 1 / 64))
+    moved = graph.apply(Op.ADD, base, graph.apply(Op.MULTIPLY, base, step))
     nodes = [base, moved, _held_still(real, base, base), _held_still(real, base, moved)]
     cols = probes.width_for([end])
     before, after, decoded_before, decoded_after = probes.sample(nodes, cols)
@@ -105,7 +109,7 @@ def _error(start: Node, end: Node) -> float:
     whole, blocked = np.abs(slopes - 1) < 2e-3, np.abs(slopes) < 2e-3
     wanted, found = probes.sample([start, end], cols)
     if whole.any():
-        follows = np.all(np.abs(slopes - 0.5) < 0.502) and np.mean(whole | blocked) > 0.9
+        follows = np.all(whole | blocked | ((slopes > 0) & (slopes < 1))) and np.mean(whole | blocked) > 0.9
     else:
         follows = blocked.all() and np.vdot(wanted, found) > 0.5 * _norm(wanted) * _norm(found)
     return _norm(np.nan_to_num(found - wanted)) if follows else np.inf
@@ -113,10 +117,6 @@ def _error(start: Node, end: Node) -> float:
 
 def _norm(values: probes.Values) -> float:
     return float(np.linalg.norm(values))
-
-
-def _small(node: Node) -> Node:
-    return graph.apply(Op.MULTIPLY, node, graph.constant(node.grid, 1 / 64))
 
 
 def _held_still(end: Node, start: Node, values: Node) -> Node:

@@ -20,3 +20,11 @@ def test_a_second_arrow_gives_the_shape_and_moves_no_byte():
 def test_a_bad_shape_is_refused(right, message):
     with pytest.raises(qdsl.QdslError, match=message):
         stored(right)
+
+
+def test_a_shape_that_could_not_be_decoded_is_not_quantized():
+    format = qdsl.parse("format f { data: e4m3 = x decode = hadamard(data, 16) }")
+    with pytest.raises(qdsl.QdslError, match="hadamard needs a multiple of 16 columns, and has 8"):
+        format.quantize(torch.ones(2, 8))
+    with pytest.raises(qdsl.QdslError, match="hadamard needs a multiple of 16 rows, and has 2"):
+        format.quantize_dual(torch.ones(2, 16))

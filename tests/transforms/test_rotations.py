@@ -45,6 +45,7 @@ format ternary {
 }
 format companded { data: i8 = 30 * sqrt(abs(x)) * where(x < 0, -1, 1) decode = data * abs(data) / 900 }
 format two_terms { high: e4m3 = x low: e4m3 = (x - high) * 16 decode = high + low / 16 }
+format clipped { data: i8 = rint(clamp(x, -1, 1) * 127) decode = data / 127 }
 format doubled { data: e4m3 = 2 * x decode = data }
 format shifted { input bias per column data: e4m3 = x + bias decode = data }
 format padded { pad 1048576x1048576 data: e4m3 = x decode = data }
@@ -64,7 +65,8 @@ def test_the_library_keeps_its_values_but_for_two_rotated_formats():
 
 
 OWN = """
-turned_back binary ternary companded two_terms padded narrow|nvfp4 flip|flip|mxfp8 turn|turns_in_decode
+clipped turned_back binary ternary companded two_terms padded
+narrow|nvfp4 flip|flip|mxfp8 turn|turns_in_decode
 """
 ROTATED = """
 flip|nf4 negate|nf4 reverse|nf4 shift|nf4 permute|nf4 reflect|nf4 unscaled|nf4 normed_turn|nf4 normed_flip|nf4
