@@ -17,7 +17,7 @@ from qdsl.model.graph import Reduce
 from qdsl.model.grids import COLUMN, WHOLE, ceil_div
 from qdsl.model.numbers import Float
 from qdsl.verify import footprints
-from qdsl.verify.cases import Case, Matrix, Setup, fitted, job_of
+from qdsl.verify.cases import Case, Matrix, Setup, fitted, footprint, job_of
 from qdsl.verify.evidence import Inconclusive
 from qdsl.verify.examples import example
 from qdsl.verify.footprints import Footprint
@@ -44,14 +44,15 @@ class Sweep:
         blocks = {node.grid.block for node in job.nodes if isinstance(node, Reduce)}
         self.run = max(2, min([_LONGEST_RUN, *(block.cols for block in blocks if block.cols > 1)]))
         rows = 2 + ceil_div(_CODES * self.run, (self.run - 1) * _COLS)
+        least = fitted(definition, Setup(rows, _COLS, dtype=dtype))
+        if not (size := footprint(definition, least)).within(_MOST_FOR_A_MATRIX):
+            raise Inconclusive(f"it is too large for thousands of runs: {size.excess(_MOST_FOR_A_MATRIX)}")
         self.setup = fitted(definition, limits.shaped(replace(self.setup, rows=rows)))
         pairs = [(anchor, anchor) for anchor in np.unique(limits.confined(anchors(self.type), self.type))]
         if len(blocks) > 1 and any(block.rows == WHOLE for block in blocks - {COLUMN}):
             pairs += _under_a_ceiling(self.type)
-        size = footprints.of_job(job, self.setup.rows, self.setup.cols)
-        if not size.within(_MOST_FOR_A_MATRIX):
-            raise Inconclusive(f"it is too large for thousands of runs: {size.excess(_MOST_FOR_A_MATRIX)}")
-        step = min(_MATRICES, _MOST_WORK_IN_A_CALL // size.work) if stacked else 1
+        work = footprints.of_job(job, self.setup.rows, self.setup.cols).work
+        step = max(1, min(_MATRICES, _MOST_WORK_IN_A_CALL // work)) if stacked else 1
         self.calls = [pairs[start : start + step] for start in range(0, len(pairs), step)]
 
     def __len__(self) -> int:

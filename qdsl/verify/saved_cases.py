@@ -2,6 +2,7 @@
 
 import io
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -44,14 +45,10 @@ def save(case: Case, path: Path) -> None:
 
 
 def load(path: Path) -> Case:
-    content = path.read_bytes()
-    try:
-        with np.load(io.BytesIO(content)) as file:
-            case = _case(dict(file))
-        if _is_whole(case):
+    # zip, zlib, NumPy and JSON each have errors of their own for damaged bytes.
+    with path.open("rb") as file, suppress(Exception), np.load(file) as archive:
+        if _is_whole(case := _case(dict(archive))):
             return case
-    except Exception:  # zip, zlib, NumPy and JSON each have errors of their own for damaged bytes
-        pass
     raise QdslError(f"{path}: damaged, or not a case that `qdsl fuzz` saved")
 
 

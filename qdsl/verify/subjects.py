@@ -21,14 +21,14 @@ from qdsl.runtime.compile.builds import MissingCompiler
 from qdsl.runtime.compile.tunings import tuning_for
 from qdsl.runtime.gpu.devices import Buffer, Device
 from qdsl.runtime.simulator.simulation import SCRATCH_POISON, simulator
-from qdsl.verify import deadlines
+from qdsl.verify import deadlines, footprints
 from qdsl.verify.cases import Case
 from qdsl.verify.evidence import Inconclusive
 from qdsl.verify.marshalling import POISON, Buffers, lay_out
 
 _GUARD_BYTES = 256
 _GENERAL_THREADS, _TILED_THREADS = 1 << 17, 1 << 14  # that are simulated in a few tenths of a second
-_MOST_COST = 32
+_MOST_THREADS = 1 << 19
 
 
 class Fault(Exception):
@@ -82,16 +82,16 @@ class Kernels:
             return 0
         with suppress(Fault), _faults():  # `run` reports them
             call, _ = lay_out(case)
-            return _simulation_cost(self._program(case, call), call)
+            program = self._program(case, call)
+            usual = _GENERAL_THREADS if program.general_because else _TILED_THREADS
+            return _threads(program, call) / max(usual, call.rows * call.cols // 8)
         return 0
 
     def run(self, case: Case, call: Call, buffers: Buffers) -> None:
         with _faults():
             program = self._program(case, call)
-            if not self._backend.on_gpu and _simulation_cost(program, call) > _MOST_COST * call.matrices:
-                raise Inconclusive(
-                    f"its kernels have too many threads to simulate on [{call.rows}, {call.cols}]"
-                )
+            if not self._backend.on_gpu and _threads(program, call) > _most_threads(case, program):
+                raise Inconclusive(f"it has too many threads to simulate on [{call.rows}, {call.cols}]")
             self._run(program, call, buffers)
 
     def _program(self, case: Case, call: Call) -> Program:
@@ -103,12 +103,16 @@ class Kernels:
             return codegen.generate(job, call, self._target, tuning)
 
 
-def _simulation_cost(program: Program, call: Call) -> float:
-    """`Subject.cost` in a simulator, which pays for every thread, however little of its tile is filled."""
+def _threads(program: Program, call: Call) -> int:
+    """The threads of a call. A simulator pays for each, however little of its tile the matrix fills."""
     first = 1 if call.stacking is Stacking.OFFSETS else 0  # locating the groups costs next to nothing
-    threads = sum(prod(one.workgroups) * one.threads for one in program.launches(call)[first:])
-    usual = _GENERAL_THREADS if program.general_because else _TILED_THREADS
-    return threads / max(usual, call.rows * call.cols // 8)
+    return sum(prod(one.workgroups) * one.threads for one in program.launches(call)[first:])
+
+
+def _most_threads(case: Case, program: Program) -> int:
+    """The threads that are simulated in some seconds, or as many as the case's own size accounts for."""
+    work = footprints.of_job(case.job, case.setup.rows, case.setup.cols).work
+    return len(case.matrices) * max(_MOST_THREADS, work if program.general_because else work // 32)
 
 
 @contextmanager

@@ -53,8 +53,6 @@ def tensors(
         return example(definition, sized(definition, Setup(*shape, dtype=dtype), limits), texture, limits)
 
     try:
-        if "x" not in job_of(definition, Setup(1, 1)).inputs:
-            raise Inconclusive("it computes nothing from x")
         trials = zip(cycle(limits.dtypes), (Texture(n, binades=(0, 1) if n % 2 else None) for n in count()))
         list(conclusive((case((4, 256), *trial) for trial in trials), 1))
     except Inconclusive as reason:

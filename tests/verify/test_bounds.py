@@ -1,5 +1,7 @@
 """A run is bounded on any legal spec, and is never in vain."""
 
+from dataclasses import replace
+
 import pytest
 
 from qdsl import lang
@@ -13,6 +15,7 @@ from qdsl.verify.mismatches import compare
 from qdsl.verify.sizing import sized
 from qdsl.verify.subjects import Kernels
 from qdsl.verify.textures import Texture
+from tests.support import toys
 
 SIMULATOR = "sim:sm_90"
 WIDE_TILES = "layout wide = (R) (C i:1048576) -> C R i"
@@ -54,10 +57,14 @@ def test_the_largest_formats_of_the_library_get_the_usual_count():
         assert fuzzing.default_count(lang.load(name), Kernels(SIMULATOR), Limits()) == fuzzing.EXAMPLES
 
 
-def test_a_launch_that_would_take_long_is_not_simulated():
-    case = example(definition("pad 2304x2048  data: f32 = x"), Setup(1, 1), Texture(), Limits())
+def test_a_launch_that_would_take_hours_is_not_simulated():
+    class Wasteful(Kernels):
+        def _program(self, case, call):
+            launch = toys.launch("k", workgroups=(1 << 30, 1, 1))
+            return replace(super()._program(case, call), launches=lambda _: [launch])
+
     with pytest.raises(Inconclusive, match="too many threads"):
-        compare(case, Kernels(f"{SIMULATOR}+general"))
+        compare(example(lang.load("mxfp8"), Setup(1, 32), Texture(), Limits()), Wasteful(SIMULATOR))
 
 
 def test_a_budget_that_drew_only_empty_inputs_and_zeros_is_extended():

@@ -61,7 +61,6 @@ def test_a_missing_tensor_is_the_callers_mistake():
         ("data: i8 = x", {"dtypes": [torch.float16], "magnitudes": (1e-30, 1e-10)}, "no value of f16 but 0"),
         ("data: i8 = x", {"magnitudes": (1e-30, 1e-10)}, "nothing but zeros"),
         ("data: u4 = x + 8", {"magnitudes": (0, 0.1)}, "what zeros give"),
-        ("data: i8", {}, "computes nothing from x"),
         ("pad 1048576x1048576  data: i8 = x", {}, "too large to run"),
     ],
 )
@@ -78,6 +77,7 @@ def test_tensors_have_only_the_magnitudes_that_are_asked_for(x):
 
 def test_a_format_that_only_decodes_is_held_to_its_given_fields():
     format, data = qdsl.parse("format f { data: i8  decode = data }"), torch.tensor([[1.0, 2.0]])
+    assert find(tensors(format), torch.numel).ndim == 2
     assert_matches(format, torch.ones(1, 2), {"data": data.to(torch.int8)}, data=data)
     with pytest.raises(AssertionError, match="field 'data', row 0, column 1"):
         assert_matches(format, torch.ones(1, 2), {"data": torch.ones(1, 2, dtype=torch.int8)}, data=data)
