@@ -43,9 +43,13 @@ def training_matmul(
         shapes = f"'x' is {list(x.shape)} and 'weight' is {list(weight.shape)}"
         raise QdslError(f"x @ weight.T needs equal last dimensions, but {shapes}")
     sizes = *weight.shape[-2:], prod(list(x.shape[:-1]))
+    places, shape = None, (*x.shape[:-1], weight.shape[-2])
     if recipe.order > 1 and (offsets is not None or any(size % recipe.order for size in sizes)):
-        return _in_whole_runs(x, weight, recipe, bias, offsets, backend)
-    return _multiply(x, weight, recipe, bias, offsets, backend)
+        x, weight, bias, offsets, places = _in_whole_runs(as_matrix(x), weight, bias, offsets, recipe.order)
+    wanted = torch.is_grad_enabled()
+    needs = wanted and x.requires_grad, wanted and weight.requires_grad
+    result: Tensor = _Gemms.apply(x, weight, bias, offsets, recipe, *needs, backend)  # type: ignore[no-untyped-call]
+    return result if places is None else result[:, : shape[-1]][places.view(shape[:-1])]
 
 
 class TrainingLinear(torch.nn.Linear):
@@ -63,42 +67,21 @@ class TrainingLinear(torch.nn.Linear):
         return f"{super().extra_repr()}, recipe={self.recipe}"
 
 
-def _multiply(
-    x: Tensor,
-    weight: Tensor,
-    recipe: Recipe,
-    bias: Tensor | None,
-    offsets: Tensor | None,
-    backend: str | None,
-) -> Tensor:
-    wanted = torch.is_grad_enabled()
-    needs = wanted and x.requires_grad, wanted and weight.requires_grad
-    return _Gemms.apply(x, weight, bias, offsets, recipe, *needs, backend)  # type: ignore[no-untyped-call,no-any-return]
-
-
 def _in_whole_runs(
-    x: Tensor,
-    weight: Tensor,
-    recipe: Recipe,
-    bias: Tensor | None,
-    offsets: Tensor | None,
-    backend: str | None,
-) -> Tensor:
-    """The product, with each axis and group padded with zeros: a rotation cancels only in whole runs."""
-    order, rows, (outputs, depth) = recipe.order, as_matrix(x), weight.shape[-2:]
-    places: Tensor | slice = slice(len(rows))
+    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, order: int
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor]:
+    """The operands with each axis and group padded to a multiple of `order`, and where the rows of `x` went.
+
+    A rotation cancels only in whole runs.
+    """
+    rows, (outputs, depth) = x.shape[0], weight.shape[-2:]
     if offsets is None:
-        rows = _padded(rows, -len(rows) % order, -depth % order)
+        places, x = torch.arange(rows, device=x.device), _padded(x, -rows % order, 0)
     else:
-        places, offsets = _aligned(offsets, len(rows), order)
-        spread = rows.new_zeros(len(rows) + len(offsets) * (order - 1), rows.shape[1])
-        rows = _padded(spread.index_copy(0, places, rows), 0, -depth % order)
-    weight = _padded(weight, -outputs % order, -depth % order)
-    bias = None if bias is None else pad(bias, (0, -outputs % order))
-    result = _multiply(rows, weight, recipe, bias, offsets, backend)
-    return (
-        result[places, :outputs].reshape(*x.shape[:-1], outputs).clone(memory_format=torch.contiguous_format)
-    )
+        places, offsets = _aligned(offsets, rows, order)
+        x = x.new_zeros(rows + offsets.shape[0] * (order - 1), depth).index_copy(0, places, x)
+    x, weight = _padded(x, 0, -depth % order), _padded(weight, -outputs % order, -depth % order)
+    return x, weight, None if bias is None else pad(bias, (0, -outputs % order)), offsets, places
 
 
 def _padded(matrix: Tensor, rows: int, cols: int) -> Tensor:
