@@ -3,12 +3,15 @@ import torch
 
 from tests.support.library import assert_same, assert_tensors, normal, quantize, varied
 
-bnb = pytest.importorskip("bitsandbytes.functional")
+
+@pytest.fixture
+def bnb():
+    return pytest.importorskip("bitsandbytes.functional")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("block", [64, 256])
-def test_nf4(block, dtype):
+def test_nf4(bnb, block, dtype):
     x = varied(32, 512, dtype)
     x[1] = 0
     levels = bnb.get_4bit_type("nf4", "cpu")
@@ -19,7 +22,7 @@ def test_nf4(block, dtype):
     assert_same(q.dequantize(), bnb.dequantize_4bit(data, state))
 
 
-def test_blocks_end_with_their_row_unlike_the_peers():
+def test_blocks_end_with_their_row_unlike_the_peers(bnb):
     x = normal(2, 96)
     state = bnb.quantize_4bit(x, blocksize=64, quant_type="nf4")[1]
     assert (len(quantize("nf4", x)["absmax"]), len(state.absmax)) == (4, 3)

@@ -3,10 +3,6 @@ import torch
 
 from tests.support.library import assert_same, assert_tensors, normal, quantize, rows_of, varied
 
-quantization = pytest.importorskip("compressed_tensors.quantization")
-helpers = pytest.importorskip("compressed_tensors.quantization.utils")
-compressors = pytest.importorskip("compressed_tensors.compressors")
-
 # The peer's preset, its storage, and the block.
 SCHEMES = {
     "compressed_fp8_channel": ("FP8_DYNAMIC", "float-quantized", (1, 256)),
@@ -21,6 +17,9 @@ SCHEMES = {
 
 def by_the_peer(name, x):
     """The checkpoint's tensors, and the weight that they load as."""
+    from compressed_tensors import compressors, quantization
+    from compressed_tensors.quantization import utils as helpers
+
     preset, storage, (height, width) = SCHEMES[name]
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
     blocks = x.view(len(x) // height, height, -1, width)
