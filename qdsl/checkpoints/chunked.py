@@ -1,6 +1,6 @@
 """Quantizing a large weight a strip of rows at a time, since the emulator needs many times its input."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import prod
 from typing import NamedTuple
@@ -10,17 +10,20 @@ import torch
 from torch import Tensor
 
 from qdsl.api.formats import Format
-from qdsl.api.quantized import Quantized
-from qdsl.checkpoints.layers import quantize_weight
+from qdsl.api.quantized import Outline, Quantized
 from qdsl.dispatch import shards
 from qdsl.dispatch.requests import QUANTIZE, Request, recipe_of
-from qdsl.dispatch.tasks import FLOATS
+from qdsl.dispatch.tasks import FLOATS, Operands, task_for
 from qdsl.errors import QdslError
+from qdsl.model.calls import SEED
 from qdsl.model.grids import COLS, ROWS, WHOLE, ceil_div
+from qdsl.model.recipe import Recipe
 from qdsl.model.storage import Stored
-from qdsl.transforms.sharding import Cut, Partial
+from qdsl.transforms.sharding import Cut, Partial, check_cuts
 
 STRIP_ELEMENTS, LEAST_HEIGHT = 1 << 19, 128
+
+Inspector = Callable[[Tensor, Quantized], None]
 
 
 class _Slot(NamedTuple):
@@ -30,48 +33,93 @@ class _Slot(NamedTuple):
     is_shared: bool  # every strip gives all of it
 
 
-def quantize_as(format: Format, weight: Tensor, target: Format) -> Quantized:
-    """The bytes of `quantize_weight(format, weight).repack(target)`, in less memory."""
-    rows, cols = weight.shape
-    height = max(LEAST_HEIGHT, 1 << (STRIP_ELEMENTS // max(cols, 1)).bit_length())
-    if weight.is_cpu and rows > height and cols:
+class Shared(NamedTuple):
+    """What several matrices have in common, which are quantized as shards of one tensor."""
+
+    request: Request
+    operands: Operands
+
+
+def quantize_weight(format: Format, weight: Tensor) -> Quantized:
+    """`weight` is [outputs, inputs]. The seed is fixed, so that every run and rank gives the same codes."""
+    q = format.quantize(weight.detach(), seed=0)
+    if q.shape != weight.shape:
+        raise QdslError("a stage of the format changes the shape")
+    return q
+
+
+def quantize_as(
+    format: Format,
+    weight: Tensor,
+    target: Format,
+    shared: Shared | None = None,
+    inspect: Inspector = lambda *_: None,
+) -> Quantized:
+    """The bytes of `quantize_weight(format, weight).repack(target)`, in less memory.
+
+    `inspect` is shown each strip of `weight`, and its result.
+    """
+    height = _strip_height(weight)
+    if height < len(weight):
         with suppress(QdslError):  # a format that cannot be cut takes the weight whole
-            return _in_strips(format, weight, target, height)
-    return _repacked(quantize_weight(format, weight), target)
+            return _in_strips(format, weight, target, height, shared, inspect)
+    q = quantize_weight(format, weight) if shared is None else _finish(format, weight, shared)
+    inspect(weight, q)
+    return _repacked(q, target)
+
+
+def share_reductions(format: Format, matrices: Sequence[Tensor]) -> Shared:
+    """The format's reductions down the rows, of matrices of one width that are taken for one tensor."""
+    strips = [strip for matrix in matrices for strip in matrix.split(_strip_height(matrix))]
+
+    def reduce(partial: Partial, run: Callable[[Tensor], Tensor]) -> Tensor:
+        return shards.down_columns(partial.kind, torch.cat([run(strip) for strip in strips]))
+
+    request = Request(QUANTIZE, format.definition.export(), "", "", False, False, None, "")
+    whole = sum(map(len, matrices)), matrices[0].shape[1]
+    request, operands = shards.share(request, whole, {"x": strips[0], SEED: 0}, {ROWS: None}, reduce)
+    return Shared(request, {name: value for name, value in operands.items() if name != "x"})
+
+
+def _strip_height(weight: Tensor) -> int:
+    rows, cols = weight.shape
+    if not (weight.is_cpu and cols):
+        return max(rows, 1)
+    return max(LEAST_HEIGHT, 1 << (STRIP_ELEMENTS // cols).bit_length())
+
+
+def _finish(format: Format, x: Tensor, shared: Shared) -> Quantized:
+    names = [tensor.name for tensor in _recipe(format, x).tensors]
+    return Outline(format, x.shape, x.dtype).unflatten(shards.run(*shared, x, *names))
 
 
 def _repacked(q: Quantized, target: Format) -> Quantized:
     return q if q.format == target else q.repack(target)
 
 
-def _in_strips(format: Format, weight: Tensor, target: Format, height: int) -> Quantized:
-    tensors = recipe_of(target.definition.export(), FLOATS[weight.dtype]).tensors
+def _recipe(format: Format, weight: Tensor) -> Recipe:
+    return recipe_of(format.definition.export(), FLOATS[weight.dtype])
+
+
+def _in_strips(
+    format: Format, weight: Tensor, target: Format, height: int, shared: Shared | None, inspect: Inspector
+) -> Quantized:
+    request = Request(QUANTIZE, format.definition.export(), "", "", False, False, None, "")
+    check_cuts(task_for(request, weight.shape, {"x": weight}).job, {ROWS: Cut(frozenset({height}))})
+    tensors = _recipe(target, weight).tensors
     slots = {tensor.name: _slot(tensor, weight, height) for tensor in tensors}
-    for index, strip in enumerate(_quantized_strips(format, weight, height)):
-        packed = _repacked(strip, target)
+    shared = shared or share_reductions(format, [weight])
+    for index, strip in enumerate(weight.split(height)):
+        q = _finish(format, strip, shared)
+        inspect(strip, q)
+        packed = _repacked(q, target)
         for tensor in tensors:
             runs, is_shared = slots[tensor.name]
-            piece = np.frombuffer(packed.tobytes(tensor.name), np.uint8).reshape(len(runs), -1)
+            piece = packed.raw(tensor.name).numpy().reshape(len(runs), -1)
             start = 0 if is_shared else tensor.nbytes(index * height, weight.shape[1]) // len(runs)
             runs[:, start : start + piece.shape[1]] = piece
     stored = {name: torch.from_numpy(slot.runs).flatten() for name, slot in slots.items()}
     return target.wrap(weight.shape, dtype=weight.dtype, batched=False, counts=None, offsets=None, **stored)
-
-
-def _quantized_strips(format: Format, weight: Tensor, height: int) -> Iterator[Quantized]:
-    """Each strip in turn. They are shards of one tensor, so a reduction that spans them comes first."""
-    request = Request(QUANTIZE, format.definition.export(), "", "", False, False, None, "")
-    strips = weight.split(height)
-
-    def reduce(partial: Partial, run: Callable[[Tensor], Tensor]) -> Tensor:
-        return shards.down_columns(partial.kind, torch.cat([run(strip) for strip in strips]))
-
-    cuts = {ROWS: Cut(frozenset({height}))}
-    request, shared = shards.share(request, weight.shape, {"x": weight}, cuts, reduce)
-    for strip in strips:
-        yield Quantized(
-            format, strip.shape, strip.dtype, shards.run(request, shared, strip, *format._tensors)
-        )
 
 
 def _slot(tensor: Stored, weight: Tensor, height: int) -> _Slot:

@@ -52,9 +52,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def json_bytes(content: object) -> bytes:
+    """Indented JSON. Infinity and NaN, which models' configurations have, are spelt as Python reads them."""
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
 def write_json(path: Path, content: object) -> None:
     with atomically(path) as draft:
-        draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+        draft.write_bytes(json_bytes(content))
 
 
 def _cause(error: Exception) -> str:

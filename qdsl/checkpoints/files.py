@@ -3,7 +3,8 @@
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,17 @@ import torch
 from torch import Tensor
 
 from qdsl.api import formats
-from qdsl.api.quantized import Quantized, groups
+from qdsl.api.quantized import Outline, Quantized
 from qdsl.checkpoints.disk import atomically, open_tensors
 from qdsl.dispatch import memory
 from qdsl.dispatch.tasks import FLOATS, FLOATS_BY_NAME
+from qdsl.dispatch.torch_private import is_wrapper
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS
 
 VERSION = 1
 VERSION_KEY, CONTENTS_KEY, CHECKSUM_KEY = "qdsl.version", "qdsl.contents", "qdsl.crc32"
+STAMP_KEY = "qdsl.conversion"
 
 Tensors = dict[str, Tensor | Quantized]
 
@@ -49,6 +52,22 @@ def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "
     return {name: _moved(value, target) for name, value in tensors.items()}
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    with open_tensors(path) as file:
+        return dict(file.metadata() or {})
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a file is one that qdsl wrote, and still matches its checksum."""
+    try:
+        with open_tensors(path) as file:
+            metadata = file.metadata() or {}
+            stored = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except QdslError:
+        return False
+    return metadata.get(CHECKSUM_KEY) == _checksum(metadata.get(CONTENTS_KEY, ""), stored)
+
+
 def check_version(path: object, version: object) -> None:
     if not str(version).isdecimal() or int(str(version)) < 1:
         raise QdslError(f"{path} is damaged: its version is {version!r}")
@@ -72,8 +91,11 @@ class Contents:
             self.store(name, value)
             self.entries[name] = None
             return
-        _require_values(name, value[next(iter(value))])
-        parts = {part: _in_memory_order(value, part) for part in value} | groups(value.counts, value.offsets)
+        tensors, _ = value.flatten()
+        for tensor in tensors.values():
+            _require_values(name, tensor)
+        with _loadable(name):
+            parts = {part: value.raw(part) if part in value else tensor for part, tensor in tensors.items()}
         for part, tensor in parts.items():
             self.store(f"{name}:{part}", tensor)
         self.describe(name, value, {part: f"{name}:{part}" for part in parts})
@@ -92,7 +114,7 @@ class Contents:
         text = q.format.definition.export()
         if text not in self.formats:
             self.formats.append(text)
-        self.entries[name] = {
+        entry = self.entries[name] = {
             "format": self.formats.index(text),
             "shape": list(q.shape),
             "dtype": FLOATS[q.dtype],
@@ -100,10 +122,14 @@ class Contents:
             "grouped_columns": q.grouped_columns,
             "keys": keys,
         }
+        with _loadable(name):
+            _quantized(entry, self.formats, self.stored)
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, stamp: str | None = None) -> None:
+        """`stamp` says which conversion the file is a shard of."""
         text = json.dumps({"formats": self.formats, "tensors": self.entries}, separators=(",", ":"))
         metadata = {VERSION_KEY: str(VERSION), CONTENTS_KEY: text, CHECKSUM_KEY: _checksum(text, self.stored)}
+        metadata |= {STAMP_KEY: stamp} if stamp else {}
         with atomically(path) as draft:
             try:
                 safetensors.torch.save_file(self.stored, draft, {"format": "pt", **metadata})
@@ -111,21 +137,24 @@ class Contents:
                 raise QdslError(f"cannot write {path}: safetensors cannot hold {error}") from error
 
 
+@contextmanager
+def _loadable(name: str) -> Iterator[None]:
+    """Runs a step that loading takes too, so that no file is written which would not open."""
+    try:
+        yield
+    except QdslError as error:
+        raise QdslError(f"cannot save '{name}', as it could not be loaded: {error}") from error
+
+
 def _require_values(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise QdslError(f"cannot save '{name}': it is a {type(tensor).__name__}, and not a tensor")
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if tensor.is_meta or tensor.layout != torch.strided or is_wrapper:
+    if tensor.is_meta or tensor.layout != torch.strided or is_wrapper(tensor):
         raise QdslError(f"cannot save '{name}': it is not a dense tensor with memory of its own")
 
 
 def _bytes(tensor: Tensor) -> Tensor:
     return memory.raw(tensor, tensor.nbytes)
-
-
-def _in_memory_order(q: Quantized, part: str) -> Tensor:
-    data = bytearray(q.tobytes(part))
-    return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
 
 
 def _checksum(text: str, stored: Mapping[str, Tensor]) -> str:
@@ -152,18 +181,15 @@ def _interpret(path: object, metadata: Mapping[str, str], stored: Mapping[str, T
 
 
 def _quantized(entry: dict[str, Any], texts: list[str], stored: Mapping[str, Tensor]) -> Quantized:
+    format, shape = formats.restore(texts[entry["format"]]), torch.Size(entry["shape"])
+    outline = Outline(
+        format, shape, FLOATS_BY_NAME[entry["dtype"]], entry["batched"], entry["grouped_columns"]
+    )
     parts = {part: stored[key] for part, key in entry["keys"].items()}
-    counts, offsets = parts.pop(COUNTS, None), parts.pop(OFFSETS, None)
-    return Quantized(
-        formats.restore(texts[entry["format"]]),
-        torch.Size(entry["shape"]),
-        FLOATS_BY_NAME[entry["dtype"]],
-        {part: _bytes(tensor) for part, tensor in parts.items()},
-        entry["batched"],
-        counts,
-        offsets,
-        entry["grouped_columns"],
-    ).to("cpu")  # which checks the sizes, and gives each tensor its dtype and shape
+    tensors = {
+        part: tensor if part in (COUNTS, OFFSETS) else _bytes(tensor) for part, tensor in parts.items()
+    }
+    return outline.unflatten(tensors).to("cpu")  # which checks the sizes, and gives each its dtype and shape
 
 
 def _usable(device: torch.device | str | int) -> torch.device:

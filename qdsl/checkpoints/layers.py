@@ -1,79 +1,191 @@
-"""Which of a model's weights are quantized, and how. Converting and evaluating share this."""
+"""Which of a model's weights are quantized. `convert`, `eval`, `swap` and `load` all ask here."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import Module
 
-from qdsl.api.formats import Format
-from qdsl.api.quantized import Quantized
+from qdsl.checkpoints import architectures, modules
 from qdsl.errors import QdslError
 
 NAMES_SHOWN = 3
 
-_IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
-# Tables, and the routers of experts, whose small errors change which expert runs.
-_KEPT = re.compile(r"embed|relative_attention_bias|lm_head|router|[._]gate$")
-# Their layers are transformers' Conv1D, whose weight is [inputs, outputs].
-_TRANSPOSING_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
+EXPERT = re.compile(r"\.experts\.\d+\.")
+# Output heads, also of draft layers, and routers, whose small errors change which expert runs.
+_HEAD_OR_ROUTER = re.compile(r"lm_head|(^|[._])heads?(\.\d+)*$|router")
+_GATE = re.compile(r"(^|[._])gate$")
+_TABLE = re.compile(r"embed|relative_attention_bias")
+
+# The siblings that engines multiply as one matrix. The first of each row is the first of that matrix.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_proj", "output_gate_proj"),
+    ("query", "key", "value"),
+    ("query_proj", "key_proj", "value_proj"),
+    ("q_lin", "k_lin", "v_lin"),
+    ("q", "k", "v"),
+    ("wq", "wk", "wv"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wq_a", "wkv", "wgate"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj", "dense_h_to_4h"),
+    ("w1", "w3"),
+    ("fc1", "fc3"),
+    ("wi_0", "wi_1"),
+    ("c_fc_0", "c_fc_1"),
+)
+_PLACES = {name: (row, place) for row, names in enumerate(_FUSED) for place, name in enumerate(names)}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A weight to quantize: the matrix of a linear layer, or one projection of a stack of experts."""
+
+    key: str  # in the state dict
+    shape: torch.Size  # [outputs, inputs] or [experts, outputs, inputs]
+    dtype: torch.dtype
+    transposed: bool = False  # the model holds it as [inputs, outputs]
+
+    @staticmethod
+    def of(key: str, weight: Tensor, transposed: bool) -> "Layer":
+        return Layer(key, (weight.mT if transposed else weight).shape, weight.dtype, transposed)
+
+    @property
+    def name(self) -> str:
+        return self.key.removesuffix(".weight")
+
+    @property
+    def module(self) -> str:
+        return self.key.rpartition(".")[0]
+
+    @property
+    def attribute(self) -> str:
+        return self.key.rpartition(".")[2]
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.shape) == 3
+
+    def oriented(self, weight: Tensor) -> Tensor:
+        """The model's tensor as [outputs, inputs], or the reverse."""
+        return weight.mT if self.transposed else weight
+
+
+def choose_layers(model: Module | Mapping[str, Tensor], skip: Sequence[str] = ()) -> list[str]:
+    """The names of the layers that are quantized. A state dict is judged by its names alone."""
+    layers = of_model(model) if isinstance(model, Module) else by_names(model)
+    tensors = model.state_dict() if isinstance(model, Module) else model
+    return [layer.name for layer in require_some(skipping(layers, skip, tensors))]
+
+
+def replaceable(model: Module) -> list[Layer]:
+    """The weights that the model could hold quantized, whether or not it should."""
+    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    must_stay = architectures.dense_keys(model)
+    layers = []
+    for name, module in model.named_modules():
+        for attribute, transposed in modules.weights_of(module).items() if name else ():
+            key, weight = f"{name}.{attribute}", module.get_parameter(attribute)
+            if owners[id(weight)] == 1 and key not in must_stay:  # and so is not tied
+                layers.append(Layer.of(key, weight, transposed))
+    return layers
+
+
+def of_model(model: Module) -> list[Layer]:
+    """The projections in numbered blocks, or all in a model without any, less heads, routers and adapters."""
+    kept = {router for block in model.modules() for router in modules.routers(block)}
+    kept |= {part for head in architectures.heads(model) for part in head.modules()}
+    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    layers = replaceable(model)
+    has_blocks = any(IN_A_BLOCK.search(name) for name in (*linears, *(layer.name for layer in layers)))
+
+    def is_projection(layer: Layer) -> bool:
+        is_gate = _GATE.search(layer.name) and layer.shape[-2] < layer.shape[-1]  # and not that of a GLU
+        return bool(IN_A_BLOCK.search(layer.name)) and not is_gate and not _HEAD_OR_ROUTER.search(layer.name)
+
+    return [
+        layer
+        for layer in layers
+        if model.get_submodule(layer.module) not in kept
+        and not modules.ADAPTER.search(layer.name)
+        and (is_projection(layer) or not has_blocks)
+    ]
+
+
+def by_names(tensors: Mapping[str, Tensor], transposed: bool = False) -> list[Layer]:
+    """The matrices in numbered blocks, less those named like tables, heads, routers and adapters."""
+    return [
+        Layer.of(f"{name}.weight", weight, transposed)
+        for name, weight in matrices(tensors).items()
+        if IN_A_BLOCK.search(name)
+        and not any(kept.search(name) for kept in (_TABLE, _HEAD_OR_ROUTER, _GATE, modules.ADAPTER))
+    ]
 
 
 def matrices(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The two-dimensional float weights of a state dict, by their layers' names."""
     return {
-        name.removesuffix(".weight"): tensor
-        for name, tensor in tensors.items()
-        if name.endswith(".weight") and tensor.dim() == 2 and tensor.is_floating_point()
+        key.removesuffix(".weight"): tensor
+        for key, tensor in tensors.items()
+        if key.endswith(".weight") and tensor.dim() == 2 and tensor.is_floating_point()
     }
 
 
-def choose_layers(tensors: Mapping[str, Tensor], skip: Sequence[str] = ()) -> list[str]:
-    """The layers to quantize: the projections in numbered blocks, less those that match a glob in `skip`."""
-    names = list(matrices(tensors))
-    for pattern in skip:
-        if not any(fnmatchcase(name, pattern) for name in names):
-            raise QdslError(f"no layer matches '{pattern}'; the layers are {_some(names)}")
-    projections = (name for name in names if _IN_A_BLOCK.search(name) and not _KEPT.search(name))
-    chosen = [name for name in projections if not any(fnmatchcase(name, pattern) for pattern in skip)]
-    if not chosen:
-        raise QdslError(
-            "there is no layer to quantize: none is a bf16, f16 or f32 matrix in a numbered block"
-        )
-    return chosen
+def skipping(
+    layers: Sequence[Layer],
+    skip: Sequence[str],
+    keys: Iterable[str],
+    aliases: Mapping[str, Sequence[str]] | None = None,
+) -> list[Layer]:
+    """The layers that no glob of `skip` names, by their own keys or by their `aliases`.
+
+    A glob that names none of all the model's `keys` is a slip, and is refused.
+    """
+
+    def is_named(key: str, glob: str) -> bool:
+        return fnmatchcase(key.rpartition(".")[0], glob) or fnmatchcase(key.removesuffix(".weight"), glob)
+
+    keys, left = list(keys), list(layers)
+    for glob in [skip] if isinstance(skip, str) else skip:
+        if not any(is_named(key, glob) for key in keys):
+            raise QdslError(
+                f"no layer matches '{glob}'; the layers are {some([each.name for each in layers])}"
+            )
+        left = [
+            layer
+            for layer in left
+            if not any(is_named(key, glob) for key in (layer.key, *(aliases or {}).get(layer.key, ())))
+        ]
+    return left
 
 
-def is_transposed(config: Mapping[str, Any]) -> bool:
-    """Whether a model stores its weights as the transposes of what `torch.nn.Linear` would."""
-    return config.get("model_type") in _TRANSPOSING_MODELS
+def require_some(layers: list[Layer]) -> list[Layer]:
+    if not layers:
+        raise QdslError("there is no layer to quantize: no bf16, f16 or f32 projection of a block is left")
+    return layers
 
 
-def quantize_weight(format: Format, weight: Tensor) -> Quantized:
-    """`weight` is [outputs, inputs]. The seed is fixed, so that every run and rank gives the same codes."""
-    q = format.quantize(weight.detach(), seed=0)
-    if q.shape != weight.shape:
-        raise QdslError("a stage of the format changes the shape")
-    return q
+def fused(layers: Iterable[Layer]) -> list[list[Layer]]:
+    """The layers in the groups that engines fuse, each in their order. Most are alone in theirs."""
+    groups: dict[object, dict[int, Layer]] = defaultdict(dict)
+    for layer in layers:
+        parent, _, last = layer.name.rpartition(".")
+        row, place = (last, 0) if layer.is_stack else _PLACES.get(last, (last, 0))
+        groups[parent, row, layer.shape[-1]][place] = layer
+    return [[group[place] for place in sorted(group)] for group in groups.values()]
 
 
-def check_layers(weights: Mapping[str, Tensor], attempt: Callable[[Tensor], object], heading: str) -> None:
-    """Runs `attempt` on the meta device, and refuses with the names of the layers on which it fails."""
-    alike = defaultdict(list)
-    for name, weight in weights.items():
-        alike[weight.shape, weight.dtype].append(name)
-    refused: dict[str, list[str]] = defaultdict(list)
-    for names in alike.values():
-        try:
-            attempt(weights[names[0]].to("meta"))
-        except QdslError as error:
-            refused[str(error)] += names
-    if refused:
-        lines = (f"  {_some(names)}:\n    {reason}" for reason, names in refused.items())
-        raise QdslError("\n".join([f"{heading}:", *lines]))
+def share(layers: Iterable[Layer], parameters: int) -> str:
+    return f"{sum(layer.shape.numel() for layer in layers) / parameters:.0%} of the parameters quantized"
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
     rest = len(names) - NAMES_SHOWN
     return ", ".join(names[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,39 +1,61 @@
-"""What a conversion will write. Making the plan raises every refusal, and writes nothing."""
+"""What a conversion will write. Making the plan writes nothing, and refuses all that needs no weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.checkpoints import layers
-from qdsl.checkpoints.chunked import quantize_as
+from qdsl.checkpoints import hosts, layers, vllm, weights
+from qdsl.checkpoints.chunked import Shared
 from qdsl.checkpoints.files import VERSION
+from qdsl.checkpoints.inventory import Inventory, take_inventory
+from qdsl.checkpoints.layers import Layer
+from qdsl.checkpoints.outputs import Outputs, list_outputs
 from qdsl.checkpoints.schemes import Scheme, find_scheme
-from qdsl.checkpoints.sources import INDEX, Source
+from qdsl.checkpoints.sources import Source
 from qdsl.errors import QdslError
 
 COMPRESSED_TENSORS, OWN = KINDS = "compressed-tensors", "qdsl"
+
+# The entry of config.json that names a model's weights. transformers stops if it names no such file.
+_WEIGHTS_ENTRY = "transformers_weights"
 
 
 @dataclass(frozen=True)
 class Plan:
     source: Source
     format: Format
-    layers: list[str]  # those to quantize
-    scheme: Scheme | None  # None for qdsl's own kind of checkpoint
+    inventory: Inventory
+    chosen: list[Layer]
+    outputs: Outputs
+    scheme: Scheme | None = None  # None for qdsl's own kind of checkpoint
+    objections: Mapping[str, str] = field(default_factory=dict)  # of each host that cannot read it
+    notes: Sequence[str] = ()  # why it is not of the other kind, or why layers stay plain
 
     def __str__(self) -> str:
-        kind = "qdsl's own kind, which transformers does not read"
-        if self.scheme:
-            kind = f"{COMPRESSED_TENSORS} {self.scheme.title}"
-        return f"{len(self.layers)} layers in {self.format.name}, as a checkpoint of {kind}"
+        kind = f"{COMPRESSED_TENSORS} {self.scheme.title}" if self.scheme else "qdsl's own kind"
+        lines = [
+            f"{len(self.layers)} layers in {self.format.name}, as a checkpoint of {kind}",
+            layers.share(self.chosen, self.inventory.parameters),
+            *self._readers(),
+            *self.notes,
+        ]
+        if self.inventory.doubt:
+            lines.append(f"The layers were chosen by their names, as {self.inventory.doubt}")
+        return "\n  ".join(lines)
 
-    @property
+    @cached_property
+    def layers(self) -> list[str]:
+        """The names of the quantized weights, as they are stored."""
+        return [output.name for output in self.outputs.tensors if output.layer]
+
+    @cached_property
     def shards(self) -> list[str]:
-        """transformers would fill with noise the weights that it cannot read, so it must not find them."""
+        """The files' names. Those of qdsl's own kind hide from transformers, which would load noise."""
         stem, count = "model" if self.scheme else OWN, len(self.source.shards)
         numbers = [f"-{number:05}-of-{count:05}" for number in range(1, count + 1)] if count > 1 else [""]
         return [f"{stem}{number}.safetensors" for number in numbers]
@@ -42,16 +64,19 @@ class Plan:
     def has_index(self) -> bool:
         return self.scheme is not None and len(self.shards) > 1
 
-    @property
+    @cached_property
     def config(self) -> dict[str, Any]:
+        config = {key: value for key, value in self.source.config.items() if key != _WEIGHTS_ENTRY}
         if not self.scheme:
-            return self.source.config
-        ignored = layers.matrices(self.source.floats).keys() - self.layers
-        return self.source.config | {"quantization_config": self.scheme.config(list(ignored))}
+            return config
+        if reason := self.objections.get(hosts.TRANSFORMERS):
+            config[_WEIGHTS_ENTRY] = f"none, because transformers cannot read this checkpoint: {reason}"
+        ignored = hosts.ignored(self.source, self.inventory, self.chosen, self.outputs)
+        return config | {"quantization_config": self.scheme.config(ignored)}
 
     @property
     def manifest(self) -> dict[str, Any]:
-        side_files = [file.name for file in self.source.side_files]
+        """All that decides the shards' contents."""
         stats = {shard.name: shard.stat() for shard in self.source.shards}
         return {
             "version": VERSION,
@@ -59,39 +84,83 @@ class Plan:
             "format": self.format.definition.export(),
             "source": {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()},
             "shards": self.shards,
-            "files": self.shards + side_files + ([INDEX] if self.has_index else []),
             "layers": self.layers,
         }
 
-    def quantize(self, weight: Tensor) -> Quantized:
-        """A layer's weight as the checkpoint stores it."""
-        weight = weight.T if layers.is_transposed(self.source.config) else weight
+    def quantize(self, weight: Tensor, name: str | None = None, shared: Shared | None = None) -> Quantized:
+        """A weight as the checkpoint stores it."""
         if self.scheme:
-            self.scheme.check_width(weight.shape[1])
-        return quantize_as(self.format, weight, self.scheme.format if self.scheme else self.format)
+            self.scheme.check_width(weight.shape[-1])
+        target = self.scheme.format if self.scheme else self.format
+        return weights.quantize_layer(self.format, weight, name, target, shared)
+
+    def _readers(self) -> list[str]:
+        if not self.scheme:
+            return ["qdsl.nn.load opens it; transformers and vLLM do not"]
+        reasons = dict(self.objections)
+        if not vllm.has_architecture(self.source, self.inventory):
+            reasons[hosts.VLLM] = "it has no quantized model of this architecture"
+        hedge = " if it knows these tensors" if self.inventory.doubt else ""
+        return [
+            f"{host} does not open it: {reasons[host]}" if host in reasons else f"{host} opens it{hedge}"
+            for host in (hosts.TRANSFORMERS, hosts.VLLM)
+        ]
 
 
 def make_plan(source: Source, format: Format, kind: str | None, skip: Sequence[str]) -> Plan:
-    weights = {name: source.floats[f"{name}.weight"] for name in layers.choose_layers(source.floats, skip)}
-    scheme = _choose_scheme(source, format, kind, list(weights.values()))
-    plan = Plan(source, format, list(weights), scheme)
+    if kind not in (None, *KINDS):
+        raise QdslError(f"unknown kind of checkpoint '{kind}'; the kinds are {' and '.join(KINDS)}")
+    inventory = take_inventory(source, skip)
+    plan = Plan(
+        source, format, inventory, inventory.layers, list_outputs(source, inventory, inventory.layers, None)
+    )
+    if weights.is_rotated(format):
+        raise _not_undone(plan, "rotated")
+    if kind != OWN:
+        plan = _compressed(plan, is_asked_for=kind == COMPRESSED_TENSORS)
     heading = f"{format.name} cannot hold these layers"
-    if scheme:
-        heading += f" as {COMPRESSED_TENSORS} {scheme.title} (choose another block, --skip or --as {OWN})"
-    layers.check_layers(weights, plan.quantize, heading)
+    if plan.scheme:
+        heading += (
+            f" as {COMPRESSED_TENSORS} {plan.scheme.title} (choose another block, --skip or --as {OWN})"
+        )
+    matrices = {
+        each.name: each.make(source.tensors.__getitem__) for each in plan.outputs.tensors if each.layer
+    }
+    weights.check_shapes(matrices, plan.quantize, heading)
+    if not weights.keeps_values(format):
+        raise _not_undone(plan, "transformed by a stage")
     return plan
 
 
-def _choose_scheme(source: Source, format: Format, kind: str | None, weights: list[Tensor]) -> Scheme | None:
-    if kind not in (None, *KINDS):
-        raise QdslError(f"unknown kind of checkpoint '{kind}'; the kinds are {' and '.join(KINDS)}")
-    if kind == OWN:
-        return None
-    if layers.is_transposed(source.config):
-        scheme, reason = None, "this model stores its weights transposed"
+def _not_undone(plan: Plan, how: str) -> QdslError:
+    return QdslError(
+        f"{plan.format.name} cannot hold {layers.some(plan.layers)}: their weights would come back {how}, "
+        "and nothing that opens the checkpoint undoes that"
+    )
+
+
+def _compressed(own: Plan, is_asked_for: bool) -> Plan:
+    """The plan for compressed-tensors, or `own` if that is impossible, or neither right nor asked for."""
+    source, format, inventory = own.source, own.format, own.inventory
+    scheme = find_scheme(format, {layer.dtype for layer in own.chosen})
+    if scheme:
+        chosen, obstacles = hosts.readable(source, inventory, scheme)
     else:
-        scheme = find_scheme(format, {weight.dtype for weight in weights})
-        reason = f"none of its schemes has the types, blocks and decode of {format.name}"
-    if kind == COMPRESSED_TENSORS and not scheme:
-        raise QdslError(f"cannot write {COMPRESSED_TENSORS}: {reason}; --as {OWN} holds any format")
-    return scheme
+        chosen, obstacles = [], [f"none of its schemes has the types, blocks and decode of {format.name}"]
+    if is_asked_for and not chosen:
+        raise QdslError(f"cannot write {COMPRESSED_TENSORS}: {obstacles[0]}; --as {OWN} holds any format")
+    if not scheme:
+        return own
+    # Whoever names a format of compressed-tensors wants its hosts more than they want every layer.
+    if not chosen or (obstacles and not is_asked_for and not scheme.is_home_of(format)):
+        return replace(own, notes=[f"It is not {COMPRESSED_TENSORS}, because {why}" for why in obstacles])
+    outputs = list_outputs(source, inventory, chosen, scheme)
+    objections = hosts.objections(source, inventory, chosen, outputs, scheme)
+    if objections and not is_asked_for:
+        notes = [
+            f"It is not {COMPRESSED_TENSORS}, which {host} would not open: {why}"
+            for host, why in objections.items()
+        ]
+        return replace(own, notes=notes)
+    notes = [f"Some layers stay plain, because {why}; --as {OWN} quantizes them" for why in obstacles]
+    return Plan(source, format, inventory, chosen, outputs, scheme, objections, notes)

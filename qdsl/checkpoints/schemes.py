@@ -16,7 +16,7 @@ from qdsl.checkpoints.files import Contents
 from qdsl.dispatch.tasks import FLOATS
 from qdsl.errors import QdslError
 from qdsl.model.grids import ELEMENT, ROW, WHOLE, Block
-from qdsl.model.numbers import DTYPES
+from qdsl.model.numbers import BF16, DTYPES
 from qdsl.transforms.repacking import repacking
 
 Arguments = dict[str, Any]
@@ -28,11 +28,13 @@ _FP4 = {"num_bits": 4, "type": "float", "symmetric": True}
 _PER_TOKEN = {"strategy": "token"}
 _PER_CHANNEL = {"strategy": "channel"}
 
-_PACKED_INTEGERS = "pack-quantized"
+_FLOAT_BYTES, _PACKED_INTEGERS = "float-quantized", "pack-quantized"
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """One of the ways in which compressed-tensors stores a layer."""
+
     title: str
     storage: str  # compressed-tensors calls it the format
     carrier: str  # in schemes.qdsl
@@ -46,6 +48,33 @@ class Scheme:
         text = files("qdsl.checkpoints").joinpath("schemes.qdsl").read_text()
         element = f", element = {self.element}" if self.element else ""
         return formats.parse(text, f"{self.carrier}(block = {self.block}{element})")
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.storage == _FLOAT_BYTES
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a layer has `weight_packed`, and no `weight`."""
+        return "pack" in self.storage
+
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether each stored tensor has a row for each of the weight's, so that all can be cut alike."""
+        return self.block == ROW and not self.is_packed
+
+    def is_home_of(self, format: Format) -> bool:
+        """Whether the format was written for this scheme, as the names of its scales show."""
+        ours, theirs = (each.definition.recipe(BF16).fields for each in (self.format, format))
+        return {each.name for each in ours if each.codes.grid.block != ELEMENT} <= {
+            each.name for each in theirs
+        }
+
+    def joins_experts(self, shape: Sequence[int]) -> bool:
+        """Whether transformers decodes experts of this shape, for which it reads the codes and one scale."""
+        if self.is_fp8:  # it broadcasts the scale
+            return self.block == ROW or (shape[0] <= self.block.rows and shape[1] <= self.block.cols)
+        return self.is_packed and len(self.format.definition.recipe(BF16).tensors) == 2
 
     def check_width(self, cols: int) -> None:
         if self.block.cols != WHOLE and cols % self.block.cols:
@@ -70,7 +99,7 @@ class Scheme:
             "quant_method": "compressed-tensors",
             "format": self.storage,
             "quantization_status": "compressed",
-            "ignore": sorted({*ignored, "lm_head"}),  # a tied head has no weight in the checkpoint
+            "ignore": list(ignored),
             "config_groups": {"group_0": group},
         }
 
@@ -88,16 +117,16 @@ def find_scheme(format: Format, dtypes: set[torch.dtype]) -> Scheme | None:
 
 
 def _schemes(block: Block) -> Iterator[Scheme]:
-    """Those that can have a scale for each `block`."""
+    """The schemes that can have a scale for each `block`."""
     per_group = {"strategy": "group", "group_size": block.cols}
     if block == ROW:
         fp8 = _FP8 | _PER_CHANNEL, _FP8 | _PER_TOKEN
         int8 = _INT8 | _PER_CHANNEL, _INT8 | _PER_TOKEN
-        yield Scheme("FP8 channel", "float-quantized", "eight_bits", block, *fp8)
+        yield Scheme("FP8 channel", _FLOAT_BYTES, "eight_bits", block, *fp8)
         yield Scheme("W8A8", "int-quantized", "eight_bits", block, *int8, element="i8")
     if block.rows > 1 and WHOLE not in block:
         per_block = {"strategy": "block", "block_structure": list(block)}
-        yield Scheme("FP8 block", "float-quantized", "eight_bits", block, _FP8 | per_block, _FP8 | per_group)
+        yield Scheme("FP8 block", _FLOAT_BYTES, "eight_bits", block, _FP8 | per_block, _FP8 | per_group)
     if block.rows == 1:
         int4 = _INT4 | (_PER_CHANNEL if block == ROW else per_group)
         symmetric = Scheme("W4A16", _PACKED_INTEGERS, "packed_int4", block, int4)

@@ -6,18 +6,22 @@ from typing import Annotated
 import typer
 
 from qdsl.api.formats import load
-from qdsl.cli.options import Model, Skip
+from qdsl.cli.options import Model, Skip, complete_spec
 from qdsl.cli.progress import show_progress
 
 
 def command(
     model: Model,
-    format: Annotated[str, typer.Option(metavar="SPEC", help="The format of the weights.")],
+    format: Annotated[
+        str, typer.Option(metavar="SPEC", help="The format of the weights.", autocompletion=complete_spec)
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     kind: Annotated[
         str | None,
         typer.Option(
-            "--as", metavar="KIND", help="compressed-tensors or qdsl. Default: the first, if the format fits."
+            "--as",
+            metavar="KIND",
+            help="compressed-tensors or qdsl. Default: the first, if it is read right.",
         ),
     ] = None,
     skip: Skip = None,

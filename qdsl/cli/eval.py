@@ -8,9 +8,10 @@ import typer
 
 from qdsl import lang
 from qdsl.api.formats import Format, load
-from qdsl.cli.options import Model, Skip, Specs
+from qdsl.cli.options import Model, Skip, Specs, complete_spec
 from qdsl.cli.progress import show_progress
 from qdsl.errors import QdslError
+from qdsl.runtime.outputs import check_output
 
 
 def command(
@@ -18,7 +19,10 @@ def command(
     specs: Specs,
     text: Annotated[Path | None, typer.Option(help="A UTF-8 file to score. Default: a short sample.")] = None,
     activations: Annotated[
-        str | None, typer.Option(metavar="SPEC", help="A format for the quantized layers' inputs.")
+        str | None,
+        typer.Option(
+            metavar="SPEC", help="A format for the quantized layers' inputs.", autocompletion=complete_spec
+        ),
     ] = None,
     skip: Skip = None,
     context: Annotated[int, typer.Option(min=2, help="Tokens in a window.")] = 512,
@@ -67,7 +71,6 @@ def _labelled(spec: str) -> Iterator[tuple[str, Format]]:
 def _check_outputs(paths: list[Path], text: Path | None) -> None:
     """A slip in a path is better found before the work than after it."""
     for path in paths:
-        if path.is_dir() or not path.parent.is_dir():
-            raise QdslError(f"cannot write {path}: it must be a file in a folder that exists")
         if [other.resolve() for other in (*paths, text) if other].count(path.resolve()) > 1:
             raise QdslError(f"{path} is given for two of --text, --json and --plot")
+        check_output(path)

@@ -18,14 +18,17 @@ Reduce = Callable[[Partial, Callable[[Tensor], Tensor]], Tensor]
 
 
 def share(
-    request: Request, whole: Shape, operands: Operands, cuts: Mapping[int, Cut], reduce: Reduce
+    request: Request, whole: Shape, operands: Operands, cuts: Mapping[int, Cut | None], reduce: Reduce
 ) -> tuple[Request, Operands]:
-    """The request and the operands with which each shard of an `x` of shape `whole` finishes alone."""
+    """The request and the operands with which each shard of an `x` of shape `whole` finishes alone.
+
+    Along an axis whose cut is None, the shards need not give the codes that the whole tensor would.
+    """
     # These depend on nothing that differs between shards, so all refuse or none does.
     task = task_for(request, whole, operands)
     rows, cols = task.geometry.rows, task.geometry.cols
     task.job.check_shape(rows, cols)
-    check_cuts(task.job, cuts)
+    check_cuts(task.job, {axis: cut for axis, cut in cuts.items() if cut})
     sharded = shard(task.job, frozenset(cuts))
     shared = operands | {n: float(e.grid.frame.shape(rows, cols)[e.axis]) for n, e in sharded.extents.items()}
     for step, partial in enumerate(sharded.partials):

@@ -1,16 +1,16 @@
 """Formats side by side on one model and one text."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from qdsl.api.formats import Format
+from qdsl.checkpoints import weights
 from qdsl.checkpoints.conversion import Progress
-from qdsl.checkpoints.layers import quantize_weight
 from qdsl.evaluation import scores
 from qdsl.evaluation.models import Subject
 from qdsl.evaluation.texts import CONTEXT, TOKENS, cut_windows, read_text
@@ -55,14 +55,11 @@ def evaluate(
     """Score `model` with its layers' weights in each of `formats`, whose keys label the results."""
     subject = Subject(model, skip)
     for format in formats.values():
-        subject.check(format, "weights")
-    if activations:
-        subject.check(activations, "inputs")
+        weights.check_formats(list(subject.weights), format, activations)
     text = read_text() if text is None else text
     windows = cut_windows(subject.model, subject.tokenizer, text, context, tokens)
-    trial = _Trial(subject, windows, progress)
-    with subject.quantizing_inputs(activations) if activations else nullcontext():
-        results = [trial.run(label, format) for label, format in formats.items()]
+    trial = _Trial(subject, windows, activations, progress)
+    results = [trial.run(label, format) for label, format in formats.items()]
     return Report(
         model=str(model),
         activations=activations.name if activations else None,
@@ -77,10 +74,17 @@ def evaluate(
 
 
 class _Trial:
-    def __init__(self, subject: Subject, windows: list[Tensor], progress: Progress) -> None:
-        self.subject, self.windows, self.progress = subject, windows, progress
+    """The original's predictions, with which those in each format are compared."""
+
+    def __init__(
+        self, subject: Subject, windows: list[Tensor], inputs: Format | None, progress: Progress
+    ) -> None:
+        self.subject, self.windows, self.inputs, self.progress = subject, windows, inputs, progress
         self.elements = sum(weight.numel() for weight in subject.weights.values())
-        self.original = [scores.predict(subject.model, w).cpu() for w in self._shown("original", windows)]
+        shown = self._shown("original", windows, len(windows))
+        self.original = [scores.predict(subject.model, window).cpu() for window in shown]
+        if inputs:
+            subject.round_inputs(inputs)
 
     def bits_per_weight(self, nbytes: int) -> float:
         return 8 * nbytes / self.elements
@@ -88,10 +92,14 @@ class _Trial:
     def run(self, label: str, format: Format) -> Result:
         nbytes, energies = self._round_weights(label, format)
         surprises, divergences = [], []
-        for window, original in zip(self._shown(f"{label}: text", self.windows), self.original, strict=True):
-            logits = scores.predict(self.subject.model, window)
-            surprises.append(scores.surprise(logits, window))
-            divergences.append(scores.divergence(original, logits))
+        windows = self._shown(f"{label}: text", self.windows, len(self.windows))
+        device = self.subject.model.device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.manual_seed(0)  # for activations that round stochastically
+            for window, original in zip(windows, self.original, strict=True):
+                logits = scores.predict(self.subject.model, window)
+                surprises.append(scores.surprise(logits, window))
+                divergences.append(scores.divergence(original, logits))
         return Result(
             format=label,
             bits_per_weight=self.bits_per_weight(nbytes),
@@ -103,16 +111,24 @@ class _Trial:
 
     def _round_weights(self, label: str, format: Format) -> tuple[int, dict[str, Tensor]]:
         """Gives the model the format's values. Returns their size in bytes, and each layer's energies."""
-        nbytes, energies = 0, {}
-        for layer, weight in self._shown(f"{label}: weights", list(self.subject.weights.items())):
-            original = self.subject.originals[layer].to(weight.device)
-            q = quantize_weight(format, original)
-            weight.copy_(q.dequantize())
-            nbytes += sum(len(q.tobytes(part)) for part in q)
-            energies[layer] = scores.energies(original, weight)
+        subject, nbytes = self.subject, 0
+        energies = {layer.name: torch.empty(0) for layer in subject.weights}  # in the model's order
+        for layer, parts in self._shown(f"{label}: weights", subject.round_weights(format), len(energies)):
+            nbytes += sum(part.raw(name).numel() for part in parts for name in part)
+            decoded = subject.weights[layer]
+            if self.inputs and not weights.keeps_values(format):
+                decoded = _unrotated(decoded, self.inputs)
+            energies[layer.name] = scores.energies(subject.original(layer), decoded)
         return nbytes, energies
 
-    def _shown(self, what: str, steps: Sequence[T]) -> Iterator[T]:
+    def _shown(self, what: str, steps: Iterable[T], count: int) -> Iterator[T]:
         for done, step in enumerate(steps, 1):
             yield step
-            self.progress(what, done, len(steps))
+            self.progress(what, done, count)
+
+
+@torch.enable_grad()
+def _unrotated(weight: Tensor, inputs: Format) -> Tensor:
+    """The weight as a plain input meets it. The transpose of the inputs' rotation is their gradient."""
+    x = torch.ones_like(weight, dtype=torch.float32, requires_grad=True)
+    return torch.autograd.grad(inputs.fake_quantize(x, seed=0), x, weight.float())[0]

@@ -1,7 +1,6 @@
 """A language model whose layers can be given one format after another."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,42 +9,56 @@ import torch
 from torch import Tensor
 
 from qdsl.api.formats import Format
-from qdsl.checkpoints import layers
+from qdsl.api.quantized import Quantized
+from qdsl.checkpoints import weights
 from qdsl.checkpoints.extras import require
+from qdsl.checkpoints.inventory import inventory_of
+from qdsl.checkpoints.layers import Layer
 from qdsl.checkpoints.ranks import Rank
 from qdsl.checkpoints.sources import open_source
 from qdsl.errors import QdslError
+from qdsl.nn.views import PlainView
 
 
 class Subject:
-    """The model runs in its own dtype, as a converted one does, and on the GPU if there is one."""
+    """The model, which runs in its own dtype, as a converted one does, and on the GPU if there is one."""
 
     def __init__(self, name: str | Path, skip: Sequence[str]) -> None:
         transformers = require("transformers", "evaluating a model")
         source = open_source(name)
         self.tokenizer, self.model = _load(transformers, source.folder)
-        state, transposed = self.model.to(Rank().device).state_dict(), layers.is_transposed(source.config)
-        chosen = {layer: state[f"{layer}.weight"] for layer in layers.choose_layers(state, skip)}
+        inventory = inventory_of(self.model.to(Rank().device), source, skip)
+        self._parts = {key: len(parts) for key, parts in inventory.parts.items()}
         # Views of the model's parameters as [outputs, inputs], and what they held at first.
-        self.weights = {layer: weight.T if transposed else weight for layer, weight in chosen.items()}
+        state = self.model.state_dict()
+        self.weights = {layer: layer.oriented(state[layer.key]) for layer in inventory.layers}
         self.originals = {layer: weight.to("cpu", copy=True) for layer, weight in self.weights.items()}
 
-    def check(self, format: Format, role: str) -> None:
-        """An activation has the width of its layer's weight, so the weight stands in for it."""
-        heading = f"{format.name} cannot hold the {role} of these layers"
-        layers.check_layers(self.weights, partial(layers.quantize_weight, format), heading)
+    def original(self, layer: Layer) -> Tensor:
+        return self.originals[layer].to(self.weights[layer].device)
 
-    @contextmanager
-    def quantizing_inputs(self, format: Format) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for layer in self.weights:
-                module = self.model.get_submodule(layer)
-                hooks.enter_context(module.register_forward_pre_hook(partial(_round_input, format)))
-            yield
+    def round_weights(self, format: Format) -> Iterator[tuple[Layer, list[Quantized]]]:
+        """Gives one layer after another the values that it has in the format, and yields it."""
+        rounded = weights.quantize_layers(
+            format, self.weights, self.original, parts=self._parts, checked=False
+        )
+        for layer, parts in rounded:
+            self.weights[layer].copy_(torch.cat([part.dequantize() for part in parts], -2))
+            yield layer, parts
+
+    def round_inputs(self, format: Format) -> None:
+        """From now on the layers' inputs pass through the format. Experts need qdsl's layer for that."""
+        view = PlainView(self.model)
+        view.commit(view.new_layers({layer: () for layer in self.weights if layer.is_stack}, format, None))
+        for layer in self.weights:
+            if not layer.is_stack:
+                self.model.get_submodule(layer.module).register_forward_pre_hook(
+                    partial(_round_input, format)
+                )
 
 
 def _round_input(format: Format, _: torch.nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return format.fake_quantize(args[0], seed=0), *args[1:]
+    return format.fake_quantize(args[0]), *args[1:]
 
 
 def _load(transformers: Any, folder: Path) -> tuple[Any, Any]:

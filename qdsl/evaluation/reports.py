@@ -1,14 +1,16 @@
 """A report as a table, as JSON and as a plot."""
 
 from dataclasses import asdict
+from io import BytesIO
 from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from qdsl.checkpoints.disk import atomically, write_json
+from qdsl.checkpoints.disk import json_bytes
 from qdsl.checkpoints.extras import require
 from qdsl.errors import QdslError
 from qdsl.evaluation.comparison import Report, Result
+from qdsl.runtime.outputs import write_output
 
 _MARKERS = "osD^vP<>X*h"
 
@@ -39,7 +41,7 @@ def by_layer(report: Report) -> str:
 
 
 def save_json(report: Report, path: Path) -> None:
-    write_json(path, _without_specials(asdict(report)))
+    write_output(path, json_bytes(_without_specials(asdict(report))))
 
 
 def check_plot(path: Path) -> None:
@@ -71,8 +73,8 @@ def save_plot(report: Report, path: Path) -> None:
         label.set_parse_math(False)
     inputs = f", activations in {report.activations}" if report.activations else ""
     figure.suptitle(f"{report.model}{inputs}: lower is better", parse_math=False)
-    with atomically(path) as draft:
-        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=110)
+    figure.savefig(image := BytesIO(), format=path.suffix[1:].lower(), dpi=110)
+    write_output(path, image.getvalue())
 
 
 def _new_figure() -> Any:

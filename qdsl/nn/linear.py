@@ -1,4 +1,4 @@
-"""A linear layer whose weights stay quantized."""
+"""A linear layer whose weight stays quantized."""
 
 from pathlib import Path
 from typing import Any
@@ -9,21 +9,18 @@ from torch import Tensor
 from qdsl.api import formats
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.dispatch import memory
+from qdsl.checkpoints.weights import is_rotated, require_cancelling
+from qdsl.dispatch.tasks import require_tensor
 from qdsl.errors import QdslError
 from qdsl.gemm import matmul
-from qdsl.nn import digests
+from qdsl.nn.weights import QuantizedWeight
 
 # A format, or what `qdsl.load` takes.
 Spec = Format | str | Path
 
 
-class Linear(torch.nn.Module):
-    """`matmul` of the input, quantized first if there is a format for `activations`, and the weight.
-
-    The stored tensors are buffers of bytes, so that `.half()` and its like, which cast every floating-point
-    buffer, leave the codes and scales alone.
-    """
+class Linear(QuantizedWeight):
+    """`matmul` of the input, quantized first if there is a format for `activations`, and the weight."""
 
     def __init__(
         self,
@@ -32,40 +29,37 @@ class Linear(torch.nn.Module):
         activations: Spec | None = None,
         backend: str | None = None,
     ) -> None:
-        super().__init__()
         _check(weight, bias)
+        super().__init__(weight)
         self.out_features, self.in_features = weight.shape
-        self.format, self.weight_dtype = weight.format, weight.dtype
         self.activations = None if activations is None else as_format(activations)
         self.backend = backend
         self.bias = bias if bias is None or isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias)
-        self._names = {name: f"weight_{name}" for name in weight}
-        for name, view in weight._task().sources.items():
-            data = memory.raw(memory.adopt(name, weight[name], view), view.nbytes)
-            self.register_buffer(self._names[name], data)
-        self.register_buffer(digests.KEY, digests.digest(weight))
-        self.register_load_state_dict_pre_hook(_refuse_another_format)  # type: ignore[no-untyped-call]
-
-    @property
-    def weight(self) -> Quantized:
-        buffers: dict[str, Any] = self._buffers
-        tensors = {name: buffers[buffer] for name, buffer in self._names.items()}
-        shape = torch.Size((self.out_features, self.in_features))
-        return Quantized(self.format, shape, self.weight_dtype, tensors)
+        if self.activations is not None:
+            require_cancelling(self.activations, self.format, self.in_features)
 
     def forward(self, x: Tensor | Quantized) -> Tensor:
-        if isinstance(x, Tensor):
-            x = autocast(x)
-            if self.activations is not None and x.requires_grad and torch.is_grad_enabled():
-                x = self.activations.fake_quantize(x, backend=self.backend)
-            elif self.activations is not None:
-                x = self.activations.quantize(x, backend=self.backend)
-        return matmul(x, self.weight, self.bias, None, self.backend)
+        if not isinstance(x, Quantized):
+            x = quantize_input(x, self.activations, self.backend)
+            # Such a layer may exist, for inputs that arrive quantized and rotated.
+            if self.is_rotated and self.activations is None:
+                require_cancelling(None, self.format, self.in_features)
+        return matmul(x, self.quantized, self.bias, None, self.backend)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         activations = f", activations={self.activations.name}" if self.activations else ""
         return f"{sizes}, bias={self.bias is not None}, weights={self.format.name}{activations}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also takes a layer that release 0.1.0 pickled, which lacks these attributes."""
+        since = {
+            "weight_shape": torch.Size((state["out_features"], state["in_features"])),
+            "plain_dtype": state["weight_dtype"],
+            "label": "a quantized layer",
+            "is_rotated": is_rotated(state["format"]),
+        }
+        super().__setstate__(since | state)  # type: ignore[no-untyped-call]
 
 
 def as_format(spec: Spec) -> Format:
@@ -81,6 +75,18 @@ def autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if enabled else x
 
 
+def quantize_input(
+    x: Tensor, format: Format | None, backend: str | None, offsets: Tensor | None = None
+) -> Tensor | Quantized:
+    """A layer's input as its GEMM takes it. While a gradient is wanted, it is decoded again."""
+    x = autocast(require_tensor("a layer's input", x))
+    if format is None:
+        return x
+    if x.requires_grad and torch.is_grad_enabled():
+        return format.fake_quantize(x, backend=backend, offsets=offsets)
+    return format.quantize(x, backend=backend, offsets=offsets)
+
+
 def _check(weight: object, bias: Tensor | None) -> None:
     if not isinstance(weight, Quantized):
         raise QdslError(f"a layer's weight must be a Quantized, and not a {type(weight).__name__}")
@@ -90,5 +96,5 @@ def _check(weight: object, bias: Tensor | None) -> None:
         raise QdslError(f"a layer's bias must be a tensor of {weight.shape[0]} values")
 
 
-def _refuse_another_format(layer: Linear, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    digests.admit(state, prefix, layer.weight, layer._names)
+def _refuse_another_format(*_: Any) -> None:
+    """The hook that release 0.1.0's pickled layers name. Loading a state now does its work."""

@@ -1,9 +1,12 @@
+import itertools
 import json
 import os
 import re
 import socket
+import statistics
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -16,27 +19,6 @@ from tests.support.tensors import bits, stored
 
 W8A8, NF4 = qdsl.load("compressed_w8a8"), qdsl.load("nf4")
 SHARDS = [f"model-0000{i}-of-00003.safetensors" for i in (1, 2, 3)]
-
-
-@pytest.fixture
-def model(tmp_path):
-    return write_shards(tmp_path / "model")
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "new" / "out"
-
-
-def interrupt(model, format, out, **options):
-    """Stops in the second shard."""
-
-    def progress(what, done, total):
-        if "00002" in what:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        convert(model, format, out, progress=progress, **options)
 
 
 @pytest.mark.parametrize("spec", ["nf4", "gguf_q4_0", "fp8_per_group_tma", "primus_mxfp4_stochastic"])
@@ -83,89 +65,14 @@ def test_transposed_weights_are_quantized_along_their_inputs(tmp_path, out):
         ("gguf_q4_k", None, "must be given"),
         ("rms_norm | mxfp8", None, "'weight' must be given"),
         ("silu_mul | mxfp8", None, "changes the shape"),
+        ("primus_mxfp4_hadamard", None, "layers.0.proj.* rotated"),
+        ("signed_hadamard | compressed_w8a8", None, "layers.0.proj.* rotated"),
     ],
 )
 def test_refusals_come_before_anything_is_written(spec, kind, message, model, out):
     with pytest.raises(QdslError, match=message):
         convert(model, qdsl.load(spec), out, kind=kind)
     assert not out.parent.exists()
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("config.json", None, "cannot read .*config.json"),
-        ("config.json", "{", "cannot read .*config.json"),
-        ("config.json", '{"quantization_config": {"bits": 4}}', "no unquantized weights"),
-        ("model.safetensors.index.json", None, "no unquantized weights"),
-        ("model.safetensors.index.json", "{}", "no weight_map"),
-        ("part2.safetensors", None, "part2.safetensors: there is no such file"),
-        ("part2.safetensors", "version 1 of a pointer", "part2.safetensors is cut short"),
-    ],
-)
-def test_a_broken_model_is_refused(name, content, message, model, out):
-    (model / name).unlink()
-    if content:
-        (model / name).write_text(content)
-    with pytest.raises(QdslError, match=message):
-        convert(model, W8A8, out)
-    assert not out.parent.exists()
-
-
-def test_an_interrupted_run_is_no_model_and_resumes(model, out, tmp_path):
-    interrupt(model, W8A8, out)
-    assert [path.name for path in out.iterdir()] == [".unfinished"]
-    with pytest.raises(QdslError, match="unfinished"):
-        load_folder(out)
-    (out / ".unfinished" / ".left-by-a-kill.draft").touch()
-    worked = set()
-    convert(model, W8A8, out, progress=lambda what, *_: worked.add(what))
-    convert(model, W8A8, tmp_path / "whole")
-    assert worked == set(SHARDS[1:])
-    assert snapshot(out) == snapshot(tmp_path / "whole")
-
-
-@pytest.mark.parametrize("change", ["format", "skip", "weights"])
-def test_another_conversion_is_not_resumed(change, model, out, tmp_path):
-    interrupt(model, W8A8, out)
-    format = qdsl.load("compressed_fp8_channel") if change == "format" else W8A8
-    skip = ["*.0.proj"] if change == "skip" else []
-    if change == "weights":
-        os.utime(model / "part0.safetensors", (0, 0))
-    with pytest.raises(QdslError, match=r"unfinished .* --overwrite"):
-        convert(model, format, out, skip=skip)
-    for folder in (out, tmp_path / "whole"):
-        convert(model, format, folder, skip=skip, overwrite=True)
-    assert snapshot(out) == snapshot(tmp_path / "whole")
-
-
-def test_a_checkpoint_is_replaced_only_when_asked_and_only_by_a_whole_one(model, out):
-    convert(model, W8A8, out)
-    (out / "notes.md").write_text("mine")
-    before = snapshot(out)
-    with pytest.raises(QdslError, match="--overwrite"):
-        convert(model, NF4, out)
-    (model / "tokenizer.json").unlink()
-    interrupt(model, NF4, out, overwrite=True)
-    assert before.items() <= snapshot(out).items()
-    convert(model, NF4, out, overwrite=True)
-    shards = [name.replace("model", "qdsl") for name in SHARDS]
-    assert set(snapshot(out)) == {*shards, "config.json", "qdsl.json", "notes.md"}
-
-
-def test_the_model_itself_is_never_replaced(model):
-    with pytest.raises(QdslError, match="own folder"):
-        convert(model, W8A8, model / ".." / model.name, overwrite=True)
-
-
-def test_two_conversions_do_not_share_a_folder(model, out):
-    with pytest.raises(QdslError, match="another conversion is writing"):
-        convert(model, W8A8, out, progress=lambda *_: convert(model, W8A8, out))
-
-
-def test_a_folder_that_convert_did_not_write(model):
-    with pytest.raises(QdslError, match=r"no qdsl\.json"):
-        load_folder(model)
 
 
 def test_two_ranks_share_the_shards_and_write_what_one_does(model, out, tmp_path):
@@ -190,6 +97,24 @@ def test_two_ranks_share_the_shards_and_write_what_one_does(model, out, tmp_path
     assert sorted(done) == [("0", SHARDS[0]), ("0", SHARDS[2]), ("1", SHARDS[1])]
     convert(model, qdsl.load("compressed_nvfp4"), tmp_path / "alone")
     assert snapshot(out) == snapshot(tmp_path / "alone")
+
+
+def test_a_shard_is_not_parsed_again_for_each_tensor(tmp_path):
+    """So a tensor takes as long in a shard of many as in a shard of few."""
+
+    def seconds_each(count):
+        folder = write_shards(tmp_path / str(count), shards=1, layers=count, shape=(1, 32))
+        times = []
+        convert(
+            folder,
+            W8A8,
+            folder / "out",
+            skip=["*.layers.??*.proj"],
+            progress=lambda *_: times.append(time.process_time()),
+        )
+        return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+
+    assert seconds_each(1500) < 3 * seconds_each(50)
 
 
 def peak_bytes(model, spec, out):

@@ -54,6 +54,17 @@ def facts(q):
     return q.format, q.shape, q.dtype, q.batched, grouping, views, stored(q), bits(q.dequantize())
 
 
+def test_what_could_not_be_loaded_is_not_saved(tmp_path):
+    tensors, outline = quantize("mxfp8", 2, 32).flatten()
+    rotating = qdsl.parse("format f { data: e4m3 = x decode = hadamard(data, 64) }")
+    narrow = outline._replace(format=rotating).unflatten({"data": tensors["data"]})
+    short = outline.unflatten({name: tensor[:1] for name, tensor in tensors.items()})
+    for q in (narrow, short):
+        with pytest.raises(qdsl.QdslError, match="'q', as it could not be loaded"):
+            qdsl.save_file({"q": q}, tmp_path / "file")
+    assert not list(tmp_path.iterdir())
+
+
 def rewrite(path, **changes):
     with safe_open(path, "pt") as file:
         metadata = file.metadata() | {f"qdsl.{key}": value for key, value in changes.items()}

@@ -8,6 +8,8 @@ from qdsl.checkpoints import convert, load_folder
 from qdsl.checkpoints.schemes import find_scheme
 from tests.support.models import REAL_MODEL, SCHEMES, raw_tensors, write_llama
 
+FUSED = ["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]
+
 # Other names, another order, signed codes and a layout of its own.
 OWN_INT4 = """
 format mine {
@@ -28,6 +30,15 @@ def title(format, dtype=torch.bfloat16):
     return scheme and scheme.title
 
 
+def as_fused(format, weights, name):
+    """A weight's values when it is quantized as one matrix with those that engines fuse it with."""
+    parent, layer, _ = name.rsplit(".", 2)
+    group = next((each for each in FUSED if layer in each), [layer])
+    parts = [weights[f"{parent}.{each}.weight"] for each in group]
+    whole = format.quantize(torch.cat(parts)).dequantize()
+    return whole.split([len(part) for part in parts])[group.index(layer)]
+
+
 def check_in_transformers(model, format, out, prompt="Once upon"):
     """Returns the text that the converted model generates."""
     pytest.importorskip("compressed_tensors")
@@ -42,9 +53,10 @@ def check_in_transformers(model, format, out, prompt="Once upon"):
     linears = {name for name, module in loaded.named_modules() if isinstance(module, torch.nn.Linear)}
     assert set(plan.layers) == linears - {"lm_head"}
     state, ours = loaded.state_dict(), load_folder(out)
-    for name, weight in raw_tensors(Path(plan.source.folder)).items():
+    raw = raw_tensors(Path(plan.source.folder))
+    for name, weight in raw.items():
         if name.removesuffix(".weight") in plan.layers:
-            weight = format.quantize(weight).dequantize()
+            weight = as_fused(format, raw, name)
             assert torch.equal(ours[name].dequantize(), weight), name
         assert state[name].dtype == weight.dtype and torch.equal(state[name], weight), name
     return tokenizer.decode(tokens)
@@ -74,7 +86,14 @@ def test_structure_decides_and_names_do_not():
     assert title(qdsl.load("ptpc_fp8"), torch.float32) == "FP8 channel"
 
 
-@pytest.mark.parametrize("spec", [*SCHEMES, "compressed_w4a16(block = row)", "mxfp4_swizzled"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *(pytest.param(spec, marks=pytest.mark.full) for spec in SCHEMES),
+        "compressed_w4a16(block = row)",
+        "mxfp4_swizzled",
+    ],
+)
 def test_transformers_loads_the_same_weights(spec, llama, tmp_path):
     check_in_transformers(llama, qdsl.load(spec), tmp_path)
 

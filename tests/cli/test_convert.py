@@ -23,6 +23,7 @@ def test_options_and_what_is_said(convert):
     status, output = convert("model", "compressed_w8a8", "--skip", "*.0.*", "--skip", "*.1.*")
     assert status == 0
     assert "Wrote [b] $out: 4 layers in compressed_w8a8, as a checkpoint of compressed-tensors W8A8" in output
+    assert "66% of the parameters quantized" in output and "by their names" in output
     assert "model-00003-of-00003.safetensors 4/4" in output
     assert convert("model", "compressed_w8a8", "--as", "qdsl")[0] == 2
     status, output = convert("model", "compressed_w8a8", "--as", "qdsl", "--overwrite")

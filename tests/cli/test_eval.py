@@ -44,6 +44,13 @@ def test_table_json_and_plot(evaluate):
     assert Path("r.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_only_an_unchanged_report_is_replaced(evaluate):
+    assert [evaluate("nf4", "--json", "r.json")[0] for _ in range(2)] == [0, 0]
+    Path("r.json").write_text(edited := Path("r.json").read_text().replace("nf4", "mine"))
+    assert evaluate("nf4", "--json", "r.json")[:2] == (2, "")
+    assert Path("r.json").read_text() == edited
+
+
 def test_a_text_saved_on_windows_scores_as_the_clean_one(evaluate):
     Path("clean.txt").write_bytes("déjà vu\nagain\n".encode())
     Path("windows.txt").write_bytes("déjà vu\r\nagain\r\n".encode("utf-8-sig"))

@@ -57,6 +57,28 @@ def test_perplexity_is_that_of_transformers_own_loss(llama):
     assert perplexity(model, tokenizer, TEXT, tokens=80) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_every_window_starts_with_bos_and_predicts_all_its_text(adds_bos, llama):
+    class Tokenizer:
+        bos_token_id = 1
+
+        def __call__(self, text, add_special_tokens=True, **_):
+            return {
+                "input_ids": [1] * (adds_bos and add_special_tokens) + [int(word) for word in text.split()]
+            }
+
+    model, windows = load(llama)[0], []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: windows.extend(args[0].tolist()))
+    perplexity(model, Tokenizer(), "3 4 5 6 7 8 9 10", context=4, tokens=7)
+    assert windows == [[1, 3, 4, 5], [1, 6, 7, 8], [1, 9]]
+
+
+def test_rotations_that_cancel_are_no_error(llama):
+    rotated = qdsl.load("signed_hadamard | mxfp8")
+    (result,) = evaluate(llama, {"": rotated}, TEXT, activations=rotated).results
+    assert result.snr_db > 25 and result.kl_divergence < 0.01
+
+
 def test_a_converted_model_has_the_reported_perplexity(llama, tmp_path):
     pytest.importorskip("compressed_tensors")
     format, skip = qdsl.load("compressed_nvfp4"), ["*.o_proj"]
@@ -87,6 +109,8 @@ def test_transposed_weights_and_few_positions(tmp_path):
     [
         (["mxfp4", "gguf_q4_k"], {}, "gguf_q4_k cannot hold the weights"),
         (["mxfp4"], {"activations": qdsl.load("fp8_static")}, "fp8_static cannot hold the inputs"),
+        (["te_nvfp4_hadamard"], {}, "do not cancel"),
+        (["mxfp4"], {"activations": qdsl.load("te_nvfp4_hadamard")}, "do not cancel"),
         (["mxfp4"], {"text": "a"}, "2 or more tokens"),
         (["mxfp4"], {"text": ""}, "2 or more tokens"),
     ],

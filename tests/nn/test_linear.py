@@ -7,6 +7,7 @@ import torch
 
 import qdsl
 from qdsl.nn import Linear
+from tests.support.architectures import gap
 from tests.support.operands import quantized, varied
 from tests.support.tensors import normal, stored
 
@@ -54,6 +55,37 @@ def test_the_state_of_another_format_is_refused_before_any_of_it_is_loaded():
     assert stored(own.weight) == before
 
 
+def test_rotations_that_cancel():
+    rotated, w, x = qdsl.load("signed_hadamard | mxfp8"), normal(16, 64), normal(4, 64)
+    assert gap(Linear(rotated.quantize(w), None, rotated)(x), x @ w.T) < 0.1
+    assert gap(Linear(rotated.quantize(w))(rotated.quantize(x)), x @ w.T) < 0.1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, x: torch.nn.functional.linear(x, w),
+        lambda w, x: x @ w.T + x @ w.t() + (w @ x.T).T,
+        lambda w, x: torch.cat([w, 2 * w.data, w[:3] - 1, -w.detach()]),
+        lambda w, x: torch.einsum("nk,mk->mn", w.to(x.dtype), x) / w.size(1) ** w.ndim,
+    ],
+)
+def test_a_parent_computes_with_the_decoded_weight(use):
+    own, x = layer("mxfp4").float(), normal(2, 256).float()
+    assert torch.equal(use(own.weight, x), use(own.weight.dequantize(torch.float32), x))
+
+
+def test_the_weight_is_still_a_quantized_tensor(tmp_path):
+    own, x = layer("mxfp4"), normal(2, 256)
+    assert torch.equal(qdsl.matmul(x, own.weight.to("cpu"), own.bias), own(x))
+    qdsl.save_file({"w": own.weight}, tmp_path / "file")
+    assert (
+        stored(qdsl.load_file(tmp_path / "file")["w"])
+        == stored(copy.deepcopy(own.weight))
+        == stored(own.weight)
+    )
+
+
 def test_it_follows_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         assert layer("mxfp4").float()(normal(2, 256).float()).dtype == torch.bfloat16
@@ -84,6 +116,8 @@ def test_it_compiles_whole_and_exports():
         (lambda: Linear(quantized("mxfp4", normal(2, 4, 32))), "must be one matrix"),
         (lambda: Linear(quantized("mxfp4", normal(4, 32)), normal(5)), "a tensor of 4 values"),
         (lambda: layer("mxfp4", activations=8), "must be a Format"),
+        (lambda: layer("te_nvfp4_hadamard")(normal(2, 256)), "do not cancel"),
+        (lambda: layer("mxfp4", activations="te_nvfp4_hadamard"), "do not cancel"),
         (lambda: layer("mxfp4")(normal(2, 32)), "equal last dimensions"),
     ],
 )

@@ -1,6 +1,7 @@
 """Small models in Hugging Face's layout, and comparisons of what is written from them."""
 
 import json
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -22,6 +23,20 @@ SCHEMES = {
 }
 
 
+class Adapted(torch.nn.Sequential):
+    """A layer with a low-rank adapter that adds nothing yet. The names are those of the three."""
+
+    def __init__(self, layer, *names):
+        options = {"bias": False, "dtype": layer.weight.dtype, "device": "cpu"}
+        down = torch.nn.Linear(layer.in_features, 32, **options)
+        up = torch.nn.Linear(32, layer.out_features, **options)
+        torch.nn.init.zeros_(up.weight)
+        super().__init__(OrderedDict(zip(names, (layer, down, up), strict=True)))
+
+    def forward(self, x):
+        return self[0](x) + self[2](self[1](x))
+
+
 def write_shards(folder, shards=3, layers=2, shape=(64, 192), dtype=torch.bfloat16):
     """A model that only the converter reads, which needs no transformers."""
     folder.mkdir()
@@ -33,7 +48,7 @@ def write_shards(folder, shards=3, layers=2, shape=(64, 192), dtype=torch.bfloat
         save_file(tensors, folder / name)
         homes |= dict.fromkeys(tensors, name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
-    (folder / "config.json").write_text('{"model_type": "llama"}')
+    (folder / "config.json").write_text('{"hidden_size": 192}')
     (folder / "tokenizer.json").write_text('{"é": 1}', encoding="utf-8")
     return folder
 
@@ -59,17 +74,39 @@ def write_gpt2(folder):
 
 
 def _write(folder, transformers, config):
-    """Random weights in several shards, and a token for each byte."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
+    """Random weights in several shards."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="100KB")
+    return write_tokenizer(folder)
+
+
+def write_tokenizer(folder):
+    """A token for each byte. Those of ASCII's letters and punctuation are below 96."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return folder
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, change):
+    """Updates a safetensors file with what `change` makes of its tensors. None deletes one."""
+    state = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    state |= change(state)
+    save_file({key: tensor for key, tensor in state.items() if tensor is not None}, path, {"format": "pt"})
 
 
 def raw_tensors(folder):

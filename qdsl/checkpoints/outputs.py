@@ -1,0 +1,124 @@
+"""The tensors of a new checkpoint, and what each is made of. Nearly all keep the source's keys."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from qdsl.checkpoints import modules
+from qdsl.checkpoints.inventory import Inventory
+from qdsl.checkpoints.layers import Layer, fused
+from qdsl.checkpoints.routes import SPLIT_EXPERTS, Route
+from qdsl.checkpoints.schemes import Scheme
+from qdsl.checkpoints.sources import Source
+
+# Gives a tensor of the source by its key.
+Read = Callable[[str], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    key: str
+    sources: Sequence[str]  # it goes to the shard of the first
+    make: Callable[[Read], Tensor]  # as [outputs, inputs], if it is quantized
+    layer: Layer | None = None  # that it is a weight of, if it is quantized
+
+    @property
+    def name(self) -> str:
+        return self.key.removesuffix(".weight")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    tensors: list[Output]
+    fused: dict[Output, tuple[Output, ...]]  # the group of each quantized one
+
+
+def list_outputs(
+    source: Source, inventory: Inventory, layers: Sequence[Layer], scheme: Scheme | None
+) -> Outputs:
+    """With `layers` quantized, in a scheme of compressed-tensors or in qdsl's own kind."""
+    groups: list[tuple[Output, ...]] = []
+    as_stored = cut_by_hosts(source, inventory, layers, scheme)
+    for layer in as_stored:
+        if (route := inventory.routes[layer.key]).target == layer.key:
+            groups += ((_kept(key, layer),) for key in route.keys)
+    layers = [layer for layer in layers if layer not in as_stored]
+    for group in fused(layers):
+        if not group[0].is_stack:
+            groups.append(tuple(_whole(inventory, layer) for layer in group))
+        elif parts := inventory.parts.get(group[0].key):
+            groups += (tuple(_kept(key, group[0]) for key in keys) for keys in zip(*parts, strict=True))
+        elif scheme and is_split(inventory, group[0]):
+            groups += _split(inventory, group[0], quantized=True)
+        else:
+            groups.append((_whole(inventory, group[0]),))
+    made = {output.key: output for group in groups for output in group}
+    # A stored tensor that holds several weights is taken apart for those that stay plain too.
+    rewritten = (inventory.routes[each.key] for each in layers if each.key not in inventory.parts)
+    for route in {route.target: route for route in rewritten if route.converter}.values():
+        for key in route.apply(source.tensors.__getitem__):
+            made.setdefault(key, Output(key, route.keys, partial(_assembled, route, key)))
+    for layer in inventory.skipped if scheme else ():
+        if is_split(inventory, layer):
+            made |= {
+                each.key: each for expert in _split(inventory, layer, quantized=False) for each in expert
+            }
+    used = {key for output in made.values() for key in output.sources}
+    tensors = [*(_kept(key) for key in source.tensors if key not in used), *made.values()]
+    return Outputs(
+        sorted(tensors, key=lambda each: each.key), {each: group for group in groups for each in group}
+    )
+
+
+def cut_by_hosts(
+    source: Source, inventory: Inventory, layers: Sequence[Layer], scheme: Scheme | None
+) -> set[Layer]:
+    """The layers that are rows of a stored weight which is quantized whole, for the hosts to cut."""
+    if scheme is None or not scheme.is_by_rows:
+        return set()
+    linears = {layer.key: layer for layer in layers if not layer.is_stack}
+    routes = (route for key in linears if (route := inventory.routes[key]).target == key)
+    made = (
+        route.rows(source.tensors) for route in routes if all(key.endswith(".weight") for key in route.keys)
+    )
+    return {linears[key] for keys in made if keys.keys() <= linears.keys() for key in keys}
+
+
+def is_split(inventory: Inventory, layer: Layer) -> bool:
+    """Whether the layer is a stored stack that compressed-tensors holds as a matrix for each expert."""
+    if not layer.is_stack or layer.key in inventory.parts:
+        return False
+    return modules.routing_of(inventory.model.get_submodule(layer.module)) is modules.Routing.EVEN
+
+
+def _kept(key: str, layer: Layer | None = None) -> Output:
+    return Output(key, [key], lambda read: read(key), layer)
+
+
+def _whole(inventory: Inventory, layer: Layer) -> Output:
+    """A weight that loading would cut or reorder is stored as the model has it, under the model's key."""
+    route = inventory.routes[layer.key]
+    key = inventory.stored_key(layer) or layer.key
+    return Output(key, route.keys, lambda read: layer.oriented(_assembled(route, layer.key, read)), layer)
+
+
+def _assembled(route: Route, key: str, read: Read) -> Tensor:
+    return route.apply(read)[key]
+
+
+def _split(inventory: Inventory, layer: Layer, quantized: bool) -> Iterator[tuple[Output, ...]]:
+    whole, names = _whole(inventory, layer), SPLIT_EXPERTS[layer.attribute]
+
+    def piece(expert: int, part: int) -> Output:
+        key = f"{whole.key.rpartition('.')[0]}.{expert}.{names[part]}.weight"
+        return Output(
+            key,
+            whole.sources,
+            lambda read: whole.make(read)[expert].chunk(len(names))[part],
+            layer if quantized else None,
+        )
+
+    for expert in range(layer.shape[0]):
+        yield tuple(piece(expert, part) for part in range(len(names)))

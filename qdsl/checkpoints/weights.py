@@ -1,0 +1,179 @@
+"""Quantizing layers' weights: with one tensor-wide scale for fused layers, and refusing what is ruined."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from qdsl.api.formats import Format
+from qdsl.api.quantized import Quantized
+from qdsl.checkpoints.chunked import Shared, quantize_as, quantize_weight, share_reductions
+from qdsl.checkpoints.layers import Layer, fused, some
+from qdsl.errors import QdslError
+from qdsl.model.grids import WHOLE
+from qdsl.model.numbers import BF16
+from qdsl.transforms import rotations
+
+# Zeros have a relative error of 1. Ternary codes have 0.5 to 0.95, and keep 4% or more of the weights.
+WORST_ERROR, FEWEST_SURVIVORS = 0.99, 0.01
+# With fewer bits and no finer scale, a small matrix would round to zero under its large neighbour's scale.
+FEWEST_BITS_TO_SHARE = 4
+
+
+class Ruined(QdslError):
+    """A layer's weight came back from its format as no model could use it."""
+
+
+def shared_scales(format: Format, matrices: Iterable[Tensor]) -> Shared | None:
+    """What gives matrices that engines fuse the same tensor-wide scale, if the format has one."""
+    if not _shares_a_scale(format):
+        return None
+    parts = [matrix.detach() for matrix in matrices]
+    return share_reductions(format, parts) if len(parts) > 1 and not parts[0].is_meta else None
+
+
+def quantize_layer(
+    format: Format,
+    weight: Tensor,
+    name: str | None,
+    target: Format | None = None,
+    shared: Shared | None = None,
+) -> Quantized:
+    """A matrix, or a stack of them, repacked to `target`. With a `name`, a ruined one is refused by it."""
+    if weight.is_meta:
+        return _on_meta(format, weight, target or format)
+    if weight.dim() == 3:
+        return stack([quantize_layer(format, matrix, name, target) for matrix in weight])
+    if name is None:
+        return quantize_as(format, weight.detach(), target or format, shared)
+    tallies: list[Tensor] = []
+    q = quantize_as(format, weight.detach(), target or format, shared, partial(_tally, tallies))
+    if fault := _fault(torch.stack(tallies).sum(0).tolist()):
+        raise Ruined(f"{format.name} cannot hold {name}: {fault}; skip that layer, or choose another format")
+    return q
+
+
+def quantize_layers(
+    format: Format,
+    layers: Iterable[Layer],
+    weight_of: Callable[[Layer], Tensor],
+    *,
+    parts: Mapping[str, int] | None = None,
+    checked: bool = True,
+) -> Iterator[tuple[Layer, list[Quantized]]]:
+    """Each layer in the format, one group of fused layers at a time.
+
+    A stack whose key is in `parts` is cut into so many stacks of fewer rows, as a checkpoint has it.
+    """
+    for group in fused(layers):
+        names = [layer.name if checked else None for layer in group]
+        if not group[0].is_stack:
+            yield from zip(group, ([q] for q in _together(format, map(weight_of, group), names)), strict=True)
+        elif (count := (parts or {}).get(group[0].key, 1)) == 1:
+            yield group[0], [quantize_layer(format, weight_of(group[0]), names[0])]
+        else:
+            experts = [_together(format, each.chunk(count), names * count) for each in weight_of(group[0])]
+            yield group[0], [stack(part) for part in zip(*experts, strict=True)]
+
+
+def stack(matrices: Sequence[Quantized]) -> Quantized:
+    """Matrices of one format and shape as a batch, whose bytes are theirs one after another."""
+    first = matrices[0]
+    stored = {name: torch.cat([matrix.raw(name) for matrix in matrices]) for name in first}
+    shape = len(matrices), *first.shape
+    return first.format.wrap(shape, dtype=first.dtype, batched=True, counts=None, offsets=None, **stored)
+
+
+def check_shapes(
+    weights: Mapping[str, Tensor | Layer], attempt: Callable[[Tensor], object], heading: str
+) -> None:
+    """Runs `attempt` on the meta device, and refuses with the names of the layers on which it fails."""
+    alike = defaultdict(list)
+    for name, weight in weights.items():
+        alike[weight.shape[-2:], weight.dtype].append(name)
+    refused: dict[str, list[str]] = defaultdict(list)
+    for (shape, dtype), names in alike.items():
+        try:
+            attempt(torch.empty(shape, dtype=dtype, device="meta"))
+        except QdslError as error:
+            refused[str(error)] += names
+    if refused:
+        lines = (f"  {some(names)}:\n    {reason}" for reason, names in refused.items())
+        raise QdslError("\n".join([f"{heading}:", *lines]))
+
+
+def check_formats(layers: Sequence[Layer], weights: Format, activations: Format | None) -> None:
+    """Refuses formats that do not fit the layers, or each other."""
+    heading = f"{weights.name} cannot hold the weights of these layers"
+    check_shapes({layer.name: layer for layer in layers}, partial(quantize_weight, weights), heading)
+    check_activations(layers, weights, activations)
+
+
+def check_activations(layers: Sequence[Layer], weights: Format, activations: Format | None) -> None:
+    """Refuses a format for the layers' inputs, or the lack of one, that would not go with their weights."""
+    named = {layer.name: layer for layer in layers}
+    if activations:  # an input has the width of its layer's weight, so the weight stands in for it
+        heading = f"{activations.name} cannot hold the inputs of these layers"
+        check_shapes(named, partial(quantize_weight, activations), heading)
+    heading = "these layers would give wrong results"
+    check_shapes(named, lambda weight: require_cancelling(activations, weights, weight.shape[1]), heading)
+
+
+def require_cancelling(activations: Format | None, weights: Format, width: int) -> None:
+    inputs = activations.definition.recipe(BF16) if activations else None
+    rotations.require_cancelling(inputs, weights.definition.recipe(BF16), width)
+
+
+def is_rotated(format: Format) -> bool:
+    return rotations.is_rotated(format.definition.recipe(BF16))
+
+
+def keeps_values(format: Format) -> bool:
+    """Whether the format decodes to the weight itself, and not to a rotation or other function of it."""
+    return rotations.keeps_values(format.definition.recipe(BF16))
+
+
+def _together(format: Format, matrices: Iterable[Tensor], names: Sequence[str | None]) -> list[Quantized]:
+    shared = shared_scales(format, parts := list(matrices))
+    return [
+        quantize_layer(format, part, name, shared=shared) for part, name in zip(parts, names, strict=True)
+    ]
+
+
+def _on_meta(format: Format, weight: Tensor, target: Format) -> Quantized:
+    if weight.dim() == 3:
+        return stack([_on_meta(format, weight[0], target)] * len(weight))
+    return quantize_as(format, weight.detach(), target)
+
+
+@lru_cache(maxsize=64)
+def _shares_a_scale(format: Format) -> bool:
+    codes = [field.codes for field in format.definition.recipe(BF16).fields]
+    finer = [each for each in codes if each.grid.block != (WHOLE, WHOLE)]
+    is_coarse = len(finer) == 1 and finer[0].type.bits < FEWEST_BITS_TO_SHARE * prod(finer[0].grid.block)
+    return len(finer) < len(codes) and not is_coarse
+
+
+def _tally(tallies: list[Tensor], weight: Tensor, q: Quantized) -> None:
+    """Adds the energies of a strip and of its error, and counts its non-zero values before and after."""
+    decoded = q.dequantize()
+    energies = (vector_norm(each, dtype=torch.float64) ** 2 for each in (weight, weight.float() - decoded))
+    counts = weight.count_nonzero(), torch.logical_and(weight, decoded).count_nonzero()
+    tallies.append(torch.stack([*energies, *(count.double() for count in counts)]))
+
+
+def _fault(tally: list[float]) -> str | None:
+    signal, noise, nonzero, survivors = tally
+    if not signal < float("inf"):
+        return "its weights are not finite to begin with"
+    if not noise < float("inf"):
+        return "its weights come back not finite"
+    if survivors < FEWEST_SURVIVORS * nonzero:
+        return f"its weights are wiped out, as {1 - survivors / nonzero:.1%} of them come back as zero"
+    if signal and noise >= WORST_ERROR**2 * signal:
+        return f"its weights are wiped out, with an error of {(noise / signal) ** 0.5:.3g} times their size"
+    return None

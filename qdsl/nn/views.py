@@ -1,0 +1,164 @@
+"""A model as it was before adapters and qdsl's layers were put in, so that its layers can be chosen anew."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, ModuleList, Parameter
+
+from qdsl.api.formats import Format
+from qdsl.api.quantized import Quantized
+from qdsl.checkpoints import modules
+from qdsl.checkpoints.layers import Layer
+from qdsl.errors import QdslError
+from qdsl.nn.experts import Experts
+from qdsl.nn.inheriting import inherit, replace
+from qdsl.nn.linear import Linear
+from qdsl.nn.recipes import Recipe
+from qdsl.nn.training import TrainingLinear
+from qdsl.nn.weights import QuantizedWeight
+
+# The parts of each layer's quantized weight. A layer that trains has none.
+Weights = Mapping[Layer, Sequence[Quantized]]
+
+# The attribute in which one of qdsl's layers remembers the class that it replaced.
+_ORIGIN = "plain_class"
+
+
+class PlainView:
+    """`plain` is such a model. It shares the real one's parameters, and its quantized weights are on meta.
+
+    `unwraps` is asked, with the name of an adapter's wrapper and of the layer in it, whether to look inside.
+    """
+
+    def __init__(self, model: Module, unwraps: Callable[[str, str], bool] = lambda *_: True) -> None:
+        if not isinstance(model, Module):
+            raise QdslError(f"the model must be a torch.nn.Module, and not a {type(model).__name__}")
+        self.real, self._unwraps = model, unwraps
+        self._views: dict[Module, Module] = {}
+        self._reals: dict[Module, Module] = {}
+        # PEFT and torch.compile wrap a whole model.
+        inner: Any = getattr(model, "_orig_mod", model)
+        self.plain = self._view(inner.get_base_model() if hasattr(inner, "get_base_model") else inner, "")
+        self.parameters = sum(each.numel() for each in self.plain.parameters())
+
+    def real_module(self, layer: Layer) -> Module:
+        return self._reals[self.plain.get_submodule(layer.module)]
+
+    def aliases(self, layers: Sequence[Layer]) -> dict[str, list[str]]:
+        """Each layer's key in the real model."""
+        names = {module: name for name, module in self.real.named_modules()}
+        return {layer.key: [f"{names[self.real_module(layer)]}.{layer.attribute}"] for layer in layers}
+
+    def holders(self, layer: Layer) -> list[QuantizedWeight]:
+        """The parts of the layer's weight, if it is quantized already."""
+        return _holders(self.real_module(layer), layer.attribute)
+
+    def device(self, layer: Layer) -> torch.device:
+        holders = self.holders(layer)
+        return holders[0].quantized.device if holders else self.plain.get_parameter(layer.key).device
+
+    def weight(self, layer: Layer) -> Tensor:
+        """The layer's values, as [outputs, inputs]."""
+        if not (holders := self.holders(layer)):
+            return layer.oriented(self.plain.get_parameter(layer.key))
+        if holders[0].is_rotated:
+            raise QdslError(
+                f"{layer.name} is rotated by {holders[0].format.name}, so its weight is not known"
+            )
+        return torch.cat([holder.quantized.dequantize(layer.dtype) for holder in holders], -2)
+
+    def new_layers(
+        self, weights: Weights, inputs: Format | Recipe | None, backend: str | None
+    ) -> dict[str, Module]:
+        """qdsl's layers for these weights, by name. A module's other weights stay as they really are."""
+        by_module: dict[str, dict[str, Sequence[Quantized]]] = defaultdict(dict)
+        for layer, parts in weights.items():
+            by_module[layer.module][layer.attribute] = parts
+        return {name: self._new_layer(name, each, inputs, backend) for name, each in by_module.items()}
+
+    def commit(self, new: Mapping[str, Module]) -> None:
+        """Puts modules into the real model, by the names that their places have in `plain`."""
+        replace(self.real, {self._reals[self.plain.get_submodule(name)]: each for name, each in new.items()})
+
+    def _new_layer(
+        self, name: str, chosen: Mapping[str, Sequence[Quantized]], inputs: Any, backend: str | None
+    ) -> Module:
+        old: Any = self.plain.get_submodule(name)
+        real, weights = self._reals[old], {attribute: parts for attribute, parts in chosen.items() if parts}
+        new: Module
+        if modules.routing_of(old):
+            for attribute in modules.weights_of(old).keys() - chosen.keys():
+                if getattr(old, attribute).is_meta and (holders := _holders(real, attribute)):
+                    weights[attribute] = [holder.quantized for holder in holders]
+            earlier = real.inputs if isinstance(real, Experts) else {}
+            kept = {key: each for key, each in earlier.items() if key in weights or isinstance(each, Recipe)}
+            new = Experts(old, weights, kept | dict.fromkeys(chosen, inputs), backend)
+        elif weights:
+            new = Linear(weights["weight"][0], old.bias, inputs, backend)
+            inherit(new, old, without=weights)
+        else:  # it takes over the parameters themselves, so an optimizer that holds them goes on working
+            new = TrainingLinear(
+                old.in_features, old.out_features, recipe=inputs, backend=backend, device="meta"
+            )
+            new.weight, new.bias = old.weight, old.bias
+            inherit(new, old)
+        setattr(new, _ORIGIN, type(old))
+        for attribute in weights:
+            for holder in _holders(new, attribute):
+                holder.label, holder.plain_dtype = f"'{name}'", getattr(old, attribute).dtype
+        return new
+
+    def _view(self, module: Module, name: str) -> Module:
+        if module not in self._views:
+            base = modules.adapted(module) if name else None
+            if base and self._unwraps(name, base):
+                self._views[module] = self._view(module.get_submodule(base), name)
+            else:
+                is_ours = name and isinstance(module, Linear | Experts | TrainingLinear)
+                self._views[module] = (
+                    _restored(module) if is_ours else self._with_viewed_children(module, name)
+                )
+                self._reals[self._views[module]] = module
+        return self._views[module]
+
+    def _with_viewed_children(self, module: Module, name: str) -> Module:
+        children: dict[str, Any] = vars(module)["_modules"]
+        viewed = {
+            key: None if each is None else self._view(each, f"{name}.{key}".lstrip("."))
+            for key, each in children.items()
+        }
+        if viewed == children:
+            return module
+        twin = object.__new__(type(module))
+        vars(twin).update(vars(module) | {"_modules": viewed})
+        return twin
+
+
+def _holders(module: Module, attribute: str) -> list[QuantizedWeight]:
+    held = getattr(module, attribute) if isinstance(module, Experts) else [module]
+    return (
+        [each for each in held if isinstance(each, QuantizedWeight)]
+        if isinstance(held, ModuleList | list)
+        else []
+    )
+
+
+def _restored(layer: Any) -> Module:
+    """The module that one of qdsl's layers replaced."""
+    plain: Module = object.__new__(getattr(layer, _ORIGIN, torch.nn.Linear))
+    Module.__init__(plain)
+    transposed = layer.transposed if isinstance(layer, Experts) else {"weight": hasattr(layer, "nf")}
+    for attribute, is_transposed in transposed.items():
+        if holders := _holders(layer, attribute):
+            parts = [
+                torch.empty(each.weight_shape, dtype=each.plain_dtype, device="meta") for each in holders
+            ]
+            weight = torch.cat(parts, -2)
+            plain.register_parameter(
+                attribute, Parameter(weight.mT.contiguous() if is_transposed else weight)
+            )
+    inherit(plain, layer, without=layer.own_buffers() if isinstance(layer, Linear) else ())
+    return plain

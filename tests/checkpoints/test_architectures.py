@@ -1,0 +1,157 @@
+"""Every scheme of compressed-tensors on many architectures, read back by transformers and by qdsl."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import qdsl
+from qdsl.checkpoints import convert
+from qdsl.evaluation import evaluate
+from tests.support.architectures import (
+    ARCHITECTURES,
+    MIXTURES,
+    auto_class,
+    build,
+    decoded_state,
+    gap,
+    hollow,
+    plain_share,
+    run,
+)
+from tests.support.models import SCHEMES, write_tokenizer
+
+FP8, BLOCKS, W8A8, W4A16, ASYMMETRIC, NVFP4, MXFP4 = SCHEMES
+PACKED = {W4A16, ASYMMETRIC, NVFP4, MXFP4}
+# transformers decodes each expert from its codes and one scale, which it broadcasts if they are FP8.
+NOT_JOINED = {BLOCKS, W8A8, ASYMMETRIC, NVFP4}
+APART = set(MIXTURES) - {"gpt_oss", "granitemoe", "llama4_text", "jetmoe"}
+OWN_INITIALIZATION = "falcon gpt_bigcode mamba mamba2 rwkv modernbert siglip_vision_model t5".split()  # noqa: SIM905
+
+# What is not written as compressed-tensors by default. A test shows that transformers fails on each.
+FAILS_IN_TRANSFORMERS = dict.fromkeys(APART, NOT_JOINED) | dict.fromkeys(OWN_INITIALIZATION, PACKED)
+# GPT-2 stores its weights transposed, and Falcon's keys and values do not fill the blocks that vLLM wants.
+OWN_KIND = FAILS_IN_TRANSFORMERS | {"gpt2": set(SCHEMES), "falcon": PACKED | {BLOCKS}}
+
+SAMPLE = {
+    ("llama", NVFP4),
+    ("gpt_bigcode", W4A16),
+    ("mixtral", W4A16),
+    ("qwen3_moe", NVFP4),
+    ("gpt_oss", FP8),
+    ("llama4_text", ASYMMETRIC),
+    ("mamba", W8A8),
+    ("llava", FP8),
+    ("bert", BLOCKS),
+    ("nomic_bert", FP8),
+}
+SWEEP = [
+    pytest.param(name, spec, marks=() if (name, spec) in SAMPLE else pytest.mark.full)
+    for name in ARCHITECTURES
+    for spec in SCHEMES
+]
+
+
+def assert_stands_for(model, name, original):
+    """Its weights are the original's but for rounding, and it computes as a plain model with them does."""
+    state, wanted = decoded_state(model), original.state_dict()
+    assert state.keys() == wanted.keys()
+    assert [
+        key
+        for key in state
+        if not torch.equal(state[key], wanted[key]) and not gap(state[key], wanted[key]) < 0.2
+    ] == []
+    twin = build(name, original.dtype)
+    twin.load_state_dict(state)
+    assert gap(run(name, model), run(name, twin)) < 0.03
+
+
+def in_transformers(name, folder):
+    """The model's weights, which a first call unpacks, and its output."""
+    model, report = auto_class(name).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    output = run(name, model)
+    state = model.state_dict()
+    for prefix, experts in model.named_modules():
+        if type(experts).__name__ == "SequentialLlama4TextExperts":
+            gate, up, down = (
+                torch.stack([getattr(each, f"{part}_proj").weight.T for each in experts])
+                for part in ("gate", "up", "down")
+            )
+            state |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], -1), f"{prefix}.down_proj": down}
+    return state, output
+
+
+@pytest.mark.parametrize(("name", "spec"), SWEEP)
+def test_a_checkpoint_is_right_wherever_it_is_offered(name, spec, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    original, out = build(name), tmp_path / "out"
+    original.save_pretrained(tmp_path / "in")
+    plan = convert(tmp_path / "in", qdsl.load(spec), out)
+    assert "by their names" not in str(plan)
+    loaded = qdsl.nn.load(hollow(name), out)
+    assert_stands_for(loaded, name, original)
+    assert f"{1 - plain_share(loaded, original):.0%} of the parameters" in str(plan)
+    assert (plan.scheme is None) == (spec in OWN_KIND.get(name, ())), str(plan)
+    if plan.scheme is None:
+        with pytest.raises(OSError, match=r"model\.safetensors"):
+            auto_class(name).from_pretrained(out)
+        return
+    state, output = in_transformers(name, out)
+    assert [
+        key
+        for key, weight in decoded_state(loaded).items()
+        if not torch.equal(state[key].to(weight.dtype), weight)
+    ] == []
+    # transformers also rounds the activations of the 8-bit schemes.
+    assert gap(output, run(name, loaded)) < (0.03 if spec in PACKED else 0.3)
+
+
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    [case for case in SWEEP if case.values[1] in FAILS_IN_TRANSFORMERS.get(case.values[0], ())],
+)
+def test_what_is_kept_from_transformers_it_would_get_wrong(name, spec, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    original, out = build(name), tmp_path / "out"
+    original.save_pretrained(tmp_path / "in")
+    plan = convert(tmp_path / "in", qdsl.load(spec), out, kind="compressed-tensors")
+    assert "transformers does not open it" in str(plan)
+    with pytest.raises(ValueError, match="transformers cannot read this checkpoint"):
+        auto_class(name).from_pretrained(out)
+    loaded = qdsl.nn.load(hollow(name), out)
+    assert_stands_for(loaded, name, original)
+    config = json.loads((out / "config.json").read_text())
+    del config["transformers_weights"]
+    (out / "config.json").write_text(json.dumps(config))
+    with pytest.raises((AssertionError, AttributeError, RuntimeError, KeyError)):
+        state, _ = in_transformers(name, out)
+        assert all(gap(state[key], weight) < 0.2 for key, weight in original.named_parameters())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("deepseek_v3", "granitemoe") else pytest.mark.full)
+        for name in ARCHITECTURES
+    ],
+)
+def test_all_four_quantize_the_same_weights_alike(name, tmp_path):
+    original, format = build(name), qdsl.load("nvfp4")
+    original.save_pretrained(tmp_path / "in")
+    plan = convert(tmp_path / "in", format, tmp_path / "out")
+    swapped, loaded = qdsl.nn.swap(build(name), format), qdsl.nn.load(hollow(name), tmp_path / "out")
+    torch.testing.assert_close(
+        decoded_state(loaded), decoded_state(swapped), rtol=0, atol=0, check_dtype=False
+    )
+    assert_stands_for(swapped, name, original)
+    share = 1 - plain_share(swapped, original)
+    assert re.search(r"(\d+%) of the parameters", str(plan))[1] == f"{share:.0%}"
+    if name in MIXTURES:
+        assert not [key for key, each in swapped.named_parameters() if "expert" in key and each.dim() == 3]
+        report = evaluate(
+            write_tokenizer(tmp_path / "in"), {"": format}, "a-few-words", activations=qdsl.load("mxfp8")
+        )
+        assert report.quantized_parameters / report.parameters == pytest.approx(share)
+        assert 15 < report.results[0].snr_db < 25 and report.results[0].kl_divergence < 0.5
