@@ -13,7 +13,7 @@ Shape = tuple[Index, Index]
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class KernelBuffer:
     """A pointer that kernels are given."""
 
     key: str  # the call's name for it
@@ -45,7 +45,7 @@ class Digit:
 class Addressing:
     """The map from a grid's cells to the bits of a buffer."""
 
-    buffer: Buffer
+    buffer: KernelBuffer
     grid: Grid
     bits: int  # of a code
     digits: tuple[Digit, ...]  # slowest first
@@ -66,7 +66,7 @@ class Addressing:
         return gcd(8 * self.buffer.alignment, index(self.start).multiple, *strides)
 
 
-def of_plane(buffer: Buffer, tensor: Stored, number: int, room: Shape) -> Addressing:
+def of_plane(buffer: KernelBuffer, tensor: Stored, number: int, room: Shape) -> Addressing:
     plane = tensor.planes[number]
     arranged = tensor.extent(plane, *room)
     digits, tile = tuple(_arrange(plane.layout, arranged, plane.bits)), _tile(plane.layout, plane.bits)
@@ -88,7 +88,7 @@ def of_plane(buffer: Buffer, tensor: Stored, number: int, room: Shape) -> Addres
     return Addressing(buffer, plane.grid, plane.bits, digits, (rows, cols), tile, start, number)
 
 
-def of_strides(buffer: Buffer, grid: Grid, bits: int, strides: Shape, live: Shape) -> Addressing:
+def of_strides(buffer: KernelBuffer, grid: Grid, bits: int, strides: Shape, live: Shape) -> Addressing:
     shape = grid.shape(*live)
     axes = (COLS, ROWS) if strides[ROWS] == 1 else AXES
     digits = (Digit(axis, index(1), shape[axis], strides[axis] * bits, leading=True) for axis in axes)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import gcd
 
 from qdsl.codegen import addressing
-from qdsl.codegen.addressing import Addressing, Buffer
+from qdsl.codegen.addressing import Addressing, KernelBuffer
 from qdsl.codegen.index import Index, index, symbol
 from qdsl.codegen.names import Names
 from qdsl.codegen.variant import Variant
@@ -24,12 +24,12 @@ class BufferTable:
     def __init__(self, variant: Variant, names: Names) -> None:
         self.variant = variant
         self.names = names
-        self.tensors: dict[Buffer, Stored] = {}
+        self.tensors: dict[KernelBuffer, Stored] = {}
         self.sizes: dict[str, Callable[[Call], int]] = {}  # how the host finds each size parameter
         self.dense_strides: dict[str, Index] = {}
         self.stride_multiples: dict[str, int] = {}
         self.scratch_bytes = index(0)
-        self._by_key: dict[str, Buffer] = {}
+        self._by_key: dict[str, KernelBuffer] = {}
         self._inputs: dict[str, Addressing] = {}
 
     def plane(self, tensor: Stored, number: int) -> Addressing:
@@ -57,10 +57,12 @@ class BufferTable:
         """A bound, for the host, on the sum over all groups of a size that grows with `rows` in steps."""
         return size + (size.given(rows=1) + 1) * MATRICES
 
-    def shared_by_all(self, key: str) -> Buffer:
+    def shared_by_all(self, key: str) -> KernelBuffer:
         """A buffer that is the same for every matrix."""
         if key not in self._by_key:
-            self._by_key[key] = Buffer(key, self.names.fresh(f"{key}_ptr"), self._alignment(key), index(0))
+            self._by_key[key] = KernelBuffer(
+                key, self.names.fresh(f"{key}_ptr"), self._alignment(key), index(0)
+            )
         return self._by_key[key]
 
     def input(self, node: Input) -> Addressing:
@@ -74,7 +76,7 @@ class BufferTable:
         self.sizes[name] = find
         return symbol(name, multiple)
 
-    def grain(self, buffer: Buffer) -> int:
+    def grain(self, buffer: KernelBuffer) -> int:
         """The bytes that are known to divide the addresses of both ends of a matrix."""
         tensor = self.tensors.get(buffer)
         return gcd(buffer.alignment, tensor.nbytes(*self.variant.room).multiple) if tensor else 1
@@ -82,13 +84,13 @@ class BufferTable:
     def _alignment(self, key: str, advance: Index | int = 0) -> int:
         return gcd(dict(self.variant.alignment).get(key, VECTOR_BYTES), index(advance).multiple)
 
-    def _stored(self, tensor: Stored, key: str, offset: Index | int = 0) -> Buffer:
+    def _stored(self, tensor: Stored, key: str, offset: Index | int = 0) -> KernelBuffer:
         nbytes = tensor.nbytes(*self.variant.room)
         advance = index(0) if self.variant.stacking is Stacking.SINGLE else nbytes * MATRIX
         if self.variant.stacking is Stacking.OFFSETS:
             advance = symbol(f"group[{len(self.tensors) + 1}]", nbytes.multiple)
         pointer = self.names.fresh(f"{tensor.name}_ptr")
-        buffer = Buffer(key, pointer, self._alignment(key, advance), advance, offset=offset)
+        buffer = KernelBuffer(key, pointer, self._alignment(key, advance), advance, offset=offset)
         self.tensors[buffer] = tensor
         return buffer
 
@@ -117,5 +119,5 @@ class BufferTable:
             start += symbol("group[0]") * (row, col)[down]
         advance, pointer = start * (node.type.bits // 8), self.names.fresh(f"{node.name}_ptr")
         strides = tuple(self.sizes)[known:]
-        buffer = Buffer(node.name, pointer, self._alignment(node.name, advance), advance, strides)
+        buffer = KernelBuffer(node.name, pointer, self._alignment(node.name, advance), advance, strides)
         return addressing.of_strides(buffer, node.grid, node.type.bits, (row, col), self.variant.live)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from qdsl.codegen import heuristics, ir
-from qdsl.codegen.addressing import Buffer
+from qdsl.codegen.addressing import KernelBuffer
 from qdsl.codegen.buffers import BufferTable
 from qdsl.codegen.codecs import Codecs
 from qdsl.codegen.index import Index
@@ -50,7 +50,7 @@ class KernelBody:
     resident: int | None  # thread blocks that must fit a multiprocessor
     shared_bytes: int
     statements: Sequence[ir.Statement]
-    pointers: Mapping[Buffer, bool]  # and whether each is written
+    pointers: Mapping[KernelBuffer, bool]  # and whether each is written
     numbers: Mapping[str, str]  # passed by value: the parameter for each name of the call's
     sizes: Sequence[Index]  # parameters besides the strides and the shape
 
@@ -64,7 +64,7 @@ class Builder:
         self.fresh = Names(unit.names).fresh
         self.shared_bytes = 0
         self.sizes: list[Index] = []
-        self._pointers: dict[Buffer, bool] = {}
+        self._pointers: dict[KernelBuffer, bool] = {}
         self._numbers: dict[str, str] = {}
         self._statements: list[ir.Statement] = []
 
@@ -85,7 +85,7 @@ class Builder:
         self.emit(buffer)
         return name
 
-    def pointer(self, buffer: Buffer, written: bool = False) -> str:
+    def pointer(self, buffer: KernelBuffer, written: bool = False) -> str:
         """The parameter that points to a buffer."""
         self._pointers[buffer] = written
         return buffer.pointer

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import groupby
 
 from qdsl.codegen import addressing
-from qdsl.codegen.addressing import Buffer
+from qdsl.codegen.addressing import KernelBuffer
 from qdsl.codegen.buffers import BufferTable
 from qdsl.codegen.layout import ceil_pow2
 from qdsl.codegen.nodes import Gather, Join, Ordinal, Read, Total, Write, is_in_memory, operands
@@ -102,7 +102,7 @@ class _Cutter:
         self._buffers = buffers
         self._limits = limits
         self._spilled: dict[tuple[Node, Layout], Decode] = {}
-        self._depths: dict[Buffer, int] = {}
+        self._depths: dict[KernelBuffer, int] = {}
         self._writes: list[tuple[int, bool, Write]] = []
 
     def passes(self) -> list[Pass]:

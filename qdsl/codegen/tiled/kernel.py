@@ -6,7 +6,7 @@ from functools import partial, reduce
 from math import inf
 
 from qdsl.codegen import heuristics, ir
-from qdsl.codegen.addressing import Buffer
+from qdsl.codegen.addressing import KernelBuffer
 from qdsl.codegen.builder import Builder, KernelBody, Unit
 from qdsl.codegen.index import Index, greater, index
 from qdsl.codegen.nodes import Write, operands
@@ -55,7 +55,7 @@ def _compute_and_store(
     tolerated: float,
 ) -> None:
     """Emits the pass. Each field is stored as soon as it is known, which frees its registers."""
-    cursor, planes = lowering.values.cursor, defaultdict[Buffer, list[Access]](list)
+    cursor, planes = lowering.values.cursor, defaultdict[KernelBuffer, list[Access]](list)
     for access in targets.values():
         planes[access.at.buffer].append(access)
     records = {
