@@ -42,7 +42,7 @@ _NVFP4 = Form("e4m3", "1x16", "swizzle_128x4")
 
 _FP8 = tuple(TYPES[name] for name in ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"))
 _FP4 = (TYPES["e2m1"],)
-_BLACKWELL = "sm_100a", "sm_120a"
+_BLACKWELL = "sm_100a", "sm_103a", "sm_120a", "sm_121a"
 
 
 class Scaling(NamedTuple):
@@ -67,7 +67,7 @@ SCALINGS = (
     Scaling("1x128 by 128x128 blocks", _STRIPS, _SQUARES, _FP8, ("sm_90",), (4, 128, 512)),
     Scaling("1x128 blocks", _STRIPS, _STRIPS, _FP8, ("sm_90",), (4, 16, 128)),
     Scaling("1x32 blocks", _MX_SWIZZLED, _MX_SWIZZLED, _FP8, _BLACKWELL, (1, 16, 32), _tiled_scales),
-    Scaling("1x32 blocks", _MX_SWIZZLED, _MX_SWIZZLED, _FP4, _BLACKWELL[:1], (1, 16, 32), _swizzled_fp4),
+    Scaling("1x32 blocks", _MX_SWIZZLED, _MX_SWIZZLED, _FP4, _BLACKWELL[:2], (1, 16, 32), _swizzled_fp4),
     Scaling("1x32 blocks", _MX_PADDED, _MX_PADDED, _FP8 + _FP4, ("gfx950",), (32, 32, 128), _tiled_scales),
     Scaling(
         "1x16 blocks under an outer scale", _NVFP4, _NVFP4, _FP4, _BLACKWELL, (1, 16, 32), _swizzled_fp4, True
