@@ -122,28 +122,22 @@ def computed_tensors(model: Module, keys: Collection[str]) -> dict[str, Tensor]:
     return found
 
 
-def unpackable(model: Any, layers: Iterable[str]) -> dict[str, bool]:
-    """The models in `model` whose initialization, which loading runs too, reads the `weight` of `layers`.
-
-    The keys are their prefixes. Each value says whether it is only a tower beside a language model.
-    """
-    twin, found = _on_meta(type(model), model.config), {}
+def initializes_weights(model: Any, layers: Iterable[str]) -> bool:
+    """Whether the model's initialization, which loading runs too, fails if `layers` have no `weight`."""
+    twin = _on_meta(type(model), model.config)
     for name in layers:
         del twin.get_submodule(name).weight
     for tensor in all_tensors(twin).values():
         tensor._is_hf_initialized = True  # type: ignore[attr-defined]
-    prefixes, text = {part: prefix for prefix, part in _submodels(twin)}, twin.config.get_text_config()
     for owner, module in _owned(twin, twin):
         try:
             with torch.no_grad():
                 owner._init_weights(module)
         except AttributeError:
-            found[prefixes[owner]] = text is not twin.config and type(owner.config) not in map(
-                type, (text, twin.config)
-            )
+            return True
         except (RuntimeError, NotImplementedError):  # it wants values, and the meta device has none
             continue
-    return found
+    return False
 
 
 def _initialize(model: Any, keys: Collection[str]) -> None:

@@ -23,8 +23,6 @@ TRANSFORMERS, VLLM = "transformers", "vLLM"
 def readable(source: Source, inventory: Inventory, scheme: Scheme) -> tuple[list[Layer], list[str]]:
     """The layers that the hosts read quantized, and why the others must stay plain."""
     in_vllm, unquantized = vllm.has_architecture(source, inventory), vllm.unquantized(source, inventory)
-    unpackable = _unpackable(inventory, inventory.layers, scheme)
-    towers = tuple(prefix for prefix, is_tower in unpackable.items() if is_tower)
     as_stored = cut_by_hosts(
         source, inventory, [each for each in inventory.layers if each not in unquantized], scheme
     )
@@ -32,8 +30,6 @@ def readable(source: Source, inventory: Inventory, scheme: Scheme) -> tuple[list
     def obstacle(layer: Layer) -> str | None:
         if layer in unquantized:
             return "vLLM does not quantize some layers of this architecture"
-        if layer.key.startswith(towers):
-            return "transformers cannot initialize the vision or audio tower with packed weights"
         if layer.key in inventory.parts or is_split(inventory, layer) or layer in as_stored:
             return None
         if layer.is_stack:
@@ -59,6 +55,22 @@ def objections(
         plain = [layer for layer in _left_plain(inventory, chosen) if layer not in by_design]
         found[VLLM] = vllm.objections(source, chosen, plain, outputs, scheme.block)
     return {host: reason for host, reasons in found.items() if (reason := next(reasons, None))}
+
+
+def decodes_on_loading(inventory: Inventory, chosen: Sequence[Layer], scheme: Scheme) -> bool:
+    """Whether transformers must be told to decode the weights as it loads them, and not at the first call."""
+    if (model := inventory.model) is None:
+        return scheme.is_fp4 and any(layer.dtype != torch.bfloat16 for layer in chosen)
+    linears = [layer for layer in chosen if not layer.is_stack]
+    # `generate` calls the encoder by itself, before that first call.
+    is_cut = bool(_cuts(inventory)) or any(inventory.stored_key(layer) is None for layer in linears)
+    return (
+        (model.config.is_encoder_decoder and not is_cut)
+        or (scheme.is_fp4 and model.dtype != torch.bfloat16)  # the later way always gives bf16
+        or (
+            scheme.is_packed and architectures.initializes_weights(model, [layer.module for layer in linears])
+        )
+    )
 
 
 def ignored(source: Source, inventory: Inventory, chosen: Sequence[Layer], outputs: Outputs) -> list[str]:
@@ -89,28 +101,28 @@ def _of_transformers(
         experts = [each for each in outputs.fused if each.layer and each.layer.key in inventory.parts]
     if not all(scheme.joins_experts(each.make(source.tensors.__getitem__).shape) for each in experts):
         yield f"it loses the scales of {scheme.title} experts when it joins them"
-    if _unpackable(inventory, chosen, scheme):
-        yield "its initialization of this architecture fails on packed weights"
     # It takes each `weight` that it joins or cuts for a quantized one, which only joining FP8 forgives.
     taken, copied = {layer.key for layer in chosen}, {each.key for each in outputs.tensors if not each.layer}
     for key, route in inventory.routes.items() if not scheme.is_fp8 else ():
         if key not in taken and _takes_weights(route.converter) and route.keys[0] in copied:
             yield f"it cannot assemble the plain '{key}' in a {scheme.title} checkpoint"
-    for cut in filter(_takes_weights, transforms_of(inventory.model) if inventory.model else ()):
-        first, *others = cut.target_patterns
-        if others and not any(re.search(f"{first}$", key) for key in taken):
-            yield f"it fails on this architecture unless its '{first}' is quantized"
+    cuts = _cuts(inventory)
+    is_dense = bool(cuts) and decodes_on_loading(inventory, chosen, scheme)
+    for target in cuts:
+        if is_dense or not any(re.search(f"{target}$", key) for key in taken):
+            yield f"it fails on this architecture unless its '{target}' stays quantized"
+
+
+def _cuts(inventory: Inventory) -> list[str]:
+    """The first part of each `weight` that transformers would cut, whether or not this model has it."""
+    converters = filter(_takes_weights, transforms_of(inventory.model) if inventory.model else ())
+    return [each.target_patterns[0] for each in converters if len(each.target_patterns) > 1]
 
 
 def _takes_weights(transform: Any) -> bool:
     return hasattr(transform, "operations") and all(
         each.endswith(".weight") for each in transform.source_patterns
     )
-
-
-def _unpackable(inventory: Inventory, chosen: Sequence[Layer], scheme: Scheme) -> dict[str, bool]:
-    linears = [layer.module for layer in chosen if not layer.is_stack]
-    return architectures.unpackable(inventory.model, linears) if inventory.model and scheme.is_packed else {}
 
 
 def _left_plain(inventory: Inventory, chosen: Sequence[Layer]) -> list[Layer]:

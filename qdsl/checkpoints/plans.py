@@ -72,7 +72,10 @@ class Plan:
         if reason := self.objections.get(hosts.TRANSFORMERS):
             config[_WEIGHTS_ENTRY] = f"none, because transformers cannot read this checkpoint: {reason}"
         ignored = hosts.ignored(self.source, self.inventory, self.chosen, self.outputs)
-        return config | {"quantization_config": self.scheme.config(ignored)}
+        settings = self.scheme.config(ignored)
+        if hosts.decodes_on_loading(self.inventory, self.chosen, self.scheme):
+            settings["dequantize"] = True
+        return config | {"quantization_config": settings}
 
     @property
     def manifest(self) -> dict[str, Any]:

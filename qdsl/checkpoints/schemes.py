@@ -54,6 +54,10 @@ class Scheme:
         return self.storage == _FLOAT_BYTES
 
     @property
+    def is_fp4(self) -> bool:
+        return _FP4.items() <= self.weights.items()
+
+    @property
     def is_packed(self) -> bool:
         """Whether a layer has `weight_packed`, and no `weight`."""
         return "pack" in self.storage

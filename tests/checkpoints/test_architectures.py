@@ -1,7 +1,9 @@
 """Every scheme of compressed-tensors on many architectures, read back by transformers and by qdsl."""
 
+import copy
 import json
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from qdsl.checkpoints import convert
 from qdsl.evaluation import evaluate
 from tests.support.architectures import (
     ARCHITECTURES,
+    IDS,
     MIXTURES,
     auto_class,
     build,
@@ -27,29 +30,31 @@ PACKED = {W4A16, ASYMMETRIC, NVFP4, MXFP4}
 # transformers decodes each expert from its codes and one scale, which it broadcasts if they are FP8.
 NOT_JOINED = {BLOCKS, W8A8, ASYMMETRIC, NVFP4}
 APART = set(MIXTURES) - {"gpt_oss", "granitemoe", "llama4_text", "jetmoe"}
-OWN_INITIALIZATION = "falcon gpt_bigcode mamba mamba2 rwkv modernbert siglip_vision_model t5".split()  # noqa: SIM905
 
 # What is not written as compressed-tensors by default. A test shows that transformers fails on each.
-FAILS_IN_TRANSFORMERS = dict.fromkeys(APART, NOT_JOINED) | dict.fromkeys(OWN_INITIALIZATION, PACKED)
+FAILS_IN_TRANSFORMERS = dict.fromkeys(APART, NOT_JOINED)
 # GPT-2 stores its weights transposed, and Falcon's keys and values do not fill the blocks that vLLM wants.
-OWN_KIND = FAILS_IN_TRANSFORMERS | {"gpt2": set(SCHEMES), "falcon": PACKED | {BLOCKS}}
+OWN_KIND = FAILS_IN_TRANSFORMERS | {"gpt2": set(SCHEMES), "falcon": {BLOCKS}}
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+IN_EVERY_DTYPE = "llama", "mixtral", "llama4_text", "llava", "t5", "nomic_bert"
 
 SAMPLE = {
-    ("llama", NVFP4),
-    ("gpt_bigcode", W4A16),
-    ("mixtral", W4A16),
-    ("qwen3_moe", NVFP4),
-    ("gpt_oss", FP8),
-    ("llama4_text", ASYMMETRIC),
-    ("mamba", W8A8),
-    ("llava", FP8),
-    ("bert", BLOCKS),
-    ("nomic_bert", FP8),
+    ("llama", NVFP4, F16),
+    ("gpt_bigcode", W4A16, BF16),
+    ("mixtral", W4A16, BF16),
+    ("qwen3_moe", NVFP4, BF16),
+    ("gpt_oss", FP8, BF16),
+    ("llama4_text", ASYMMETRIC, BF16),
+    ("mamba", W8A8, BF16),
+    ("llava", FP8, BF16),
+    ("bert", BLOCKS, BF16),
+    ("nomic_bert", FP8, BF16),
+    ("t5", MXFP4, BF16),
 }
 SWEEP = [
-    pytest.param(name, spec, marks=() if (name, spec) in SAMPLE else pytest.mark.full)
-    for name in ARCHITECTURES
-    for spec in SCHEMES
+    pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.full)
+    for case in (*product(ARCHITECTURES, SCHEMES, [BF16]), *product(IN_EVERY_DTYPE, SCHEMES, [F16, F32]))
 ]
 
 
@@ -72,6 +77,8 @@ def in_transformers(name, folder):
     model, report = auto_class(name).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     output = run(name, model)
+    if ARCHITECTURES[name].inputs == "pair":
+        auto_class(name).from_pretrained(folder).generate(IDS, max_new_tokens=1)
     state = model.state_dict()
     for prefix, experts in model.named_modules():
         if type(experts).__name__ == "SequentialLlama4TextExperts":
@@ -83,14 +90,14 @@ def in_transformers(name, folder):
     return state, output
 
 
-@pytest.mark.parametrize(("name", "spec"), SWEEP)
-def test_a_checkpoint_is_right_wherever_it_is_offered(name, spec, tmp_path):
+@pytest.mark.parametrize(("name", "spec", "dtype"), SWEEP, ids=str)
+def test_a_checkpoint_is_right_wherever_it_is_offered(name, spec, dtype, tmp_path):
     pytest.importorskip("compressed_tensors")
-    original, out = build(name), tmp_path / "out"
+    original, out = build(name, dtype), tmp_path / "out"
     original.save_pretrained(tmp_path / "in")
     plan = convert(tmp_path / "in", qdsl.load(spec), out)
     assert "by their names" not in str(plan)
-    loaded = qdsl.nn.load(hollow(name), out)
+    loaded = qdsl.nn.load(hollow(name, dtype), out)
     assert_stands_for(loaded, name, original)
     assert f"{1 - plain_share(loaded, original):.0%} of the parameters" in str(plan)
     assert (plan.scheme is None) == (spec in OWN_KIND.get(name, ())), str(plan)
@@ -99,28 +106,29 @@ def test_a_checkpoint_is_right_wherever_it_is_offered(name, spec, tmp_path):
             auto_class(name).from_pretrained(out)
         return
     state, output = in_transformers(name, out)
-    assert [
-        key
-        for key, weight in decoded_state(loaded).items()
-        if not torch.equal(state[key].to(weight.dtype), weight)
-    ] == []
+    # compressed-tensors expands 4-bit floats through bf16.
+    through_bf16 = decoded_state(copy.deepcopy(loaded).bfloat16()) if spec in (NVFP4, MXFP4) else {}
+    for key, weight in decoded_state(loaded).items():
+        allowed = weight, through_bf16.get(key, weight).to(weight.dtype)
+        assert any(torch.equal(state[key].to(weight.dtype), each) for each in allowed), key
     # transformers also rounds the activations of the 8-bit schemes.
     assert gap(output, run(name, loaded)) < (0.03 if spec in PACKED else 0.3)
 
 
 @pytest.mark.parametrize(
-    ("name", "spec"),
+    ("name", "spec", "dtype"),
     [case for case in SWEEP if case.values[1] in FAILS_IN_TRANSFORMERS.get(case.values[0], ())],
+    ids=str,
 )
-def test_what_is_kept_from_transformers_it_would_get_wrong(name, spec, tmp_path):
+def test_what_is_kept_from_transformers_it_would_get_wrong(name, spec, dtype, tmp_path):
     pytest.importorskip("compressed_tensors")
-    original, out = build(name), tmp_path / "out"
+    original, out = build(name, dtype), tmp_path / "out"
     original.save_pretrained(tmp_path / "in")
     plan = convert(tmp_path / "in", qdsl.load(spec), out, kind="compressed-tensors")
     assert "transformers does not open it" in str(plan)
     with pytest.raises(ValueError, match="transformers cannot read this checkpoint"):
         auto_class(name).from_pretrained(out)
-    loaded = qdsl.nn.load(hollow(name), out)
+    loaded = qdsl.nn.load(hollow(name, dtype), out)
     assert_stands_for(loaded, name, original)
     config = json.loads((out / "config.json").read_text())
     del config["transformers_weights"]
