@@ -59,18 +59,11 @@ def objections(
 
 def decodes_on_loading(inventory: Inventory, chosen: Sequence[Layer], scheme: Scheme) -> bool:
     """Whether transformers must be told to decode the weights as it loads them, and not at the first call."""
-    if (model := inventory.model) is None:
-        return scheme.is_fp4 and any(layer.dtype != torch.bfloat16 for layer in chosen)
-    linears = [layer for layer in chosen if not layer.is_stack]
-    # `generate` calls the encoder by itself, before that first call.
-    is_cut = bool(_cuts(inventory)) or any(inventory.stored_key(layer) is None for layer in linears)
-    return (
-        (model.config.is_encoder_decoder and not is_cut)
-        or (scheme.is_fp4 and model.dtype != torch.bfloat16)  # the later way always gives bf16
-        or (
-            scheme.is_packed and architectures.initializes_weights(model, [layer.module for layer in linears])
-        )
-    )
+    if (model := inventory.model) and model.config.is_encoder_decoder:  # `generate` calls the encoder alone
+        is_cut = any(inventory.stored_key(layer) is None for layer in chosen if not layer.is_stack)
+        if not (is_cut or _cuts(inventory)):
+            return True
+    return _needs_dense_model(inventory, chosen, scheme)
 
 
 def ignored(source: Source, inventory: Inventory, chosen: Sequence[Layer], outputs: Outputs) -> list[str]:
@@ -106,11 +99,27 @@ def _of_transformers(
     for key, route in inventory.routes.items() if not scheme.is_fp8 else ():
         if key not in taken and _takes_weights(route.converter) and route.keys[0] in copied:
             yield f"it cannot assemble the plain '{key}' in a {scheme.title} checkpoint"
-    cuts = _cuts(inventory)
-    is_dense = bool(cuts) and decodes_on_loading(inventory, chosen, scheme)
-    for target in cuts:
+    is_dense = bool(inventory.model) and _needs_dense_model(inventory, chosen, scheme)
+    if is_dense and not _can_build_dense_model():
+        yield f"this release of it cannot run this model in {scheme.title}, and a later one can"
+    for target in _cuts(inventory):
         if is_dense or not any(re.search(f"{target}$", key) for key in taken):
             yield f"it fails on this architecture unless its '{target}' stays quantized"
+
+
+def _needs_dense_model(inventory: Inventory, chosen: Sequence[Layer], scheme: Scheme) -> bool:
+    """Whether packed layers would break the model, by giving bf16 or by having no `weight` to initialize."""
+    model, linears = inventory.model, [layer.module for layer in chosen if not layer.is_stack]
+    if scheme.is_fp4 and (model.dtype if model else chosen[0].dtype) != torch.bfloat16:
+        return True
+    return bool(scheme.is_packed and model and architectures.initializes_weights(model, linears))
+
+
+def _can_build_dense_model() -> bool:
+    """Whether the installed transformers decodes a weight as it reads it. Release 5.17 does not."""
+    from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
+
+    return hasattr(CompressedTensorsHfQuantizer, "get_load_operations")
 
 
 def _cuts(inventory: Inventory) -> list[str]:

@@ -26,11 +26,14 @@ MAPPED_BYTES = 16 << 20
 
 # What is neither downloaded nor copied: the weights in other forms, the state of training, and the settings
 # of other quantizers. Every other file may be one that the model, its tokenizer or its licence needs.
-_OTHER_WEIGHTS = "bin pt pth ckpt h5 msgpack npz ot onnx onnx_data gguf tflite nemo".split()  # noqa: SIM905
+_OTHER_FORMS = "ckpt*", "h5*", "msgpack*", "ot", "onnx*", "gguf", "tflite", "nemo"
+_TRAINING = "optimizer*", "scheduler.pt", "rng_state*", "training_args.bin"
 _OTHER_FOLDERS = "original", "onnx", "openvino", "coreml", "metal", "checkpoint-*", "runs", "__pycache__"
 _LEFT_BEHIND = (
-    *(f"*.{suffix}{index}" for suffix in _OTHER_WEIGHTS for index in ("", ".index.json")),
+    *(f"*.{suffix}" for suffix in _OTHER_FORMS),
+    *(f"*model*.{suffix}" for suffix in ("bin*", "pt", "pth", "npz")),
     *(f"{folder}/*" for folder in _OTHER_FOLDERS),
+    *_TRAINING,
     "consolidated*",
     "*quant*_config.json",
 )

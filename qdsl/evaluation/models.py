@@ -65,9 +65,16 @@ def _load(transformers: Any, folder: Path) -> tuple[Any, Any]:
     options = {"trust_remote_code": False}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto", output_loading_info=True, **options
+        config = transformers.AutoConfig.from_pretrained(folder, **options)
+        # A multimodal model keeps its towers, so that its layers are those that `convert` takes.
+        is_multimodal = (
+            type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            and not config.is_encoder_decoder
         )
+        auto = (
+            transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+        )
+        model, found = auto.from_pretrained(folder, dtype="auto", output_loading_info=True, **options)
     except Exception as error:  # transformers' errors have no common base
         raise QdslError(f"cannot load {folder} as a causal language model: {error}") from error
     if found["missing_keys"]:

@@ -54,6 +54,7 @@ def load(
         routes, strays = find_routes(view.plain, saved)
         _refuse_strays(view.plain, strays, [drop] if isinstance(drop, str) else drop, Path(folder))
         quantized, plain = _assemble(view, routes, saved)
+        _refuse_broken_ties(view.plain, plain)
         plain |= _unsaved(view.plain, {*plain, *(layer.key for layer in quantized)})
     except _Misfit as error:
         raise QdslError(f"{folder} does not fit the model: {error}") from None
@@ -161,6 +162,15 @@ def _values(model: Module, route: Route, key: str, value: Tensor | Quantized) ->
     owner, _, attribute = route.target.rpartition(".")
     is_transposed = route.converter is None and modules.weights_of(model.get_submodule(owner)).get(attribute)
     return value.dequantize(torch.float32).mT if is_transposed else value.dequantize(torch.float32)
+
+
+def _refuse_broken_ties(model: Module, values: Mapping[str, Tensor]) -> None:
+    """Refuses different values for what is one tensor in the model, since one of them would be lost."""
+    own = model.state_dict(keep_vars=True)
+    firsts: dict[int, str] = {}
+    for key, value in values.items():
+        if (first := firsts.setdefault(id(own[key]), key)) != key and not torch.equal(values[first], value):
+            raise _Misfit(f"'{first}' and '{key}' differ, and the model ties them")
 
 
 def _unsaved(model: Module, filled: set[str]) -> dict[str, Tensor]:

@@ -156,7 +156,7 @@ def test_all_four_quantize_the_same_weights_alike(name, tmp_path):
     assert_stands_for(swapped, name, original)
     share = 1 - plain_share(swapped, original)
     assert re.search(r"(\d+%) of the parameters", str(plan))[1] == f"{share:.0%}"
-    if name in MIXTURES:
+    if name in (*MIXTURES, "llama4", "qwen3_vl_moe"):
         assert not [key for key, each in swapped.named_parameters() if "expert" in key and each.dim() == 3]
         report = evaluate(
             write_tokenizer(tmp_path / "in"), {"": format}, "a-few-words", activations=qdsl.load("mxfp8")

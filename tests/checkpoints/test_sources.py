@@ -94,7 +94,7 @@ def test_the_configuration_is_carried_over_whole(encoding, model, out):
 
 def test_every_side_file_is_copied_and_no_other_weights(model):
     wanted = ["LICENCE", "USE_POLICY.md", "source.spm", "additional_chat_templates/tools.jinja"]
-    wanted += ["1_Pooling/config.json", "2_Dense/model.safetensors"]
+    wanted += ["1_Pooling/config.json", "2_Dense/model.safetensors", "spk_dict.pt"]
     left = ["pytorch_model.bin", "consolidated.safetensors", "model.fp16.safetensors", "onnx/config.json"]
     left += [".git/HEAD", "checkpoint-5/config.json", "hf_quant_config.json", "earlier/qdsl.json"]
     for name in wanted + left:

@@ -99,6 +99,7 @@ def test_experts_of_which_only_some_are_quantized_are_decoded(tmp_path):
     ("changes", "message"),
     [
         ({"attention_bias": True}, "no place for model.layers.0.self_attn.k_proj.bias"),
+        ({"tie_word_embeddings": False}, "differ, and the model ties them"),
         ({"num_hidden_layers": 2}, "no place for model.layers.1."),
         ({"intermediate_size": 64}, r"down_proj.weight' is \[64, 64\], and not \[64, 128\]"),
     ],
