@@ -22,6 +22,7 @@ from qdsl.transforms import rotations
 WORST_ERROR, FEWEST_SURVIVORS = 0.99, 0.01
 # With fewer bits and no finer scale, a small matrix would round to zero under its large neighbour's scale.
 FEWEST_BITS_TO_SHARE = 4
+TALLIED_ELEMENTS = 1 << 16
 
 
 class Ruined(QdslError):
@@ -50,9 +51,9 @@ def quantize_layer(
         return stack([quantize_layer(format, matrix, name, target) for matrix in weight])
     if name is None:
         return quantize_as(format, weight.detach(), target or format, shared)
-    tallies: list[Tensor] = []
+    tallies: list[list[float]] = []
     q = quantize_as(format, weight.detach(), target or format, shared, partial(_tally, tallies))
-    if fault := _fault(torch.stack(tallies).sum(0).tolist()):
+    if fault := _fault([sum(each) for each in zip(*tallies, strict=True)]):
         raise Ruined(f"{format.name} cannot hold {name}: {fault}; skip that layer, or choose another format")
     return q
 
@@ -158,12 +159,17 @@ def _shares_a_scale(format: Format) -> bool:
     return len(finer) < len(codes) and not is_coarse
 
 
-def _tally(tallies: list[Tensor], weight: Tensor, q: Quantized) -> None:
+def _tally(tallies: list[list[float]], weight: Tensor, q: Quantized) -> None:
     """Adds the energies of a strip and of its error, and counts its non-zero values before and after."""
-    decoded = q.dequantize()
-    energies = (vector_norm(each, dtype=torch.float64) ** 2 for each in (weight, weight.float() - decoded))
-    counts = weight.count_nonzero(), torch.logical_and(weight, decoded).count_nonzero()
-    tallies.append(torch.stack([*energies, *(count.double() for count in counts)]))
+    # In pieces on the CPU, where large temporaries would stay in the process's heap.
+    height = max(TALLIED_ELEMENTS // max(weight.shape[1], 1) if weight.is_cpu else len(weight), 1)
+    for before, after in zip(weight.split(height), q.dequantize().split(height), strict=True):
+        energies = [
+            vector_norm(each, dtype=torch.float64).item() ** 2 for each in (before, before.float() - after)
+        ]
+        tallies.append(
+            [*energies, before.count_nonzero().item(), before.logical_and(after).count_nonzero().item()]
+        )
 
 
 def _fault(tally: list[float]) -> str | None:
