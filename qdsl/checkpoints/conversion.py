@@ -11,7 +11,7 @@ from qdsl.checkpoints.destinations import Destination
 from qdsl.checkpoints.disk import json_bytes, open_tensors
 from qdsl.checkpoints.files import Contents
 from qdsl.checkpoints.outputs import Output
-from qdsl.checkpoints.plans import Plan, make_plan
+from qdsl.checkpoints.plans import Conversion, make_plan
 from qdsl.checkpoints.ranks import Rank
 from qdsl.checkpoints.sources import INDEX, Reader, open_source
 from qdsl.checkpoints.weights import Ruined, shared_scales
@@ -33,7 +33,7 @@ def convert(
     overwrite: bool = False,
     rank: Rank = _ALONE,
     progress: Progress = lambda *_: None,
-) -> Plan:
+) -> Conversion:
     """Write `model` to the folder `out` with its layers' weights in `format`, or resume doing so."""
     source = open_source(model)
     if Path(out).resolve() == source.folder.resolve():
@@ -62,7 +62,7 @@ def convert(
     return plan
 
 
-def _by_shard(plan: Plan) -> list[tuple[str, list[Output]]]:
+def _by_shard(plan: Conversion) -> list[tuple[str, list[Output]]]:
     homes = {
         key: name for name, keys in zip(plan.shards, plan.source.shards.values(), strict=True) for key in keys
     }
@@ -72,7 +72,9 @@ def _by_shard(plan: Plan) -> list[tuple[str, list[Output]]]:
     return [(name, outputs[name]) for name in plan.shards]
 
 
-def _convert_shard(plan: Plan, name: str, outputs: list[Output], rank: Rank, progress: Progress) -> Contents:
+def _convert_shard(
+    plan: Conversion, name: str, outputs: list[Output], rank: Rank, progress: Progress
+) -> Contents:
     contents, device = Contents(), rank.device
     scales: dict[tuple[Output, ...], Shared | None] = {}
     with Reader(plan.source) as reader:

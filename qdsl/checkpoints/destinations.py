@@ -27,6 +27,8 @@ LOCK, REPLACED = ".lock", ".replaced.json"
 
 @dataclass(frozen=True)
 class Destination:
+    """An output folder, and what one conversion will put in it."""
+
     folder: Path
     manifest: dict[str, Any]  # two conversions with equal manifests write the same shards
     copies: Mapping[str, Path]  # the source's side files
@@ -96,7 +98,7 @@ class Destination:
                 shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
     def _publish(self) -> None:
-        """No reader takes a folder for a model without its last two files, so they go first and come last."""
+        """Moves the staged files in. The two that make a folder a model go first, and come last."""
         checksums = {}
         for name in self.manifest["shards"]:
             if not self._is_stamped(self.staging / name):
@@ -129,9 +131,7 @@ class Destination:
         needed = {
             name for name in (*self.copies, *shards, INDEX, CONFIG, MANIFEST) if lexists(self.folder / name)
         }
-        listed = {
-            str(name) for name in old.get("files", ()) if not Path(str(name)).anchor and ".." not in str(name)
-        }
+        listed = {name for name in map(str, old.get("files", ())) if _stays_inside(Path(name))}
         own = {name for name in needed | listed if self._is_own(name, old)}
         foreign = {self.folder / name for name in needed - own}
         foreign |= {path for name in self.copies for path in (self.folder / name).parents if path.is_file()}
@@ -178,6 +178,10 @@ def _read_or_empty(path: Path) -> dict[str, Any]:
     with suppress(QdslError):
         return read_json(path)
     return {}
+
+
+def _stays_inside(path: Path) -> bool:
+    return not path.anchor and ".." not in path.parts
 
 
 def _unquantized(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,12 +15,12 @@ from qdsl.checkpoints.layers import Layer
 from qdsl.checkpoints.outputs import Outputs, cut_by_hosts, is_split
 from qdsl.checkpoints.routes import transforms_of
 from qdsl.checkpoints.schemes import Scheme
-from qdsl.checkpoints.sources import Source
+from qdsl.checkpoints.sources import SourceModel
 
 TRANSFORMERS, VLLM = "transformers", "vLLM"
 
 
-def readable(source: Source, inventory: Inventory, scheme: Scheme) -> tuple[list[Layer], list[str]]:
+def readable(source: SourceModel, inventory: Inventory, scheme: Scheme) -> tuple[list[Layer], list[str]]:
     """The layers that the hosts read quantized, and why the others must stay plain."""
     in_vllm, unquantized = vllm.has_architecture(source, inventory), vllm.unquantized(source, inventory)
     as_stored = cut_by_hosts(
@@ -46,7 +46,7 @@ def readable(source: Source, inventory: Inventory, scheme: Scheme) -> tuple[list
 
 
 def objections(
-    source: Source, inventory: Inventory, chosen: Sequence[Layer], outputs: Outputs, scheme: Scheme
+    source: SourceModel, inventory: Inventory, chosen: Sequence[Layer], outputs: Outputs, scheme: Scheme
 ) -> dict[str, str]:
     """For each host that has the model and would refuse or misread the checkpoint, the reason."""
     found = {TRANSFORMERS: _of_transformers(source, inventory, chosen, outputs, scheme)}
@@ -66,7 +66,9 @@ def decodes_on_loading(inventory: Inventory, chosen: Sequence[Layer], scheme: Sc
     return _needs_dense_model(inventory, chosen, scheme)
 
 
-def ignored(source: Source, inventory: Inventory, chosen: Sequence[Layer], outputs: Outputs) -> list[str]:
+def ignored(
+    source: SourceModel, inventory: Inventory, chosen: Sequence[Layer], outputs: Outputs
+) -> list[str]:
     """The `ignore` of the configuration: every layer that stays plain, by each name that a host gives it."""
     plain = {each.key: each.make(source.tensors.__getitem__) for each in outputs.tensors if not each.layer}
     names, stacks = {"lm_head", *layers.matrices(plain)}, [key for key in plain if plain[key].dim() == 3]
@@ -86,7 +88,7 @@ def ignored(source: Source, inventory: Inventory, chosen: Sequence[Layer], outpu
 
 
 def _of_transformers(
-    source: Source, inventory: Inventory, chosen: Sequence[Layer], outputs: Outputs, scheme: Scheme
+    source: SourceModel, inventory: Inventory, chosen: Sequence[Layer], outputs: Outputs, scheme: Scheme
 ) -> Iterator[str]:
     if inventory.model is None:
         experts = [each for each in outputs.fused if layers.EXPERT.search(each.key)]

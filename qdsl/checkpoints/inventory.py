@@ -10,7 +10,7 @@ from torch import Tensor
 from qdsl.checkpoints import architectures, layers
 from qdsl.checkpoints.layers import Layer
 from qdsl.checkpoints.routes import Parts, Route, find_routes
-from qdsl.checkpoints.sources import Source
+from qdsl.checkpoints.sources import SourceModel
 
 # Without transformers to ask, these are the models whose layers are Conv1D, with transposed weights.
 _TRANSPOSING_MODELS = "gpt2", "openai-gpt", "imagegpt", "decision_transformer"
@@ -18,6 +18,8 @@ _TRANSPOSING_MODELS = "gpt2", "openai-gpt", "imagegpt", "decision_transformer"
 
 @dataclass(frozen=True)
 class Inventory:
+    """A checkpoint's layers, and the routes by which its tensors become their weights."""
+
     layers: list[Layer]  # those to quantize, by the model's keys, in the dtype that they are stored in
     skipped: list[Layer]
     parameters: int  # of the whole model
@@ -32,7 +34,7 @@ class Inventory:
         return None if route.converter else route.keys[0]
 
 
-def take_inventory(source: Source, skip: Sequence[str]) -> Inventory:
+def take_inventory(source: SourceModel, skip: Sequence[str]) -> Inventory:
     """Asks the model that transformers builds from the configuration, or else goes by names."""
     try:
         return inventory_of(architectures.build(source.config, source.dtype), source, skip)
@@ -44,7 +46,7 @@ def take_inventory(source: Source, skip: Sequence[str]) -> Inventory:
         return Inventory(chosen, _others(found, chosen), parameters, routes, doubt=str(reason))
 
 
-def inventory_of(model: Any, source: Source, skip: Sequence[str]) -> Inventory:
+def inventory_of(model: Any, source: SourceModel, skip: Sequence[str]) -> Inventory:
     """The layers of one of transformers' models in the checkpoint, which must hold them all."""
     stored = source.tensors
     routes: dict[str, Route] = {}

@@ -11,7 +11,7 @@ from qdsl.checkpoints.inventory import Inventory
 from qdsl.checkpoints.layers import Layer, fused
 from qdsl.checkpoints.routes import SPLIT_EXPERTS, Route
 from qdsl.checkpoints.schemes import Scheme
-from qdsl.checkpoints.sources import Source
+from qdsl.checkpoints.sources import SourceModel
 
 # Gives a tensor of the source by its key.
 Read = Callable[[str], Tensor]
@@ -19,6 +19,8 @@ Read = Callable[[str], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Output:
+    """One tensor of the new checkpoint."""
+
     key: str
     sources: Sequence[str]  # it goes to the shard of the first
     make: Callable[[Read], Tensor]  # as [outputs, inputs], if it is quantized
@@ -36,7 +38,7 @@ class Outputs:
 
 
 def list_outputs(
-    source: Source, inventory: Inventory, layers: Sequence[Layer], scheme: Scheme | None
+    source: SourceModel, inventory: Inventory, layers: Sequence[Layer], scheme: Scheme | None
 ) -> Outputs:
     """With `layers` quantized, in a scheme of compressed-tensors or in qdsl's own kind."""
     groups: list[tuple[Output, ...]] = []
@@ -73,7 +75,7 @@ def list_outputs(
 
 
 def cut_by_hosts(
-    source: Source, inventory: Inventory, layers: Sequence[Layer], scheme: Scheme | None
+    source: SourceModel, inventory: Inventory, layers: Sequence[Layer], scheme: Scheme | None
 ) -> set[Layer]:
     """The layers that are rows of a stored weight which is quantized whole, for the hosts to cut."""
     if scheme is None or not scheme.is_by_rows:

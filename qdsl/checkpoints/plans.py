@@ -16,7 +16,7 @@ from qdsl.checkpoints.inventory import Inventory, take_inventory
 from qdsl.checkpoints.layers import Layer
 from qdsl.checkpoints.outputs import Outputs, list_outputs
 from qdsl.checkpoints.schemes import Scheme, find_scheme
-from qdsl.checkpoints.sources import Source
+from qdsl.checkpoints.sources import SourceModel
 from qdsl.errors import QdslError
 
 COMPRESSED_TENSORS, OWN = KINDS = "compressed-tensors", "qdsl"
@@ -26,8 +26,10 @@ _WEIGHTS_ENTRY = "transformers_weights"
 
 
 @dataclass(frozen=True)
-class Plan:
-    source: Source
+class Conversion:
+    """A source's tensors, which of them are quantized, and the kind of checkpoint that will hold them."""
+
+    source: SourceModel
     format: Format
     inventory: Inventory
     chosen: list[Layer]
@@ -110,13 +112,12 @@ class Plan:
         ]
 
 
-def make_plan(source: Source, format: Format, kind: str | None, skip: Sequence[str]) -> Plan:
+def make_plan(source: SourceModel, format: Format, kind: str | None, skip: Sequence[str]) -> Conversion:
     if kind not in (None, *KINDS):
         raise QdslError(f"unknown kind of checkpoint '{kind}'; the kinds are {' and '.join(KINDS)}")
     inventory = take_inventory(source, skip)
-    plan = Plan(
-        source, format, inventory, inventory.layers, list_outputs(source, inventory, inventory.layers, None)
-    )
+    outputs = list_outputs(source, inventory, inventory.layers, None)
+    plan = Conversion(source, format, inventory, inventory.layers, outputs)
     if weights.is_rotated(format):
         raise _not_undone(plan, "rotated")
     if kind != OWN:
@@ -135,14 +136,14 @@ def make_plan(source: Source, format: Format, kind: str | None, skip: Sequence[s
     return plan
 
 
-def _not_undone(plan: Plan, how: str) -> QdslError:
+def _not_undone(plan: Conversion, how: str) -> QdslError:
     return QdslError(
         f"{plan.format.name} cannot hold {layers.some(plan.layers)}: their weights would come back {how}, "
         "and nothing that opens the checkpoint undoes that"
     )
 
 
-def _compressed(own: Plan, is_asked_for: bool) -> Plan:
+def _compressed(own: Conversion, is_asked_for: bool) -> Conversion:
     """The plan for compressed-tensors, or `own` if that is impossible, or neither right nor asked for."""
     source, format, inventory = own.source, own.format, own.inventory
     scheme = find_scheme(format, {layer.dtype for layer in own.chosen})
@@ -166,4 +167,4 @@ def _compressed(own: Plan, is_asked_for: bool) -> Plan:
         ]
         return replace(own, notes=notes)
     notes = [f"Some layers stay plain, because {why}; --as {OWN} quantizes them" for why in obstacles]
-    return Plan(source, format, inventory, chosen, outputs, scheme, objections, notes)
+    return Conversion(source, format, inventory, chosen, outputs, scheme, objections, notes)

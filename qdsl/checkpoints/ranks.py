@@ -37,7 +37,7 @@ class Rank:
 
 @contextmanager
 def join_ranks() -> Iterator[Rank]:
-    """Ranks exchange no tensors, only the news that they are done, so they meet on the CPU."""
+    """This process's rank. Ranks exchange only the news that they are done, so they meet on the CPU."""
     if not dist.is_torchelastic_launched():
         yield Rank()
         return

@@ -47,7 +47,7 @@ _QUANTIZED_KEY = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     folder: Path
     config: dict[str, Any]
     shards: dict[Path, list[str]]  # the keys that each one supplies
@@ -78,7 +78,7 @@ class Source:
 class Reader(ExitStack):
     """Reads a source's tensors one by one, without parsing a shard's header again for each."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceModel) -> None:
         super().__init__()
         self._homes = {key: shard for shard, keys in source.shards.items() for key in keys}
         self._files: dict[Path, Any] = {}
@@ -97,7 +97,7 @@ class Reader(ExitStack):
         return tensor
 
 
-def open_source(model: str | Path) -> Source:
+def open_source(model: str | Path) -> SourceModel:
     """Reads the configuration and the shards' headers, and no weight."""
     folder = _find_folder(str(model))
     config = read_json(folder / CONFIG)
@@ -120,7 +120,7 @@ def open_source(model: str | Path) -> Source:
                 tensors[key] = torch.empty(shape, dtype=_FLOATS.get(dtype, torch.uint8), device="meta")
     if homes is not None:
         hold_to_index(folder / INDEX, homes, shards)
-    return Source(folder, config, shards, tensors)
+    return SourceModel(folder, config, shards, tensors)
 
 
 def read_index(path: Path) -> dict[str, str]:

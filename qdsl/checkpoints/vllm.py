@@ -12,7 +12,7 @@ from qdsl.checkpoints import layers
 from qdsl.checkpoints.inventory import Inventory
 from qdsl.checkpoints.layers import EXPERT, Layer, some
 from qdsl.checkpoints.outputs import Outputs
-from qdsl.checkpoints.sources import Source
+from qdsl.checkpoints.sources import SourceModel
 from qdsl.model.grids import Block
 
 # It runs a model with one of these endings through the class that it has with another.
@@ -23,11 +23,11 @@ _INDEXER = re.compile(r"indexer\.(wk|weights_proj)$")
 _TOWER_MLP, _TOWER_MULTIPLE = re.compile(r"vis(ion|ual).*\.mlp\.fc[12]$"), 64
 
 
-def has_architecture(source: Source, inventory: Inventory) -> bool:
+def has_architecture(source: SourceModel, inventory: Inventory) -> bool:
     return _plain_pattern(source, inventory) is not None
 
 
-def unquantized(source: Source, inventory: Inventory) -> set[Layer]:
+def unquantized(source: SourceModel, inventory: Inventory) -> set[Layer]:
     """The layers that it builds plain, whatever the configuration says."""
     if (pattern := _plain_pattern(source, inventory)) is None:
         return set()
@@ -41,7 +41,7 @@ def unquantized(source: Source, inventory: Inventory) -> set[Layer]:
 
 
 def objections(
-    source: Source, chosen: Sequence[Layer], plain: Sequence[Layer], outputs: Outputs, block: Block
+    source: SourceModel, chosen: Sequence[Layer], plain: Sequence[Layer], outputs: Outputs, block: Block
 ) -> Iterator[str]:
     """Why it would refuse a checkpoint in which `chosen` have a scale for each `block`."""
     units: dict[object, list[Layer]] = defaultdict(list)
@@ -59,7 +59,7 @@ def objections(
             yield f"it fuses {some(list(weights))} from parts that do not fill blocks of {block}"
 
 
-def _part_rows(source: Source, name: str, weight: Tensor) -> list[int]:
+def _part_rows(source: SourceModel, name: str, weight: Tensor) -> list[int]:
     """The rows of each part of a weight, which has several if it is stored fused."""
     text, (rows, cols) = source.config.get("text_config") or source.config, weight.shape
     if re.search(r"gate_up_proj$|input_linear$", name):
@@ -71,7 +71,7 @@ def _part_rows(source: Source, name: str, weight: Tensor) -> list[int]:
     return [queries, *[(rows - queries) // 2] * 2]
 
 
-def _plain_pattern(source: Source, inventory: Inventory) -> str | None:
+def _plain_pattern(source: SourceModel, inventory: Inventory) -> str | None:
     named = source.config.get("architectures")
     names = map(str, named if isinstance(named, list) and named else [type(inventory.model).__name__])
     table = _architectures()

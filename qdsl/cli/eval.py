@@ -62,14 +62,14 @@ def command(
 
 
 def _labelled(spec: str) -> Iterator[tuple[str, Format]]:
-    """Two files may have formats of one name, so a label is what was typed."""
+    """The spec's formats, labelled as they were typed, since two files may have formats of one name."""
     definitions = lang.load_all(spec)
     for definition in definitions:
         yield spec if len(definitions) == 1 else f"{spec}:{definition.name}", Format(definition)
 
 
 def _check_outputs(paths: list[Path], text: Path | None) -> None:
-    """A slip in a path is better found before the work than after it."""
+    """Refuses, before the work, a path that could not be written after it."""
     for path in paths:
         if [other.resolve() for other in (*paths, text) if other].count(path.resolve()) > 1:
             raise QdslError(f"{path} is given for two of --text, --json and --plot")

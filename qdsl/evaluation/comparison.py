@@ -12,7 +12,7 @@ from qdsl.api.formats import Format
 from qdsl.checkpoints import weights
 from qdsl.checkpoints.conversion import Progress
 from qdsl.evaluation import scores
-from qdsl.evaluation.models import Subject
+from qdsl.evaluation.models import LanguageModel
 from qdsl.evaluation.texts import CONTEXT, TOKENS, cut_windows, read_text
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def evaluate(
     progress: Progress = lambda *_: None,
 ) -> Report:
     """Score `model` with its layers' weights in each of `formats`, whose keys label the results."""
-    subject = Subject(model, skip)
+    subject = LanguageModel(model, skip)
     for format in formats.values():
         weights.check_formats(list(subject.weights), format, activations)
     text = read_text() if text is None else text
@@ -77,7 +77,7 @@ class _Trial:
     """The original's predictions, with which those in each format are compared."""
 
     def __init__(
-        self, subject: Subject, windows: list[Tensor], inputs: Format | None, progress: Progress
+        self, subject: LanguageModel, windows: list[Tensor], inputs: Format | None, progress: Progress
     ) -> None:
         self.subject, self.windows, self.inputs, self.progress = subject, windows, inputs, progress
         self.elements = sum(weight.numel() for weight in subject.weights.values())

@@ -17,10 +17,10 @@ from qdsl.checkpoints.layers import Layer
 from qdsl.checkpoints.ranks import Rank
 from qdsl.checkpoints.sources import open_source
 from qdsl.errors import QdslError
-from qdsl.nn.views import PlainView
+from qdsl.nn.plain_models import PlainModel
 
 
-class Subject:
+class LanguageModel:
     """The model, which runs in its own dtype, as a converted one does, and on the GPU if there is one."""
 
     def __init__(self, name: str | Path, skip: Sequence[str]) -> None:
@@ -48,7 +48,7 @@ class Subject:
 
     def round_inputs(self, format: Format) -> None:
         """From now on the layers' inputs pass through the format. Experts need qdsl's layer for that."""
-        view = PlainView(self.model)
+        view = PlainModel(self.model)
         view.commit(view.new_layers({layer: () for layer in self.weights if layer.is_stack}, format, None))
         for layer in self.weights:
             if not layer.is_stack:

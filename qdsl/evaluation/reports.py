@@ -78,7 +78,7 @@ def save_plot(report: Report, path: Path) -> None:
 
 
 def _new_figure() -> Any:
-    """A figure made without pyplot needs no display."""
+    """An empty figure. It is made without pyplot, and so needs no display."""
     return require("matplotlib.figure", "plotting").Figure(figsize=(11, 4.4), layout="constrained")
 
 
@@ -100,7 +100,7 @@ def _table(rows: list[list[str]]) -> str:
 
 
 def _without_specials(value: Any) -> Any:
-    """JSON has neither Inf nor NaN."""
+    """The value with None for each infinity and NaN, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _without_specials(each) for key, each in value.items()}
     if isinstance(value, list):

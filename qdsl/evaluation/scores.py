@@ -51,6 +51,6 @@ def energies(weight: Tensor, decoded: Tensor) -> Tensor:
 
 
 def snr_db(parts: Iterable[Tensor]) -> float:
-    """Of the weights with these energies, taken together."""
+    """The signal-to-noise ratio of the weights with these energies, taken together."""
     signal, noise = torch.stack(list(parts)).sum(0)
     return (10 * torch.log10(signal / noise)).item() if noise else float("inf")

@@ -13,11 +13,11 @@ from qdsl.api.quantized import Quantized
 from qdsl.checkpoints.modules import Routing, routing_of, weights_of
 from qdsl.errors import QdslError
 from qdsl.gemm import matmul
+from qdsl.nn.holders import QuantizedWeight
 from qdsl.nn.inheriting import inherit
 from qdsl.nn.linear import quantize_input
 from qdsl.nn.recipes import Recipe
 from qdsl.nn.training import training_matmul
-from qdsl.nn.weights import QuantizedWeight
 
 
 class Experts(Module):

@@ -13,7 +13,7 @@ from qdsl.checkpoints.weights import is_rotated, require_cancelling
 from qdsl.dispatch.tasks import require_tensor
 from qdsl.errors import QdslError
 from qdsl.gemm import matmul
-from qdsl.nn.weights import QuantizedWeight
+from qdsl.nn.holders import QuantizedWeight
 
 # A format, or what `qdsl.load` takes.
 Spec = Format | str | Path

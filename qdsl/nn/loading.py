@@ -22,8 +22,8 @@ from qdsl.checkpoints.schemes import find_scheme
 from qdsl.checkpoints.sources import CONFIG
 from qdsl.errors import QdslError
 from qdsl.nn.linear import Spec, as_format
+from qdsl.nn.plain_models import PlainModel, Weights
 from qdsl.nn.swapping import LOG, Model
-from qdsl.nn.views import PlainView, Weights
 
 _DRAFT = re.compile(r"(^|\.)(mtp|nextn)[._]")
 _BLOCK_NUMBER = re.compile(r"\blayers\.(\d+)\.")
@@ -49,7 +49,7 @@ def load(
     inputs = None if activations is None else as_format(activations)
     saved = load_folder(folder)
     endings = {".".join(key.split(".")[-3:-1]) for key in saved}
-    view = PlainView(model, lambda wrapper, base: f"{wrapper.rpartition('.')[2]}.{base}" not in endings)
+    view = PlainModel(model, lambda wrapper, base: f"{wrapper.rpartition('.')[2]}.{base}" not in endings)
     try:
         routes, strays = find_routes(view.plain, saved)
         _refuse_strays(view.plain, strays, [drop] if isinstance(drop, str) else drop, Path(folder))
@@ -90,7 +90,7 @@ def _is_draft(key: str, config: Mapping[str, Any]) -> bool:
     return bool(_DRAFT.search(key) or (number and isinstance(count, int) and int(number[1]) >= count))
 
 
-def _assemble(view: PlainView, routes: list[Route], saved: Tensors) -> tuple[Weights, dict[str, Tensor]]:
+def _assemble(view: PlainModel, routes: list[Route], saved: Tensors) -> tuple[Weights, dict[str, Tensor]]:
     """The weights that stay quantized, and the model's other tensors by key."""
     own = view.plain.state_dict()
     places = {layer.key: layer for layer in layers.replaceable(view.plain)}
@@ -148,7 +148,7 @@ def _joined_shape(parts: Sequence[Quantized]) -> torch.Size:
     return torch.Size((*experts, sum(part.shape[-2] for part in parts), cols))
 
 
-def _device_for(view: PlainView, layer: Layer) -> torch.device:
+def _device_for(view: PlainModel, layer: Layer) -> torch.device:
     device = view.device(layer)
     return torch.device("cpu") if device.type == "meta" else device
 

@@ -13,8 +13,8 @@ from qdsl.checkpoints import weights as quantizing
 from qdsl.checkpoints.layers import Layer
 from qdsl.errors import QdslError
 from qdsl.nn.linear import Spec, as_format
+from qdsl.nn.plain_models import PlainModel, Weights
 from qdsl.nn.recipes import Recipe
-from qdsl.nn.views import PlainView, Weights
 
 Model = TypeVar("Model", bound=Module)
 
@@ -33,7 +33,7 @@ def swap(
 
     The layers are those that `qdsl convert` takes, less those whose names match a glob in `skip`.
     """
-    view = PlainView(model)
+    view = PlainModel(model)
     found = layers.of_model(view.plain)
     if not found:
         raise QdslError(f"this {type(model).__name__} contains no torch.nn.Linear to replace")
@@ -52,7 +52,7 @@ def swap(
     return model
 
 
-def _quantize(view: PlainView, chosen: list[Layer], format: Format, inputs: Format | None) -> Weights:
+def _quantize(view: PlainModel, chosen: list[Layer], format: Format, inputs: Format | None) -> Weights:
     quantizing.check_formats(chosen, format, inputs)
     is_direct = quantizing.keeps_values(format)
     if not is_direct and inputs is None:
@@ -67,7 +67,7 @@ def _quantize(view: PlainView, chosen: list[Layer], format: Format, inputs: Form
     return {layer: [each.quantized for each in held] for layer, held in same.items()} | dict(fresh)
 
 
-def _make_trainable(view: PlainView, chosen: list[Layer]) -> Weights:
+def _make_trainable(view: PlainModel, chosen: list[Layer]) -> Weights:
     """Gives the view's quantized layers their decoded weights as parameters."""
     for layer in chosen:
         if layer.transposed and not layer.is_stack:

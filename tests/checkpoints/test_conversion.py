@@ -6,7 +6,9 @@ import socket
 import statistics
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ import torch
 import qdsl
 from qdsl import QdslError
 from qdsl.checkpoints import convert, load_folder
+from qdsl.checkpoints.ranks import Rank
 from tests.support.models import SCHEMES, raw_tensors, snapshot, write_gpt2, write_shards
 from tests.support.tensors import bits, stored
 
@@ -76,6 +79,24 @@ def test_refusals_come_before_anything_is_written(spec, kind, message, model, ou
 
 
 def test_two_ranks_share_the_shards_and_write_what_one_does(model, out, tmp_path):
+    barrier, done = threading.Barrier(2, timeout=60), set()
+
+    class Thread(Rank):
+        def wait_for_all(self):
+            barrier.wait()
+
+    def work(index):
+        convert(model, W8A8, out, rank=Thread(index, 2), progress=lambda shard, *_: done.add((index, shard)))
+
+    convert(model, W8A8, tmp_path / "alone")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+    assert done == {(0, SHARDS[0]), (0, SHARDS[2]), (1, SHARDS[1])}
+    assert snapshot(out) == snapshot(tmp_path / "alone")
+
+
+@pytest.mark.full
+def test_torchrun_starts_such_ranks(model, out, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = [

@@ -1,5 +1,6 @@
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -53,6 +54,15 @@ def test_the_state_of_another_format_is_refused_before_any_of_it_is_loaded():
     with pytest.raises(qdsl.QdslError, match="another format"):
         own.load_state_dict(layer("mxfp8(element = e5m2)", seed=1).state_dict())
     assert stored(own.weight) == before
+
+
+@torch.no_grad()
+def test_a_whole_module_that_release_0_1_0_pickled_runs_and_can_be_swapped_again():
+    saved = torch.load(Path(__file__).parents[1] / "data" / "0.1.0" / "module.pt", weights_only=False)
+    module, x, y = saved["module"], saved["x"], saved["y"]
+    torch.testing.assert_close(module(x), y)
+    module.load_state_dict(module.state_dict())
+    assert gap(qdsl.nn.swap(module, "gguf_q8_0")(x), y) < 0.1
 
 
 def test_rotations_that_cancel():

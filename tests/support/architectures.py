@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qdsl
-from qdsl.nn.views import PlainView
+from qdsl.nn.plain_models import PlainModel
 
 IDS = torch.arange(3, 15)[None]
 
@@ -183,7 +183,7 @@ def run(name, model):
 
 def decoded_state(model):
     """The state of the plain model that a quantized one stands for."""
-    view = PlainView(model)
+    view = PlainModel(model)
     layers = [layer for layer in qdsl.checkpoints.layers.replaceable(view.plain) if view.holders(layer)]
     return view.plain.state_dict() | {layer.key: layer.oriented(view.weight(layer)) for layer in layers}
 

@@ -14,11 +14,11 @@ from qdsl.checkpoints import modules
 from qdsl.checkpoints.layers import Layer
 from qdsl.errors import QdslError
 from qdsl.nn.experts import Experts
+from qdsl.nn.holders import QuantizedWeight
 from qdsl.nn.inheriting import inherit, replace
 from qdsl.nn.linear import Linear
 from qdsl.nn.recipes import Recipe
 from qdsl.nn.training import TrainingLinear
-from qdsl.nn.weights import QuantizedWeight
 
 # The parts of each layer's quantized weight. A layer that trains has none.
 Weights = Mapping[Layer, Sequence[Quantized]]
@@ -27,10 +27,11 @@ Weights = Mapping[Layer, Sequence[Quantized]]
 _ORIGIN = "plain_class"
 
 
-class PlainView:
-    """`plain` is such a model. It shares the real one's parameters, and its quantized weights are on meta.
+class PlainModel:
+    """A real model, and as `plain` a view of it that has only the host's own modules.
 
-    `unwraps` is asked, with the name of an adapter's wrapper and of the layer in it, whether to look inside.
+    The view shares the real model's parameters, and its quantized weights are on the meta device. `unwraps`
+    is asked, with the names of an adapter's wrapper and of the layer in it, whether to look inside.
     """
 
     def __init__(self, model: Module, unwraps: Callable[[str, str], bool] = lambda *_: True) -> None:
@@ -117,7 +118,7 @@ class PlainView:
             if base and self._unwraps(name, base):
                 self._views[module] = self._view(module.get_submodule(base), name)
             else:
-                is_ours = name and isinstance(module, Linear | Experts | TrainingLinear)
+                is_ours = name and type(module) in (Linear, Experts, TrainingLinear)  # a subclass does more
                 self._views[module] = (
                     _restored(module) if is_ours else self._with_viewed_children(module, name)
                 )
@@ -138,12 +139,9 @@ class PlainView:
 
 
 def _holders(module: Module, attribute: str) -> list[QuantizedWeight]:
-    held = getattr(module, attribute) if isinstance(module, Experts) else [module]
-    return (
-        [each for each in held if isinstance(each, QuantizedWeight)]
-        if isinstance(held, ModuleList | list)
-        else []
-    )
+    held = getattr(module, attribute) if isinstance(module, Experts) else module
+    parts = held if isinstance(held, ModuleList) else [held]
+    return [each for each in parts if isinstance(each, QuantizedWeight)]
 
 
 def _restored(layer: Any) -> Module:
