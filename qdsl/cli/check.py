@@ -36,6 +36,7 @@ def _remarks(definition: lang.Definition) -> Iterator[str]:
     """What each search finds. One that is skipped says so, and the format is then not called ok."""
     from qdsl.verify.evidence import Inconclusive
 
+    yield from (f"warning: {remark}" for remark in definition.remarks)
     for sought, search in (("NaN and Inf", _overflows), ("slow kernels", _slow_paths)):
         try:
             yield from search(definition)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 from qdsl.codegen import ir, stacking
@@ -11,7 +12,7 @@ from qdsl.codegen.builder import KernelBody, Unit
 from qdsl.codegen.index import Index, index, symbol
 from qdsl.codegen.names import identifier
 from qdsl.codegen.printer import print_unit
-from qdsl.codegen.program import Address, Host, HostLaunch, Launch, Program, Source
+from qdsl.codegen.program import Address, Host, HostLaunch, Launch, Program, Repeat, Source
 from qdsl.codegen.stacking import GRID_HEIGHT
 from qdsl.codegen.targets import Family
 from qdsl.codegen.templates import included_by
@@ -35,6 +36,7 @@ class _LaunchedKernel:
     function: ir.KernelFunction
     parameters: Sequence[_KernelParameter]
     blocks: Index  # thread blocks along x
+    repeats: tuple[Repeat, ...]
 
 
 def assemble(
@@ -45,7 +47,7 @@ def assemble(
     text = print_unit(_translation_unit(name, unit, [kernel.function for kernel in kernels]))
     return Program(
         Source(name, unit.target, text, included_by(text)),
-        tuple(kernel.function.summary for kernel in kernels),
+        tuple(k.function.summary + "".join(f", {r.turns} times" for r in k.repeats) for k in kernels),
         general_because,
         in_place,
         partial(_launches, unit, kernels),
@@ -77,7 +79,7 @@ def _kernels(name: str, unit: Unit, bodies: Sequence[KernelBody]) -> Iterator[_L
 def _kernel(name: str, body: KernelBody, parameters: Sequence[_KernelParameter]) -> _LaunchedKernel:
     signature = [(p.type, p.name) for p in parameters]
     function = ir.KernelFunction(name, body.summary, signature, body.threads, body.resident, body.statements)
-    return _LaunchedKernel(function, parameters, body.blocks)
+    return _LaunchedKernel(function, parameters, body.blocks, body.repeats)
 
 
 def _numbers(*names: str) -> list[_KernelParameter]:
@@ -123,15 +125,28 @@ def _values(unit: Unit, call: Call) -> dict[str, int]:
 
 
 def _launches(unit: Unit, kernels: Sequence[_LaunchedKernel], call: Call) -> list[Launch]:
-    values, launches = _values(unit, call), []
+    launches = []
     stacked = call.matrices if call.stacking in (Stacking.BATCH, Stacking.COUNTS) else 1
-    for kernel in kernels:
+    for kernel, values in _in_turn(kernels, _values(unit, call)):
         grid = kernel.blocks.evaluate(values), min(stacked, GRID_HEIGHT), ceil_div(stacked, GRID_HEIGHT)
         numbers = ((p.buffer, p.value.evaluate(values)) for p in kernel.parameters)
         args = tuple(Address(buffer, number) if buffer else number for buffer, number in numbers)
         if all(grid):
             launches.append(Launch(kernel.function.name, grid, kernel.function.threads, args))
     return launches
+
+
+def _in_turn(
+    kernels: Sequence[_LaunchedKernel], values: dict[str, int], level: int = 0
+) -> Iterator[tuple[_LaunchedKernel, dict[str, int]]]:
+    """The kernels as the host's loops launch them, each with the values of its sizes and counters."""
+    for repeats, group in groupby(kernels, key=lambda kernel: kernel.repeats[level : level + 1]):
+        body = list(group)
+        if not repeats:
+            yield from ((kernel, values) for kernel in body)
+        for counter, turns in repeats:
+            for turn in range(turns):
+                yield from _in_turn(body, values | {str(counter): turn}, level + 1)
 
 
 def _assumptions(unit: Unit) -> tuple[str, ...]:
@@ -150,7 +165,9 @@ def _assumptions(unit: Unit) -> tuple[str, ...]:
 def _host(unit: Unit, kernels: Sequence[_LaunchedKernel]) -> Host:
     def launch(kernel: _LaunchedKernel) -> HostLaunch:
         args = tuple((p.buffer, str(p.value)) for p in kernel.parameters)
-        return HostLaunch(kernel.function.name, str(kernel.blocks), kernel.function.threads, args)
+        return HostLaunch(
+            kernel.function.name, str(kernel.blocks), kernel.function.threads, args, kernel.repeats
+        )
 
     buffers = unit.buffers
     stored = (tensor for buffer, tensor in buffers.tensors.items() if buffer.key != SCRATCH)

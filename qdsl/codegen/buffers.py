@@ -39,13 +39,23 @@ class BufferTable:
 
     def scratch(self, name: str, grid: Grid, type: Number = F32, layout: Layout = LINEAR) -> Addressing:
         tensor = plain(name, type, grid, layout)
+        return self._in_scratch(tensor, self.reserve(self._for_all_matrices(tensor)))
+
+    def scratch_pair(self, name: str, grid: Grid) -> Callable[[Index | int], Addressing]:
+        """Two grids of float32, of which a number's parity chooses one, so that turns can alternate."""
+        tensor = plain(name, F32, grid)
+        nbytes = round_up(self._for_all_matrices(tensor), VECTOR_BYTES)
+        offset = self.reserve(nbytes * 2)
+        return lambda number: self._in_scratch(tensor, offset + index(number) % 2 * nbytes)
+
+    def _in_scratch(self, tensor: Stored, offset: Index) -> Addressing:
+        return addressing.of_plane(self._stored(tensor, SCRATCH, offset), tensor, 0, self.variant.room)
+
+    def _for_all_matrices(self, tensor: Stored) -> Index:
         nbytes = tensor.nbytes(*self.variant.room)
         if self.variant.stacking is Stacking.OFFSETS:
-            nbytes = self.over_groups(nbytes)
-        elif self.variant.stacking is not Stacking.SINGLE:
-            nbytes *= MATRICES
-        offset = self.reserve(nbytes)
-        return addressing.of_plane(self._stored(tensor, SCRATCH, offset), tensor, 0, self.variant.room)
+            return self.over_groups(nbytes)
+        return nbytes if self.variant.stacking is Stacking.SINGLE else nbytes * MATRICES
 
     def reserve(self, nbytes: Index) -> Index:
         """The offset of so many new bytes of scratch memory."""

@@ -10,6 +10,7 @@ from qdsl.codegen.buffers import BufferTable
 from qdsl.codegen.codecs import Codecs
 from qdsl.codegen.index import Index
 from qdsl.codegen.names import Names
+from qdsl.codegen.program import Repeat
 from qdsl.codegen.targets import Target
 from qdsl.codegen.variant import Variant
 from qdsl.model.calls import VECTOR_BYTES
@@ -53,6 +54,7 @@ class KernelBody:
     pointers: Mapping[KernelBuffer, bool]  # and whether each is written
     numbers: Mapping[str, str]  # passed by value: the parameter for each name of the call's
     sizes: Sequence[Index]  # parameters besides the strides and the shape
+    repeats: tuple[Repeat, ...] = ()  # the host's loops around its launch
 
 
 class Builder:
@@ -87,7 +89,7 @@ class Builder:
 
     def pointer(self, buffer: KernelBuffer, written: bool = False) -> str:
         """The parameter that points to a buffer."""
-        self._pointers[buffer] = written
+        self._pointers[buffer] = written or self._pointers.get(buffer, False)
         return buffer.pointer
 
     def number(self, key: str) -> str:

@@ -1,8 +1,10 @@
 """The C expression of each node that works cell by cell, for the tiled and the general path alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import gcd, prod
 
+from qdsl.codegen import ir
 from qdsl.codegen.addressing import Addressing
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.coordinates import Coordinates
@@ -14,6 +16,7 @@ from qdsl.codegen.nodes import (
     Gather,
     Invert,
     Join,
+    LaunchedTurn,
     Ordinal,
     Read,
     Round,
@@ -51,6 +54,7 @@ _FUNCTIONS = {
     Op.ABS: "magnitude",
     Op.SQRT: "square_root",
     Op.EXP: "exponential",
+    Op.LOG2: "logarithm2",
     Op.RINT: "round_even",
     Op.FLOOR: "round_down",
     Op.CEIL: "round_up",
@@ -73,6 +77,12 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
         case graph.Position(period=period):
             first = place.cell(node.grid)[COLS] * node.grid.block.cols
             return call("float", f"u32({first % period})")
+        case graph.Count(cell=cell):
+            height, width = place.window(node.grid.per(cell), node.grid.block, builder.live)[1]
+            return call("float", height * width)
+        case LaunchedTurn(repeat=repeat):
+            builder.sizes += [repeat.counter] * (repeat.counter not in builder.sizes)
+            return call("float", repeat.counter)
         case graph.Input(name=name):
             return call("as_float", builder.number(name))
         case graph.Apply(op=op):
@@ -83,7 +93,7 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
             return call(codecs.encoder(type, mode, is_whole), *args, *random)
         case graph.Decode(type=type):
             return call(codecs.decoder(type), *args)
-        case graph.Broadcast() | graph.Transpose():
+        case graph.Broadcast() | graph.Transpose() | graph.Reinterpret():
             return args[0]
         case graph.Resize(args=(source,)):
             return guarded(place.inside(source.grid, source.grid.shape(*builder.live)), args[0], "0.0f")
@@ -136,6 +146,17 @@ def _random(node: graph.Encode, place: Coordinates, builder: Builder) -> Text:
     if builder.unit.variant.stacking is not Stacking.SINGLE:
         seed += " + matrix * 0x9e3779b97f4a7c15"  # each matrix has bits of its own
     return call("random_bits", seed, f"{node.salt:#x}", *place.cell(node.grid))
+
+
+@contextmanager
+def each_turn(builder: Builder, loop: graph.Loop) -> Iterator[Text]:
+    """Emits a loop of the language around what is emitted meanwhile, and gives the number of its turn.
+
+    The compiler may not unroll it, so the time to build it does not depend on its turns.
+    """
+    counter = builder.fresh("turn")
+    with builder.inside(ir.For("u32", counter, 0, [f"{counter} < {loop.turns}"], unroll=1)):
+        yield call("float", counter)
 
 
 def across_32_lanes(kind: graph.Reduction, value: Expression) -> Text:

@@ -1,19 +1,32 @@
 """The general path, for any job: a thread for each stored code or byte, and a launch for each reduction."""
 
+from collections.abc import Sequence
+
 from qdsl.codegen import heuristics, ir
 from qdsl.codegen.addressing import Digit
 from qdsl.codegen.builder import Builder, KernelBody, Unit
 from qdsl.codegen.conversion import convert
 from qdsl.codegen.coordinates import Coordinates
-from qdsl.codegen.expressions import across_32_lanes, spell
+from qdsl.codegen.expressions import across_32_lanes, each_turn, spell
 from qdsl.codegen.gemm import ROW, TOKEN, GemmOperands
 from qdsl.codegen.index import greater, index, symbol
 from qdsl.codegen.layout import ORIGIN, Bit, Fragment, LinearLayout, Order, log2
-from qdsl.codegen.nodes import Write, c_type, name_of, operands
+from qdsl.codegen.nodes import Write, c_type, name_of, operands, outer_operands
 from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.text import Text, address, bit_slice, call
 from qdsl.codegen.values import array
-from qdsl.model.graph import Broadcast, Constant, Decode, Node, Reduce, Reduction, Transpose, walk
+from qdsl.model.graph import (
+    Broadcast,
+    Constant,
+    Decode,
+    Final,
+    Loop,
+    Node,
+    Reduce,
+    Reduction,
+    Transpose,
+    walk,
+)
 from qdsl.model.grids import AXES, COLS, TENSOR, ceil_div
 from qdsl.model.jobs import Job
 
@@ -78,7 +91,8 @@ def fold(write: Write, unit: Unit) -> KernelBody:
     source, (down, across), live = node.args[0], at.extent, at.grid.shape(*builder.live)
     cells = source.grid.cells(node.grid.block)
     is_small = cells.rows * cells.cols <= heuristics.MOST_VALUES_FOR_A_THREAD
-    team = 1 if is_small else _TEAM * _TEAM if node.grid.block == TENSOR else _TEAM
+    is_serial = is_small or node.kind is Reduction.SUM_IN_ORDER
+    team = 1 if is_serial else _TEAM * _TEAM if node.grid.block == TENSOR else _TEAM
     threads, n = max(team, THREADS), symbol("n")
     block = Coordinates.of_cell(at.grid, CELL)
     (top, left), (height, width) = block.window(source.grid, node.grid.block, builder.live)
@@ -113,7 +127,7 @@ def _reduce_own_share(builder: Builder, node: Reduce, place: Coordinates, team: 
     else:
         builder.emit(ir.variable("float", "result", call(f"identity<{kind}>")))
     loop = ir.For("u64", "n", "member", ["n < count"], team, heuristics.REDUCTION_UNROLL)
-    if node.kind in ORDERED:
+    if node.kind in ORDERED and node.kind is not Reduction.SUM_IN_ORDER:
         doubling = ir.While([f"share * {team} < count"], ir.Assign("share", 2, "*"))
         builder.emit(ir.variable("u64", "share", 1), doubling)
         loop = ir.For("u64", "n", "member * share", ["n < lesser(count, (member + 1) * share)"])
@@ -171,10 +185,38 @@ def _in_launch(threads: int) -> str:
 def _compute(builder: Builder, root: Node, place: Coordinates) -> Text:
     """Defines all that a node needs at one place, and returns the node's value."""
     known: dict[Node, Text] = {}
-    for node in walk([root], operands):
-        known[node] = spell(node, [known[arg] for arg in operands(node)], place, builder)
-        if not isinstance(node, Constant | Broadcast | Transpose):
-            name = builder.fresh(name_of(node))
-            builder.emit(ir.let(c_type(node), name, known[node]))
-            known[node] = Text(name)
+    _define(builder, walk([root], outer_operands), place, known)
     return known[root]
+
+
+def _define(builder: Builder, nodes: Sequence[Node], place: Coordinates, known: dict[Node, Text]) -> None:
+    finals: dict[Node, list[Text]] = {}
+    for node in (node for node in nodes if node not in known):
+        if isinstance(node, Loop):
+            finals[node] = _repeat(builder, node, place, known)
+        elif isinstance(node, Final):
+            known[node] = finals[node.args[0]][node.place]
+        else:
+            known[node] = spell(node, [known[arg] for arg in operands(node)], place, builder)
+            if not isinstance(node, Constant | Broadcast | Transpose):
+                known[node] = _named(builder, name_of(node), known[node], c_type(node))
+
+
+def _repeat(builder: Builder, loop: Loop, place: Coordinates, known: dict[Node, Text]) -> list[Text]:
+    """Emits a loop whose turns work cell by cell, and returns its variables."""
+    carried = [Text(builder.fresh(name)) for name in loop.names]
+    builder.emit(
+        *(ir.variable("float", v.text, known[n]) for v, n in zip(carried, loop.initial, strict=True))
+    )
+    with each_turn(builder, loop) as turn:
+        inner = {node: known[node] for node in loop.captured} | loop.bind(turn, carried)
+        _define(builder, loop.body, place, inner)
+        updates = [_named(builder, f"next_{v}", inner[n]) for v, n in zip(carried, loop.updates, strict=True)]
+        builder.emit(*map(ir.Assign, carried, updates))
+    return carried
+
+
+def _named(builder: Builder, stem: str, value: Text, type: str = "float") -> Text:
+    name = builder.fresh(stem)
+    builder.emit(ir.let(type, name, value))
+    return Text(name)

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from qdsl.codegen import general
 from qdsl.codegen.assembly import assemble
 from qdsl.codegen.builder import KernelBody, Unit, UntiledError
-from qdsl.codegen.nodes import Gather, Read, Write
+from qdsl.codegen.nodes import Gather, Read, Write, operands
 from qdsl.codegen.program import Program
-from qdsl.codegen.schedule import NO_TILE, Pass, TileLimits, relay, schedule, storing
+from qdsl.codegen.schedule import NO_TILE, Pass, TileLimits, needs_a_tile, relay, schedule, storing
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import is_irregular
 from qdsl.codegen.tiled.kernel import tiled
@@ -18,7 +19,7 @@ from qdsl.codegen.tiled.tile_limits import tile_limits
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import Variant, classify
 from qdsl.model.calls import Call
-from qdsl.model.graph import Decode, Encode, Part
+from qdsl.model.graph import Decode, Encode, Node, Part, walk
 from qdsl.model.grids import AXES, WHOLE
 from qdsl.model.jobs import Job, fitted
 
@@ -43,14 +44,20 @@ def _generate(job: Job, variant: Variant, target: Target, tuning: Tuning) -> Pro
 
 
 def _tiled(job: Job, unit: Unit, limits: TileLimits, tuning: Tuning) -> Program:
-    def body(step: Pass) -> KernelBody:
-        return general.fold(step.writes[0], unit) if step.is_fold else tiled(step.writes, unit, tuning)
-
     passes, last = schedule(job, unit.buffers, limits)
+    has_host_loops = any(step.repeats for step in passes)
+
+    def kernels(step: Pass) -> list[KernelBody]:
+        nodes = walk((write.codes for write in step.writes), operands)
+        # A search over the tensor spends passes on a few numbers, which must not cost the rest their tiles.
+        if step.is_fold or (has_host_loops and _is_a_line(nodes) and not needs_a_tile(nodes)):
+            return _untiled(step, unit)
+        return [replace(tiled(step.writes, unit, tuning), repeats=step.repeats)]
+
     writes = () if job.product else storing(last, unit.buffers).writes
     passes, late = _hoisted(passes, writes)
     bodies = [
-        *map(body, passes),
+        *(body for step in passes for body in kernels(step)),
         *([small_m(last, unit, tuning)] if job.product else _stores(last, late, unit, tuning)),
     ]
     reads_elsewhere = any(isinstance(node, Gather | Part) for node in (*job.nodes, *last.nodes))
@@ -61,7 +68,9 @@ def _tiled(job: Job, unit: Unit, limits: TileLimits, tuning: Tuning) -> Program:
 def _hoisted(passes: Sequence[Pass], writes: Sequence[Write]) -> tuple[list[Pass], list[Write]]:
     """The passes, with each tensor stored by the one that spills its codes, and the writes that are left."""
     passes, late = list(passes), []
-    spillers = {write.codes: number for number, step in enumerate(passes) for write in step.writes}
+    spillers = {
+        write.codes: number for number, step in enumerate(passes) for write in step.writes if not step.repeats
+    }
     planes = Counter(write.at.buffer for write in writes)
     for write in writes:
         if (
@@ -87,15 +96,22 @@ def _stores(job: Job, writes: Sequence[Write], unit: Unit, tuning: Tuning) -> li
 
 def _only_converts_a_line(job: Job) -> bool:
     """Whether all that is left of a job is to store what a reduction across tiles has found."""
-    spanned = (
-        all(node.grid.block[axis ^ node.grid.frame.flipped] == WHOLE for node in job.nodes) for axis in AXES
-    )
-    return any(spanned) and all(isinstance(node, Read | Decode | Encode) for node in job.nodes)
+    return _is_a_line(job.nodes) and all(isinstance(node, Read | Decode | Encode) for node in job.nodes)
+
+
+def _is_a_line(nodes: Sequence[Node]) -> bool:
+    """Whether the nodes have one value along some axis."""
+    return any(all(n.grid.block[axis ^ n.grid.frame.flipped] == WHOLE for n in nodes) for axis in AXES)
+
+
+def _untiled(step: Pass, unit: Unit) -> list[KernelBody]:
+    kernel = general.fold if step.is_fold else general.scatter
+    return [replace(kernel(write, unit), repeats=step.repeats) for write in step.writes]
 
 
 def _general(job: Job, unit: Unit, reason: str) -> Program:
     passes, last = schedule(job, unit.buffers, NO_TILE)
     passes += [] if job.product else [storing(last, unit.buffers)]
-    bodies = [(general.fold if p.is_fold else general.scatter)(w, unit) for p in passes for w in p.writes]
+    bodies = [body for step in passes for body in _untiled(step, unit)]
     bodies += [general.scalar_gemm(last, unit)] if job.product else []
     return assemble(job.name, unit, bodies, reason, in_place=False)

@@ -34,6 +34,8 @@ ELEMENTS = 32
 ELEMENTS_WHEN_SMALL = 8
 # A transposing access needs a square of registers. This is also the most that whole bytes may ask for.
 ELEMENTS_WHEN_TRANSPOSING = 64
+# A loop keeps several values for each element, and a thread has registers for a block of this many.
+ELEMENTS_WHEN_SEARCHING = 32
 # Neighbours in a thread: a vector of 8-bit codes. Longer runs leave each load half of its sectors.
 RUN = 16
 
@@ -62,6 +64,8 @@ LARGEST_SQUARE, SQUARE = Block(128, 128), Block(64, 128)
 
 # Choices between instruction sequences
 
+# A longer `sum_in_order` is left to one thread for each block, since every lane would repeat its steps.
+LONGEST_SUM_IN_ORDER = 512
 # A `pick` in registers costs a select for each choice.
 MOST_CHOICES = 16
 # From this many values for each divisor, a shared reciprocal beats a division of each.

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qdsl.codegen.addressing import Addressing
-from qdsl.model.graph import Apply, Broadcast, Decode, Encode, Node, Op, Reduction
+from qdsl.codegen.program import Repeat
+from qdsl.model.graph import Apply, Broadcast, Decode, Encode, Loop, Node, Op, Reduction, Reinterpret
 from qdsl.model.grids import Block, Grid
 from qdsl.model.numbers import Integer, Mode, Number
 
@@ -87,6 +88,13 @@ class Total(Node):
     kind: Reduction
 
 
+@dataclass(frozen=True, eq=False)
+class LaunchedTurn(Node):
+    """The number of the turn of a loop that the host runs."""
+
+    repeat: Repeat
+
+
 @dataclass(frozen=True)
 class Write:
     """A store of bits `low` and up of `codes`, which are `width` wide."""
@@ -106,7 +114,7 @@ def c_type(node: Node) -> str:
     match node:
         case Broadcast() | Gather():
             return c_type(node.args[-1])
-        case Read() | Join() | Invert() | Encode() | DequantByTable() | DequantInt4():
+        case Read() | Join() | Invert() | Encode() | Reinterpret() | DequantByTable() | DequantInt4():
             return "u32"
         case Ordinal():
             return "u64"
@@ -118,6 +126,11 @@ def c_type(node: Node) -> str:
 def operands(node: Node) -> Sequence[Node]:
     """The arguments that are computed at the node's own place."""
     return () if isinstance(node, Total) else node.args[:1] if isinstance(node, Gather) else node.args
+
+
+def outer_operands(node: Node) -> Sequence[Node]:
+    """The operands that are computed before the node. Those of a loop's body are computed by the loop."""
+    return (*node.initial, *node.captured) if isinstance(node, Loop) else operands(node)
 
 
 def is_in_memory(node: Node) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from qdsl.codegen.index import Index
 from qdsl.codegen.targets import Target
 from qdsl.model.calls import Call
 
@@ -33,12 +34,20 @@ class Launch:
     args: tuple[Address | int, ...]  # each takes 64 bits
 
 
+class Repeat(NamedTuple):
+    """A loop that the host runs, because its threads must all wait for each other in every turn."""
+
+    counter: Index  # a symbol, which the kernels' arguments may depend on
+    turns: int
+
+
 @dataclass(frozen=True)
 class HostLaunch:
     kernel: str
     workgroups: str  # along x; the launch is skipped when it is 0
     threads: int
     args: tuple[tuple[str | None, str], ...]  # a buffer and an offset into it, or None and a number
+    repeats: tuple[Repeat, ...] = field(default=(), repr=False)  # the loops around it, the outermost first
 
 
 @dataclass(frozen=True)

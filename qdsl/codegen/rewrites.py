@@ -18,13 +18,14 @@ from qdsl.model.graph import (
     Position,
     Reduce,
     Reduction,
+    Reinterpret,
     apply,
     rebuild,
 )
 from qdsl.model.grids import WHOLE, Block
 from qdsl.model.numbers import Exponent, Integer
 
-ORDERED = Reduction.SUM, Reduction.PEAK
+ORDERED = Reduction.SUM, Reduction.PEAK, Reduction.SUM_IN_ORDER
 
 
 def multiply_by_exact_reciprocal(node: Node) -> Node:
@@ -56,6 +57,16 @@ def round_without_codes(node: Node) -> Node:
     return node
 
 
+def keep_codes(node: Node) -> Node:
+    """Drops the way from codes to whole numbers and back, as in `value(e2m1, data)`."""
+    match node:
+        case Reinterpret(args=(Encode(type=Integer(signed=False) as type, args=(Decode() as number,)),)):
+            if number.type == type:
+                (codes,) = number.args
+                return replace(node, args=(codes,)) if isinstance(codes, Encode) else codes
+    return node
+
+
 def subtract_while_decoding(node: Node) -> Node:
     """Merges a zero point into the subtraction that ends the decoding of an integer."""
     match node:
@@ -75,8 +86,8 @@ def first_position(node: Node) -> Node:
 
 
 def reduce_rows_first(node: Node) -> Node:
-    """Splits a reduction whose order counts into one along each axis."""
-    if isinstance(node, Reduce) and node.kind in ORDERED:
+    """Splits a reduction that goes along the rows and then down them into one for each axis."""
+    if isinstance(node, Reduce) and node.kind in (Reduction.SUM, Reduction.PEAK):
         inner, outer = node.args[0].grid.block, node.grid.block
         if inner.rows < outer.rows and inner.cols < outer.cols:
             rows = Reduce(node.grid.per(Block(inner.rows, outer.cols)), node.args, node.kind)
@@ -96,6 +107,7 @@ _REWRITES = (
     multiply_by_exact_reciprocal,
     drop_unit_factor,
     round_without_codes,
+    keep_codes,
     subtract_while_decoding,
     first_position,
     reduce_rows_first,

@@ -1,15 +1,17 @@
 """Cuts a job into passes, each one launch, which hand values on through scratch memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
 from qdsl.codegen import addressing
-from qdsl.codegen.addressing import KernelBuffer
+from qdsl.codegen.addressing import Addressing, KernelBuffer
 from qdsl.codegen.buffers import BufferTable
+from qdsl.codegen.index import symbol
 from qdsl.codegen.layout import ceil_pow2
-from qdsl.codegen.nodes import Gather, Join, Ordinal, Read, Total, Write, is_in_memory, operands
+from qdsl.codegen.nodes import Gather, Join, LaunchedTurn, Ordinal, Read, Total, Write, is_in_memory, operands
+from qdsl.codegen.program import Repeat
 from qdsl.codegen.rewrites import ORDERED, drop_trivial_reduction, simplify
 from qdsl.model.graph import (
     Butterfly,
@@ -17,7 +19,9 @@ from qdsl.model.graph import (
     Constant,
     Decode,
     Encode,
+    Final,
     Input,
+    Loop,
     Node,
     Op,
     Part,
@@ -26,7 +30,7 @@ from qdsl.model.graph import (
     Reduce,
     Transpose,
     apply,
-    rebuild,
+    outer_args,
     walk,
 )
 from qdsl.model.grids import TENSOR, WHOLE, Block
@@ -57,12 +61,13 @@ class Pass:
 
     writes: tuple[Write, ...]
     is_fold: bool = False
+    repeats: tuple[Repeat, ...] = ()  # the host's loops around it
 
 
 def schedule(job: Job, buffers: BufferTable, limits: TileLimits) -> tuple[list[Pass], Job]:
     """The passes that must come first, and the job as the last pass computes it."""
     cutter = _Cutter(buffers, limits)
-    lowered = job.with_roots(rebuild(simplify(job.roots), cutter.lower))
+    lowered = job.with_roots(cutter.lowered(simplify(job.roots), {}))
     return cutter.passes(), lowered
 
 
@@ -83,9 +88,13 @@ def relay(write: Write, buffers: BufferTable) -> tuple[Write, Write]:
     return Write(at, write.codes, write.name), replace(write, codes=Read(at.grid, (), at, label=write.name))
 
 
-def _needs_a_tile(node: Node) -> bool:
-    """Whether the node combines values in registers, which a fold cannot do."""
-    return any(isinstance(each, Reduce | Pick | Butterfly | Total) for each in walk([node], operands))
+def _read(at: Addressing, name: str, type: Number = F32) -> Decode:
+    return Decode(at.grid, (Read(at.grid, (), at, label=name),), type, label=name)
+
+
+def needs_a_tile(nodes: Iterable[Node]) -> bool:
+    """Whether any of the nodes combines values in registers, which the general path's kernels cannot do."""
+    return any(isinstance(node, Reduce | Pick | Butterfly | Total) for node in nodes)
 
 
 def _widened(type: Number) -> Number:
@@ -104,16 +113,90 @@ class _Cutter:
         self._spilled: dict[tuple[Node, Layout], Decode] = {}
         self._depths: dict[KernelBuffer, int] = {}
         self._writes: list[tuple[int, bool, Write]] = []
+        self._repeated: list[tuple[int, Pass]] = []
+        self._launched: dict[Loop, bool] = {}
+        self._finals: dict[Loop, list[Node]] = {}
 
     def passes(self) -> list[Pass]:
-        passes: list[Pass] = []
+        passes: list[tuple[int, Pass]] = []
         ordered = sorted(self._writes, key=lambda entry: entry[:2])
-        for (_, is_fold), entries in groupby(ordered, key=lambda entry: entry[:2]):
+        for (depth, is_fold), entries in groupby(ordered, key=lambda entry: entry[:2]):
             writes = tuple(write for *_, write in entries)
-            passes += [Pass((write,), is_fold) for write in writes] if is_fold else [Pass(writes)]
-        return passes
+            passes += [(depth, Pass(own, is_fold)) for own in (zip(writes) if is_fold else [writes])]
+        return [step for _, step in sorted(passes + self._repeated, key=lambda entry: entry[0])]
 
-    def lower(self, _: Node, node: Node) -> Node:
+    def lowered(self, roots: Sequence[Node], known: dict[Node, Node]) -> list[Node]:
+        """The roots as a pass computes them. `known` has the nodes that are lowered already."""
+
+        def args(node: Node) -> Sequence[Node]:
+            return () if node in known else outer_args(node) if self._is_launched(node) else node.args
+
+        for node in (node for node in walk(roots, args) if node not in known):
+            if isinstance(node, Loop) and self._is_launched(node):
+                known[node], self._finals[node] = node, self._launch(node, known)
+            elif (
+                isinstance(node, Final) and isinstance(loop := node.args[0], Loop) and self._is_launched(loop)
+            ):
+                known[node] = self._finals[loop][node.place]
+            else:
+                own = tuple(known[arg] for arg in node.args)
+                known[node] = self._lower(node if own == node.args else replace(node, args=own))
+        return [known[root] for root in roots]
+
+    def _is_launched(self, node: Node) -> bool:
+        """Whether the node is a loop that the host must run, since each turn goes through memory."""
+        if not isinstance(node, Loop):
+            return False
+        if node not in self._launched:
+            changing = walk(node.updates, lambda each: each.args if node.changes(each) else ())
+            sources = (each.args[0] for each in changing if node.changes(each) and self._spills(each))
+            inner = (each for each in node.body if self._is_launched(each))
+            self._launched[node] = any(map(node.changes, (*sources, *inner)))
+        return self._launched[node]
+
+    def _spills(self, node: Node) -> bool:
+        """Whether the node reads its first argument from memory."""
+        match node:
+            case Reduce():
+                return self._limits.block(node) != node.grid.block
+            case Pick():
+                return not self._limits.picks(node)
+        return isinstance(node, Butterfly) and not self._limits.butterflies
+
+    def _launch(self, loop: Loop, known: dict[Node, Node]) -> list[Node]:
+        """Schedules a loop of passes, and returns its results. A turn reads one grid and writes another."""
+        repeat = Repeat(symbol(self._buffers.names.fresh("turn")), loop.turns)
+        pairs = [
+            self._buffers.scratch_pair(name, n.grid) for name, n in zip(loop.names, loop.initial, strict=True)
+        ]
+        captured = {node: known[node] for node in loop.captured}
+        before = map(self._write, (known[n] for n in loop.initial), (pair(0) for pair in pairs), loop.names)
+        depth = max(1 + max(before), self._depth_after(captured.values()))
+
+        inner, turn = _Cutter(self._buffers, self._limits), LaunchedTurn(loop.grid.per(TENSOR), (), repeat)
+        carried = [_read(pair(repeat.counter), name) for pair, name in zip(pairs, loop.names, strict=True)]
+        updates = inner.lowered(loop.updates, captured | loop.bind(turn, carried))
+        last = max(inner._depth_after([update]) for update in updates)
+        for update, pair, name in zip(updates, pairs, loop.names, strict=True):
+            inner._write(update, pair(repeat.counter + 1), name, last)
+        self._repeated += [(depth, replace(step, repeats=(repeat, *step.repeats))) for step in inner.passes()]
+
+        results = [pair(loop.turns) for pair in pairs]
+        self._depths |= {at.buffer: depth for at in results}
+        return list(map(_read, results, loop.names))
+
+    def _write(self, node: Node, at: Addressing, name: str, least_depth: int = 0) -> int:
+        """Schedules a write of a node's values to scratch memory, and returns its depth."""
+        depth = max(self._depth_after([node]), least_depth)
+        self._writes.append((depth, False, Write(at, Encode(at.grid, (node,), F32, label=name), name)))
+        return depth
+
+    def _depth_after(self, nodes: Iterable[Node]) -> int:
+        """The first pass that can compute the nodes."""
+        needs = (self._depths.get(read.at.buffer, 0) for read in walk(nodes) if isinstance(read, Read))
+        return 1 + max(needs, default=0)
+
+    def _lower(self, node: Node) -> Node:
         match node:
             case Input(type=type) if type:
                 read = Read(node.grid, (), self._buffers.input(node), label=node.name)
@@ -124,7 +207,7 @@ class _Cutter:
                 return self._part(node)
             case Reduce() if (block := self._limits.block(node)) != node.grid.block:
                 parts = drop_trivial_reduction(replace(node, grid=node.grid.per(block), label=""))
-                if block != node.args[0].grid.block or _needs_a_tile(parts):
+                if block != node.args[0].grid.block or needs_a_tile(walk([parts], operands)):
                     node = replace(node, args=(self._spill(parts, f"partial_{node.kind}"),))
                     if self._limits.totals and node.grid.block == TENSOR and node.kind not in ORDERED:
                         return Total(node.grid, node.args, node.kind, label=node.label or node.kind)
@@ -201,9 +284,7 @@ class _Cutter:
             else:
                 codes, type = Encode(node.grid, (node,), F32, label=name), F32
             at = self._buffers.scratch(name, node.grid, type, layout)
-            needs = (self._depths.get(read.at.buffer, 0) for read in walk([node]) if isinstance(read, Read))
-            depth = self._depths[at.buffer] = 1 + max(needs, default=0)
+            depth = self._depths[at.buffer] = self._depth_after([node])
             self._writes.append((depth, is_fold, Write(at, codes, name, type.bits)))
-            read = Read(node.grid, (), at, label=name)
-            self._spilled[node, layout] = Decode(node.grid, (read,), type, label=name)
+            self._spilled[node, layout] = _read(at, name, type)
         return self._spilled[node, layout]

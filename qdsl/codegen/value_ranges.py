@@ -3,7 +3,7 @@
 from math import inf
 
 from qdsl.codegen.nodes import DecodeMinusZero, Round
-from qdsl.model.graph import Apply, Constant, Decode, Node, Op, Pick, Resize, Transpose
+from qdsl.model.graph import Apply, Constant, Decode, Node, Op, Pick, Resize, Transpose, Turn
 from qdsl.model.numbers import Exponent, Float, Integer
 
 _DEPTH = 3  # of the sums that are followed, which keeps a large graph quick
@@ -16,6 +16,8 @@ def integer_bound(node: Node, depth: int = _DEPTH) -> float | None:
             return abs(value)
         case Decode(type=Integer() as type):
             return max(-type.lowest, type.largest)
+        case Turn():
+            return inf
         case Apply(op=Op.RINT | Op.FLOOR | Op.CEIL | Op.TRUNC):
             return inf
         case Pick(args=(choices, _)) if depth:

@@ -29,9 +29,11 @@ def array(name: str, order: Order) -> Value:
     return Value(order, lambda loop: subscript(name, loop.within(order)), name)
 
 
-def define(builder: Builder, name: str, order: Order, at: Entries, type: str = "float") -> Value:
+def define(
+    builder: Builder, name: str, order: Order, at: Entries, type: str = "float", mutable: bool = False
+) -> Value:
     """Computes values into a new variable."""
-    return array(_variable(builder, name, order, at, type), order)
+    return array(_variable(builder, name, order, at, type, mutable), order)
 
 
 def arrange(builder: Builder, name: str, value: Value, layout: LinearLayout, type: str = "float") -> str:
@@ -41,10 +43,12 @@ def arrange(builder: Builder, name: str, value: Value, layout: LinearLayout, typ
     return _variable(builder, name, layout, value.at, type)
 
 
-def _variable(builder: Builder, name: str, layout: LinearLayout, at: Entries, type: str) -> str:
+def _variable(
+    builder: Builder, name: str, layout: LinearLayout, at: Entries, type: str, mutable: bool = False
+) -> str:
     name = builder.fresh(name)
     if layout.size == 1:
-        builder.emit(ir.let(type, name, at(layout)))
+        builder.emit(ir.Define(type, {name: at(layout)}, mutable))
     else:
         fill = ir.Each(layout.size, ir.Assign(subscript(name, LOOP), at(layout)))
         builder.emit(ir.DefineArray(type, name, (layout.size,)), fill)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import e, log2
+from math import log
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,12 @@ from qdsl.model.graph import Op
 # Of r^2 to r^6: a minimax fit of the relative error of exp(r) for |r| <= ln(2) / 2.
 EXP_COEFFICIENTS = tuple(
     float(np.float32(c)) for c in (0.49999994, 0.16666521, 0.041668262, 0.00836867, 0.0013820911)
+)
+
+# Of f^0 to f^9: the same for log2(1 + f) / f, where 1 + f lies within a factor of sqrt(2) of 1.
+_LOG2_COEFFICIENTS = (
+    *(1.442695, -0.7213475, 0.48090374, -0.3606826, 0.2883056),
+    *(-0.23979017, 0.20885016, -0.19328612, 0.1635261, -0.07997227),
 )
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves no bits for a fraction
@@ -54,7 +60,7 @@ def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Values:
 
 def exp(values: Values) -> Values:
     t = np.clip(np.nan_to_num(values), -104, 89)
-    n = fma(t, log2(e), _ROUNDER) - np.float32(_ROUNDER)
+    n = fma(t, 1 / log(2), _ROUNDER) - np.float32(_ROUNDER)
     r = fma(n, 2.12194440e-4, fma(n, -0.693359375, t))  # t - n ln 2, with ln 2 in two parts
     p = np.full_like(r, EXP_COEFFICIENTS[-1])
     for coefficient in reversed((1, 1, *EXP_COEFFICIENTS[:-1])):
@@ -63,6 +69,17 @@ def exp(values: Values) -> Values:
     one = np.float32(1)
     result = p * np.ldexp(one, power // 2) * np.ldexp(one, power - power // 2)
     return np.where(np.isnan(values), values, result)
+
+
+def log2(values: Values) -> Values:
+    ordinary = np.isfinite(values) & (values > 0)
+    half, exponent = np.frexp(np.where(ordinary, values, np.float32(1)))
+    is_low = half < np.float32(0.70710677)
+    f = np.ldexp(half, is_low) - np.float32(1)
+    p = np.full_like(f, _LOG2_COEFFICIENTS[-1])
+    for coefficient in reversed(_LOG2_COEFFICIENTS[:-1]):
+        p = fma(p, f, coefficient)
+    return np.where(ordinary, fma(p, f, exponent - is_low), np.log2(values))
 
 
 def _piecewise(function: Callable[..., Values]) -> Callable[..., Values]:
@@ -87,6 +104,7 @@ OPERATIONS: dict[Op, Callable[..., Values]] = {
     Op.ABS: np.abs,
     Op.SQRT: np.sqrt,
     Op.EXP: _piecewise(exp),
+    Op.LOG2: _piecewise(log2),
     Op.RINT: np.rint,
     Op.FLOOR: np.floor,
     Op.CEIL: np.ceil,

@@ -7,7 +7,7 @@ import numpy as np
 from qdsl.emulator.arithmetic import maximum, minimum
 from qdsl.emulator.arrays import Values, resize
 from qdsl.model.graph import Reduction
-from qdsl.model.grids import AXES, COLS, ROWS, Block, Grid, Split, count_blocks, round_up
+from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Block, Grid, Split, count_blocks, round_up
 
 Combine = Callable[[Values, Values], Values]
 
@@ -38,10 +38,31 @@ def reduce(kind: Reduction, values: Values, cells: Block) -> Values:
     """One value from each block of so many cells: along each of its rows, then down the results."""
     if not values.size:
         return np.zeros([count_blocks(values.shape[axis], cells[axis]) for axis in AXES], np.float32)
+    if kind is Reduction.SUM_IN_ORDER:
+        return _sums_in_order(values, cells)
     if kind is Reduction.AMAX:
         values = np.abs(values)
     across = _fold_runs(values, cells.cols, *_FOLDS[kind])
     return _fold_runs(across.T, cells.rows, *_FOLDS[kind]).T
+
+
+def _sums_in_order(values: Values, cells: Block) -> Values:
+    height, width = map(min, cells, values.shape)
+    down, across = count_blocks(len(values), height), count_blocks(values.shape[1], width)
+    whole = resize(values, (down * height, across * width)).reshape(down, height, across, width)
+    terms = whole.swapaxes(1, 2).reshape(down, across, height * width)
+    # Unlike np.sum, an accumulation adds one term at a time. Starting from +0 only turns a -0 into +0.
+    return np.add.accumulate(terms, axis=2)[..., -1] + np.float32(0)
+
+
+def count(elements: tuple[int, int], cell: Block, block: Block) -> Values:
+    """For each block of a matrix, the number of cells that it holds."""
+    counts = []
+    for axis in AXES:
+        cells = count_blocks(elements[axis], cell[axis])
+        most = cells if block[axis] == WHOLE else block[axis] // cell[axis]
+        counts.append(np.minimum(most, cells - most * np.arange(count_blocks(elements[axis], block[axis]))))
+    return np.multiply.outer(*counts).astype(np.float32)
 
 
 def _fold_runs(values: Values, run: int, combine: Combine, identity: float) -> Values:

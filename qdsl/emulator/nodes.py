@@ -1,8 +1,7 @@
 """The meaning of each node of the graph, for one matrix."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,16 +25,17 @@ def evaluate(nodes: Sequence[Node], rows: int, cols: int, values: Mapping[str, A
     `values` has, by name, what the graph reads: inputs that broadcast to their grids, the values of given
     arrays, the codes of stored fields, and the seed.
     """
-    order = graph.walk(nodes)
-    uses = Counter([*nodes, *(arg for node in order for arg in node.args)])
-    evaluation = _Evaluation(rows, cols, values, {})
-    for node in order:
-        evaluation.grids[node] = np.broadcast_to(evaluation.compute(node), evaluation.shape(node.grid))
-        for arg in node.args:
-            uses[arg] -= 1
-            if not uses[arg]:
-                del evaluation.grids[arg]
-    return [evaluation.grids[node] for node in nodes]
+    order = graph.walk(nodes, graph.outer_args)
+    return _Evaluation(rows, cols, values, {}).run(order, _last_uses(order, nodes), nodes)
+
+
+def _last_uses(order: Sequence[Node], kept: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each node, the arguments that no later one needs."""
+    last = {arg: node for node in order for arg in graph.outer_args(node)}
+    found: dict[Node, list[Node]] = {node: [] for node in order}
+    for arg in last.keys() - set(kept):
+        found[last[arg]].append(arg)
+    return found
 
 
 @dataclass(frozen=True)
@@ -45,20 +45,47 @@ class _Evaluation:
     rows: int
     cols: int
     given: Mapping[str, Any]
-    grids: dict[Node, Values]  # of the nodes that are computed and still needed
+    grids: dict[Node, Any]  # of the nodes that are computed and still needed; a loop has a list
+
+    def run(
+        self, order: Sequence[Node], last_uses: Mapping[Node, list[Node]], results: Sequence[Node]
+    ) -> list[Values]:
+        for node in order:
+            if isinstance(node, graph.Loop):
+                self.grids[node] = self._repeat(node)
+            else:
+                values, shape = self.compute(node), self.shape(node.grid)
+                self.grids[node] = values if values.shape == shape else np.broadcast_to(values, shape)
+            for arg in last_uses[node]:
+                del self.grids[arg]
+        return [self.grids[node] for node in results]
+
+    def _repeat(self, loop: graph.Loop) -> list[Values]:
+        body = [node for node in loop.body if not isinstance(node, graph.LoopVariable)]
+        last_uses, captured = _last_uses(body, loop.updates), {n: self.grids[n] for n in loop.captured}
+        carried = [self.grids[node] for node in loop.initial]
+        for turn in range(loop.turns):
+            variables = loop.bind(np.full((1, 1), turn, np.float32), carried)
+            carried = replace(self, grids=captured | variables).run(body, last_uses, loop.updates)
+        return carried
 
     def shape(self, grid: Grid) -> tuple[int, int]:
         return grid.shape(self.rows, self.cols)
 
     def on(self, grid: Grid, node: Node) -> Values:
         """A node's values, repeated on a grid that is at least as fine."""
-        return blocks.spread(self.grids[node], grid.cells(node.grid.block), self.shape(grid))
+        values: Values = self.grids[node]
+        if node.grid.block == grid.block:
+            return values
+        return blocks.spread(values, grid.cells(node.grid.block), self.shape(grid))
 
     def compute(self, node: Node) -> Values:
         if not node.args:
             return self._leaf(node)
         grid, source = node.grid, node.args[0]
         match node:
+            case graph.Final():
+                return np.asarray(self.grids[source][node.place])
             case graph.Reduce():
                 fine = graph.finest([node, source])
                 return blocks.reduce(node.kind, self.on(fine, source), fine.cells(grid.block))
@@ -85,6 +112,8 @@ class _Evaluation:
             case graph.Position():
                 columns = np.arange(self.shape(node.grid)[1]) * node.grid.block.cols
                 return (columns % node.period).astype(np.float32)
+            case graph.Count():
+                return blocks.count(node.grid.frame.shape(self.rows, self.cols), node.cell, node.grid.block)
             case graph.Input():
                 return np.asarray(self.given[node.name], np.float32)
             case graph.Codes():
@@ -102,7 +131,7 @@ class _Evaluation:
                 return encode(node.type, args[0], node.mode)
             case graph.Decode():
                 return decode(node.type, args[0])
-            case graph.Broadcast():
+            case graph.Broadcast() | graph.Reinterpret():
                 return args[0]
             case graph.Butterfly():
                 return blocks.butterfly(args[0], node.stride)

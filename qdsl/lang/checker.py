@@ -25,6 +25,7 @@ class Elaboration(NamedTuple):
     recipe: Recipe | None  # None after a mistake
     used: list[Entry]  # the formats and stages that it names, directly or not
     uses_dtype: bool
+    remarks: list[Problem]
 
 
 def check_file(file: File, report: Report) -> None:
@@ -96,7 +97,7 @@ def elaborate(entry: Entry, dtype: Float, report: Report) -> Elaboration:
             frame=frame,
             yields=tuple(yields),
         )
-    return Elaboration(recipe, resolver.used, evaluator.uses_dtype)
+    return Elaboration(recipe, resolver.used, evaluator.uses_dtype, list(evaluator.nodes.remarks.values()))
 
 
 def _well_placed(declared: syntax.Procedure, report: Report) -> tuple[syntax.Statement, ...]:

@@ -2,10 +2,10 @@
 
 from zlib import crc32
 
-from qdsl.lang.diagnostics import Problem
+from qdsl.lang.diagnostics import Problem, Span, Undecided
 from qdsl.lang.nodes import Nodes
 from qdsl.lang.values import Operand, Unknown
-from qdsl.model.grids import AXES, COLUMN, ROW, TENSOR, WHOLE, Block
+from qdsl.model.grids import AXES, COLUMN, ELEMENT, ROW, TENSOR, WHOLE, Block
 from qdsl.model.numbers import Mode, Number, Table
 
 NAMED_BLOCKS = {str(block): block for block in (ROW, COLUMN, TENSOR)}
@@ -31,16 +31,34 @@ class Blocks:
 
 
 class Context:
-    def __init__(self, nodes: Nodes, blocks: Blocks, name: str, block: Block | Unknown | None) -> None:
+    """The statement that an expression is part of. One in a fn has the `caller` that it is expanded for."""
+
+    def __init__(
+        self,
+        nodes: Nodes,
+        blocks: Blocks,
+        name: str,
+        block: Block | Unknown | None,
+        caller: "Context | None" = None,
+    ) -> None:
         self.nodes, self.blocks, self.name = nodes, blocks, name
         self.block = block  # None without `per`
-        self.stochastic_casts = 0
+        self.outermost: Context = caller.outermost if caller else self
+        self.stochastic_casts = 0  # only the outermost counts them
 
-    def cast_salt(self, mode: Mode) -> int:
+    def known_block(self) -> Block:
+        if isinstance(self.block, Unknown):
+            raise Undecided
+        return self.block or ELEMENT
+
+    def cast_salt(self, at: Span, mode: Mode) -> int:
         if mode is not Mode.STOCHASTIC:
             return 0
-        self.stochastic_casts += 1
-        return salt(f"{self.name}#{self.stochastic_casts}")
+        if self.nodes.turns:
+            hint = "every turn would draw the same bits; round before the loop or after it"
+            raise Problem(at, "there is no stochastic rounding inside a loop or an 'argmin'", hint)
+        self.outermost.stochastic_casts += 1
+        return salt(f"{self.outermost.name}#{self.outermost.stochastic_casts}")
 
 
 def salt(name: str) -> int:

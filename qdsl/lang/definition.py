@@ -23,6 +23,7 @@ class Definition:
         self.entry = entry
         self._recipes: dict[Float, Recipe] = {}
         self._links: list[Entry] = []  # its stages, and then its final format
+        self.remarks: dict[str, None] = {}  # on what is legal but cannot be meant, each with its place
         self.recipe(DTYPES[0])
 
     def __repr__(self) -> str:
@@ -37,8 +38,9 @@ class Definition:
             if dtype not in DTYPES:
                 raise QdslError(f"x must be bf16, f16 or f32, and is {dtype}")
             report = Report()
-            recipe, used, _ = elaborate(self.entry, dtype, report)
+            recipe, used, _, remarks = elaborate(self.entry, dtype, report)
             self._recipes.setdefault(dtype, recipe or report.fail())
+            self.remarks |= dict.fromkeys(map(str, remarks))
             self._links = [entry for entry in used if not procedure(entry).chain]
             for entry in used:
                 _warn_if_deprecated(entry)

@@ -1,10 +1,12 @@
 """Expressions to graph nodes. Calls are expanded in place."""
 
-from math import inf
+from math import inf, prod
 
 from qdsl.lang import builtins, limits, syntax
 from qdsl.lang.context import Context
-from qdsl.lang.diagnostics import OverLimit, Problem, Report, Span
+from qdsl.lang.diagnostics import OverLimit, Problem, Report, Span, Undecided
+from qdsl.lang.lets import Lets
+from qdsl.lang.loops import OpenLoop, count_turns
 from qdsl.lang.nodes import Nodes, identity
 from qdsl.lang.scopes import Entry, Scope
 from qdsl.lang.values import UNKNOWN, BuiltIn, Operand, Value, integer, kind_of
@@ -25,13 +27,17 @@ class Evaluator:
         self.uses_dtype = False
         self.results: dict[int, Value] = {}  # the latest of each expression, by id, for locating mistakes
         self._calls: dict[tuple[object, ...], Value] = {}
-        self._depth = self._operations = 0
+        self._depth = self._operations = self._repeated_operations = 0
 
     def spend(self, at: Span, operations: int = 1) -> None:
         self._operations += operations
         if self._operations > limits.OPERATIONS:
             hint = f"the limit is {limits.OPERATIONS} operations, once calls are expanded"
             raise OverLimit(at, "the format is too large", hint)
+        self._repeated_operations += operations * prod(self.nodes.turns)
+        if self._repeated_operations > limits.REPEATED_OPERATIONS:
+            hint = f"the limit is {limits.REPEATED_OPERATIONS} operations, once loops are unrolled"
+            raise OverLimit(at, "the format's loops take too long", hint)
         self.report.operations += operations
         if self.report.operations > limits.FILE_OPERATIONS:
             hint = f"the limit is {limits.FILE_OPERATIONS} operations in all; spread them over several files"
@@ -57,6 +63,8 @@ class Evaluator:
             return self.nodes.constant(expression.value)
         if isinstance(expression, syntax.BlockLiteral):
             return _block(expression.at)
+        if isinstance(expression, syntax.Search):
+            return self._search(expression, scope, context)
         operands = [self.evaluate(operand, scope, context) for operand in expression.operands]
         match expression:
             case syntax.Negation():
@@ -79,6 +87,22 @@ class Evaluator:
             return self.dtype
         value = scope.lookup(name)
         return self.nodes.here(value) if isinstance(value, Node) else value
+
+    def _search(self, search: syntax.Search, scope: Scope, context: Context) -> Node:
+        if search.at.text != "argmin":
+            hint = "to add up turns, give a let a new value in a loop"
+            hint = "write argmin(-EXPR for ...)" if search.at.text == "argmax" else hint
+            raise Problem(search.at, f"only 'argmin' takes a 'for', and not '{search.at.text}'", hint)
+        counter, turns = search.counter, None
+        with self.report:
+            turns = count_turns(self.nodes, counter, self.evaluate(counter.turns, scope, context))
+        loop = OpenLoop(self.nodes, counter, turns or 0)
+        with loop.entered(), scope.nested():
+            scope.define(counter.at, loop.turn)
+            values = self.evaluate(search.operands[0], scope, context).node()
+        if turns is None:
+            raise Undecided
+        return loop.argmin(values)
 
     def _fold(self, operators: tuple[Span, ...], operands: list[Operand]) -> Value:
         take = Operand.condition if Op(operators[0].text) in CONNECTIVES else Operand.node
@@ -103,7 +127,7 @@ class Evaluator:
     def _call(self, callee: Operand, operands: list[Operand], context: Context) -> Value:
         at, target = callee.at, callee.value
         if isinstance(target, BuiltIn):
-            _check_count(at, operands, target.usage, target.usage.count(",") + 1)
+            _check_count(at, operands, target.usage, *(u.count(",") + 1 for u in target.usage.split(" or ")))
             before = len(self.nodes)
             node = target.build(context, at, *operands)
             self.spend(at, max(0, len(self.nodes) - before - 1))  # `hadamard` makes many
@@ -123,15 +147,18 @@ class Evaluator:
         declared = function.declaration
         assert isinstance(declared, syntax.Function)
         # A fn with a stochastic cast moves the count on, so its next call is expanded afresh.
-        key = (function, context, context.stochastic_casts, *map(identity, arguments))
+        key = (function, context, context.outermost.stochastic_casts, *map(identity, arguments))
         if key not in self._calls:
             scope = Scope(function)
             for name, argument in zip(declared.arguments, arguments, strict=True):
                 scope.define(name, argument)
             self.report.uses.append(at)
-            result = self.evaluate(declared.value, scope, context)
-            self.report.uses.pop()
-            self._calls[key] = result.plain()
+            self._depth += (body := len(declared.statements) > 1)
+            try:
+                self._calls[key] = Lets(self, scope, context.blocks, context).call(declared)
+            finally:
+                self._depth -= body
+                self.report.uses.pop()
         return self._calls[key]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar, cast
 
+from qdsl.lang.diagnostics import Problem, Span
 from qdsl.lang.values import to_float32
 from qdsl.model import graph
 from qdsl.model.graph import Constant, Encode, Input, IsGiven, Node, Op
@@ -24,6 +25,8 @@ def identity(part: object) -> object:
 class Nodes:
     def __init__(self) -> None:
         self.frame = Frame()
+        self.turns: list[int] = []  # of the loops that are open, the outermost first
+        self.remarks: dict[Span, Problem] = {}  # on what is legal, but cannot be what was meant
         self.labels: dict[Node, str] = {}
         self._shared: dict[tuple[object, ...], Node] = {}
         self._unstored: dict[Node, str | None] = {}

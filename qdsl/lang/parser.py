@@ -13,8 +13,9 @@ from qdsl.lang import limits, syntax
 from qdsl.lang.diagnostics import OverLimit, Problem, Report, Span, SpecText, listing, suggest
 from qdsl.lang.trees import Actions
 
+_DECLARATION = re.compile(rf"^(?P<file>(?:{'|'.join(syntax.DEFINITION_WORDS)})\b)", re.MULTILINE)
 _RESUMPTION = re.compile(
-    rf"^(?P<file>(?:{'|'.join(syntax.DEFINITION_WORDS)})\b)"
+    rf"{_DECLARATION.pattern}"
     rf"|^[ \t]+(?P<remainder>(?:{'|'.join(syntax.STATEMENT_WORDS)})\b|\w+[ \t]*:)",
     re.MULTILINE,
 )
@@ -23,13 +24,14 @@ _DESCRIPTIONS = {
     "NUMBER": "a number",
     "BLOCK": "a block such as 1x32",
     "STRING": "a reason in double quotes",
+    "FOR": "'for'",
     "$END": "the end",
 }
-_OPERATORS = {"PLUS", "MINUS", "STAR", "SLASH", "COMPARISON", "AND", "OR", "LPAR", "LSQB"}
+_OPERATORS = {"PLUS", "MINUS", "STAR", "SLASH", "COMPARISON", "AND", "OR", "LPAR", "LSQB", "FOR"}
 # Where a group's first terminal is expected, its description stands for the whole group.
 _GROUPS = (
     ("STAR", "an operator", _OPERATORS),
-    ("LET", "a statement", {"NAME", *map(str.upper, syntax.STATEMENT_WORDS)}),
+    ("LET", "a statement", {"NAME", "FOR", *map(str.upper, syntax.STATEMENT_WORDS)}),
     ("FORMAT", "a definition", {"$END", *map(str.upper, syntax.DEFINITION_WORDS)}),
 )
 _CHARACTER_HINTS = {
@@ -94,12 +96,21 @@ def _parse_or_fail(source: SpecText, rule: str) -> tuple[Any, list[Span]]:
 
 def _resumption(text: str, start: int) -> re.Match[str] | None:
     openings = _RESUMPTION.finditer(text, text.rfind("\n", 0, start) + 1)
-    return next((found for found in openings if found.start(str(found.lastgroup)) >= start), None)
+    later = (found for found in openings if found.start(str(found.lastgroup)) >= start)
+    return next((found for found in later if found["file"] or not _is_nested(text, found.start())), None)
+
+
+def _is_nested(text: str, place: int) -> bool:
+    """Whether a place lies in braces inside those of its declaration."""
+    start = max((found.start() for found in _DECLARATION.finditer(text, 0, place)), default=0)
+    code = re.sub(r"#.*", "", text[start:place])
+    return code.count("{") - code.count("}") > 1
 
 
 def _parse(source: SpecText, offset: int, rule: str) -> tuple[Any, list[Span]]:
     parser: Any = _grammar().parse_interactive(source.text[offset:], rule)
     tokens: list[Span] = []
+    depth = 0
     try:
         for token in parser.iter_parse():
             token.value = at = Span(source, offset + token.start_pos, str(token))
@@ -107,6 +118,11 @@ def _parse(source: SpecText, offset: int, rule: str) -> tuple[Any, list[Span]]:
                 _check_name(at, tokens)
             if token.type not in ("DEPRECATED", "STRING"):
                 tokens.append(at)
+            depth += (token.type == "LBRACE") - (token.type == "RBRACE")
+            if depth > limits.BRACES:
+                raise OverLimit(
+                    at, "this is nested too deeply", f"the limit is {limits.BRACES} levels of braces"
+                )
         return parser.feed_eof(), tokens
     except UnexpectedCharacters as error:
         at = Span(source, offset + (error.pos_in_stream or 0), error.char)
@@ -117,7 +133,7 @@ def _parse(source: SpecText, offset: int, rule: str) -> tuple[Any, list[Span]]:
             at = Span(source, tokens[-1].start + len(tokens[-1].text) if tokens else offset, "")
         else:
             at = Span(source, offset + error.token.start_pos, str(error.token))
-        raise _unexpected(at, parser.accepts()) from None
+        raise _guessed(at, tokens) or _unexpected(at, parser.accepts()) from None
 
 
 def _check_name(at: Span, before: list[Span]) -> None:
@@ -127,6 +143,19 @@ def _check_name(at: Span, before: list[Span]) -> None:
         raise Problem(at, f"unexpected '{at.text}'", "it is a reserved word; is something missing before it?")
     if len(at.text) > limits.NAME_CHARACTERS:
         raise OverLimit(at, "this name is too long", f"the limit is {limits.NAME_CHARACTERS} characters")
+
+
+def _guessed(at: Span, tokens: list[Span]) -> Problem | None:
+    """The mistake of someone who wrote what another language has."""
+    text, before = at.source.text, [token for token in tokens[-3:] if token.start < at.start][-2:]
+    for place in (*before[-1:], at):
+        if text.startswith(("//", "/*"), place.start):
+            mark = text[place.start : place.start + 2]
+            hint = "a comment starts with '#'" + ", and floor(a / b) divides and rounds down" * (mark == "//")
+            return Problem(place._replace(text=mark), f"unexpected '{mark}'", hint)
+    if (before and before[-1].text == "for") or at.text == "for":
+        return Problem(at, f"unexpected '{at.text}'", "a loop is written: for i in range(8) { ... }")
+    return None
 
 
 def _unexpected(at: Span, expected: set[str]) -> Problem:
@@ -141,5 +170,7 @@ def _unexpected(at: Span, expected: set[str]) -> Problem:
             phrases.append(description)
             expected = expected - members
     phrases[:0] = sorted(_DESCRIPTIONS.get(name) or f"'{spelling[name]}'" for name in expected)
+    if at.text == "=" and phrases == ["':'"]:
+        phrases = ["':' and a type for a field, or 'let' before the name; only a loop changes a value"]
     message = f"unexpected '{at.text[: limits.NAME_CHARACTERS]}'" if at.text else "unexpected end"
     return Problem(at, message, suggest(at.text, keywords, f"expected {listing(phrases, 'or')}"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.resources import files
@@ -18,9 +19,24 @@ _CALLABLE = ("fn", "type")
 _FOREIGN = {
     "nearest": "the modes that round to nearest are even, away and toward",
     "round": "rint(v) rounds to a whole number, and TYPE(v) to a type",
-    "log2": "pow2_floor(v) and pow2_ceil(v) give powers of two exactly",
-    "mean": "divide sum(v) by the number of values",
+    "log": "the natural logarithm is log2(v) * 0.6931472",
+    "pow": "for a positive v, write exp(p * log2(v) * 0.6931472)",
+    "argmax": "write argmin(-EXPR for i in range(N))",
+    "fp4": "the 4-bit float is e2m1",
+    "fp6": "the 6-bit floats are e2m3 and e3m2",
+    "fp8": "the 8-bit floats are e4m3 and e5m2, and on gfx942 e4m3fnuz and e5m2fnuz",
 }
+# How torch, NumPy and C spell the built-in types, and what to put in the place of each match.
+_TYPE_SPELLINGS = (
+    (r"^uint(\d+)(_t)?$", r"u\1"),
+    (r"^s?int(\d+)(_t)?$", r"i\1"),
+    (r"^(fp|float)(16|32)$", r"f\2"),
+    (r"^bfloat16$", "bf16"),
+    (r"^half$", "f16"),
+    (r"^(fp|float)\d_?u?(e\dm\d(fnuz)?)(fnu?)?(_x2)?$", r"\2"),
+    (r"^u?(e\dm\d)(fnu?)?$", r"\1"),
+    (r"^(float|f)([468])$", r"fp\2"),
+)
 _ABSENT = {
     "x": "a fn takes it as an argument, a parameter cannot use it, and 'split' ends its scope",
     "dtype": "a fn takes it as an argument",
@@ -155,10 +171,23 @@ class Scope:
         self.entry = entry
         self.values: dict[str, Value] = {}
         self.places: dict[str, Span] = {}
+        self._ended: dict[str, Span] = {}
 
     def define(self, at: Span, value: Value) -> None:
         check_new(at, self.places.get(at.text))
         self.values[at.text], self.places[at.text] = value, at
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Forgets at its end the names that are defined meanwhile."""
+        count = len(self.places)
+        try:
+            yield
+        finally:
+            while len(self.places) > count:
+                name, at = self.places.popitem()
+                del self.values[name]
+                self._ended[name] = at
 
     def lookup(self, name: syntax.Name) -> Value:
         text = name.at.text
@@ -176,9 +205,13 @@ class Scope:
     def _unknown(self, at: Span) -> Problem:
         if at.text in _ABSENT:
             return Problem(at, f"'{at.text}' is not in scope here", _ABSENT[at.text])
+        if at.text in self._ended:
+            hint = f"it is defined on line {self._ended[at.text].line}, for what encloses it there"
+            return Problem(at, f"'{at.text}' is not in scope here", hint)
         declared, later = self.entry.declaration, self.entry.file.names.get(at.text)
-        statements = declared.statements if isinstance(declared, syntax.Procedure) else ()
-        places = [statement.at for statement in statements] + ([later.declaration.at] if later else [])
+        statements = declared.statements if isinstance(declared, syntax.Procedure | syntax.Function) else ()
+        places = [name for statement in statements for name in syntax.defined_by(statement)]
+        places += [later.declaration.at] if later else []
         for place in places:
             if place.text == at.text:
                 hint = (
@@ -187,11 +220,20 @@ class Scope:
                     else "it cannot use itself"
                 )
                 return Problem(at, f"'{at.text}' is used before it is defined", hint)
-        if at.text in _FOREIGN:
-            return Problem(at, f"unknown name '{at.text}'", _FOREIGN[at.text])
+        if foreign := _foreign(at.text.lower()):
+            return Problem(at, f"unknown name '{at.text}'", foreign)
         others = (name for name in self.entry.file.visible() if name != self.entry.name)
         known = [*self.values, *others, *BUILT_IN, "rows", "cols"]
         return Problem(at, f"unknown name '{at.text}'", suggest(at.text, known, "define it before this use"))
+
+
+def _foreign(name: str) -> str | None:
+    """A hint for a name that other languages and libraries have."""
+    for pattern, ours in _TYPE_SPELLINGS:
+        name, count = re.subn(pattern, ours, name)
+        if count and name in BUILT_IN:
+            return f"did you mean '{name}'?"
+    return _FOREIGN.get(name)
 
 
 def check_new(at: Span, earlier: Span | None) -> None:

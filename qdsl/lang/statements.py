@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from math import prod
 
 from qdsl.lang import declarations, limits, syntax
-from qdsl.lang.context import Blocks, Context, block_of, mode_of, salt
+from qdsl.lang.context import Blocks, block_of, mode_of, salt
 from qdsl.lang.diagnostics import Problem, Span, Undecided
 from qdsl.lang.expressions import Evaluator
+from qdsl.lang.lets import Lets
 from qdsl.lang.scopes import Scope
 from qdsl.lang.tensors import Tensors, check_words
-from qdsl.lang.values import UNKNOWN, Operand, Unknown, Value
+from qdsl.lang.values import UNKNOWN, Unknown, Value
 from qdsl.model.graph import Decode, Encode, Input, Node, Part, Resize
-from qdsl.model.grids import ELEMENT, Block, Pad, Split
+from qdsl.model.grids import ELEMENT, Pad, Split
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import F32, Mode
 from qdsl.model.recipe import Field
@@ -45,13 +46,12 @@ class Interface:
         self.places[at.text] = at
 
 
-class Body:
+class Body(Lets):
     """One use of a format or a stage. Its parameters and `x` are already in its scope."""
 
     def __init__(self, evaluator: Evaluator, interface: Interface, scope: Scope) -> None:
-        self.evaluator, self.interface, self.scope = evaluator, interface, scope
-        self.nodes, self.report = evaluator.nodes, evaluator.report
-        self.blocks, self.tensors = Blocks(), Tensors()
+        super().__init__(evaluator, scope, Blocks())
+        self.interface, self.tensors = interface, Tensors()
         self.result: Node | Unknown = UNKNOWN
 
     def run(self, statements: tuple[syntax.Statement, ...]) -> Node | Unknown:
@@ -59,7 +59,8 @@ class Body:
         for statement in statements:
             with self.report:
                 self.evaluator.spend(statement.at)
-                self._run(statement)
+                if not self.run_if_local(statement):
+                    self._run(statement)
         planes = [statement.at.text for statement in statements if isinstance(statement, syntax.Plane)]
         if all(isinstance(self.scope.values.get(plane), Stored) for plane in planes):
             for problem in self.tensors.missing_bits():
@@ -83,77 +84,42 @@ class Body:
                 if isinstance(statement, _PUBLIC):
                     self.interface.claim(statement.at)
 
-    def _operand(self, expression: syntax.Expression) -> Operand:
-        """A part of a statement other than its value."""
-        return self.evaluator.evaluate(expression, self.scope, Context(self.nodes, self.blocks, "", UNKNOWN))
-
-    def _context(self, at: Span, per: syntax.Expression | None) -> Context:
-        context = Context(self.nodes, self.blocks, at.text, UNKNOWN if per else None)
-        if per:
-            with self.report:
-                context.block = self.blocks.add(self._operand(per))
-        return context
-
-    def _value(self, expression: syntax.Expression, context: Context) -> Node:
-        node, block = self.evaluator.evaluate(expression, self.scope, context).node(), _block(context)
-        at = self._culprit(expression, lambda node: node.grid.block.finest(block) != block)
-        if at:
-            hint = f"reduce it, as in amax({at.text if at.text in self.scope.values else '...'})"
-            raise Problem(at, f"'{at.text}' varies inside the {block} block of '{context.name}'", hint)
-        return node
-
-    def _culprit(self, expression: syntax.Expression, is_wrong: Callable[[Node], object]) -> Span | None:
-        """The first innermost part of an evaluated expression that makes it wrong."""
-        at, parts = None, [expression]
-        while parts:
-            part = parts.pop(0)
-            value = self.evaluator.results[id(part)]
-            if isinstance(value, Node) and is_wrong(value):
-                at, parts = part.at, list(part.operands) if isinstance(part, syntax.Compound) else []
-        return at
-
     def _layout(self, name: syntax.Name | None, bits: int) -> Layout:
         if not name:
             return LINEAR
-        layout = self._operand(name).layout()
+        layout = self.operand(name).layout()
         with self.report:
             check_words(name.at, layout, bits)
         return layout
 
     def field(self, statement: syntax.Field) -> Node:
-        name, context = statement.at.text, self._context(statement.at, statement.block)
+        name, context = statement.at.text, self.context(statement.at, statement.block)
         # Each part is tried even if another is wrong, so that all of their mistakes are reported.
-        declared, rounding = self._operand(statement.type), statement.mode and self._operand(statement.mode)
+        declared, rounding = self.operand(statement.type), statement.mode and self.operand(statement.mode)
         values: Node | None = None
         mode, layout = Mode.EVEN, LINEAR
         with self.report:
-            values = self._value(statement.value, context) if statement.value else None
+            values = self.value(statement.value, context) if statement.value else None
         with self.report:
             layout = self._layout(statement.layout, 0 if declared.value is UNKNOWN else declared.type().bits)
         with self.report:
             mode = mode_of(rounding or None, declared.type())
-        type, grid = declared.type(), self.nodes.grid(_block(context))
+        type, grid = declared.type(), self.nodes.grid(context.known_block())
         values = values or Input(grid, (), name, F32, label=name)
         codes = Encode(grid, (values,), type, mode, salt(name) if mode is Mode.STOCHASTIC else 0, label=name)
         self.interface.fields.append(Field(name, codes, must_be_given=statement.value is None))
         self.tensors.add_field(statement.at, Plane(name, type, grid, layout, 0, type.bits))
         return Decode(grid, (codes,), type, label=name)
 
-    def let(self, statement: syntax.Let) -> Node:
-        context = self._context(statement.at, statement.block)
-        node = self.nodes.broadcast(self._value(statement.value, context), _block(context))
-        self.nodes.labels.setdefault(node, statement.at.text)
-        return node
-
     def input(self, statement: syntax.Input) -> Node:
-        name, context = statement.at.text, self._context(statement.at, statement.block)
+        name, context = statement.at.text, self.context(statement.at, statement.block)
         if statement.default:
-            self.interface.defaults[name] = self._operand(statement.default).constant("an input's default")
-        self.interface.inputs.append(Input(self.nodes.grid(_block(context)), (), name, F32, label=name))
+            self.interface.defaults[name] = self.operand(statement.default).constant("an input's default")
+        self.interface.inputs.append(Input(self.nodes.grid(context.known_block()), (), name, F32, label=name))
         return self.interface.inputs[-1]
 
     def given_array(self, statement: syntax.GivenArray) -> Array:
-        type, sizes = self._operand(statement.type), [self._operand(size) for size in statement.shape]
+        type, sizes = self.operand(statement.type), [self.operand(size) for size in statement.shape]
         shape = tuple(size.integer("an array's size", 1, limits.ARRAY_VALUES) for size in sizes)
         if len(shape) > limits.ARRAY_AXES or prod(shape) > limits.ARRAY_VALUES:
             hint = f"the limits are {limits.ARRAY_VALUES} values and {limits.ARRAY_AXES} dimensions"
@@ -163,28 +129,31 @@ class Body:
 
     def plane(self, statement: syntax.Plane) -> Stored:
         field = self._member(statement.field)
-        low = self._operand(statement.low).integer("a plane's first bit", 0, 31)
-        high = self._operand(statement.high).integer("a plane's end", low + 1, 32)
+        low = self.operand(statement.low).integer("a plane's first bit", 0, 31)
+        high = self.operand(statement.high).integer("a plane's end", low + 1, 32)
         return self.tensors.add_plane(
             statement.at, field, low, high, self._layout(statement.layout, high - low)
         )
 
     def record(self, statement: syntax.Record) -> Stored:
-        block = self.blocks.add(self._operand(statement.block))
+        block = self.blocks.add(self.operand(statement.block))
         return self.tensors.add_record(
             statement.at, block, [self._member(name) for name in statement.members]
         )
 
     def _member(self, name: syntax.Name) -> Span:
-        if self._operand(name).value is UNKNOWN:
+        if self.operand(name).value is UNKNOWN:
             raise Undecided
         return name.at
 
     def _result(self, statement: syntax.Result) -> None:
-        node = self._value(statement.value, self._context(statement.at, None))
+        value, *others = statement.values
+        if others:
+            raise Problem(others[0].at, "a stage yields one value", "only a fn yields several")
+        node = self.value(value, self.context(statement.at, None))
         source = self.nodes.unstored_source(node)
         if source and self.scope.entry.kind == "format":
-            at = self._culprit(statement.value, self.nodes.unstored_source) or statement.at
+            at = self.culprit(value, self.nodes.unstored_source) or statement.at
             through = "" if at.text in (source, "x") else f" depends on '{source}', which"
             hint = "'decode' has only the fields, and what follows from them"
             raise Problem(at, f"'{at.text}'{through} is not stored", hint)
@@ -207,14 +176,14 @@ class Body:
             raise Problem(
                 statement.at, f"'split' makes 2 to {limits.PARTS} parts", "as in: split gate, up = x"
             )
-        run = statement.run and self._operand(statement.run).integer("a run", 1, limits.BLOCK_SIDE)
-        x = self._operand(statement.whole).node()
+        run = statement.run and self.operand(statement.run).integer("a run", 1, limits.BLOCK_SIDE)
+        x = self.operand(statement.whole).node()
         self.nodes.frame = self.nodes.frame.then(Split(len(statement.parts), run or None))
         grid = self.nodes.grid(ELEMENT)
         return [self.nodes.share(Part(grid, (x,), i, label=at.text)) for i, at in enumerate(statement.parts)]
 
     def _pad(self, statement: syntax.Pad) -> None:
-        block, x = block_of(self._operand(statement.block)), self.scope.values.get("x")
+        block, x = block_of(self.operand(statement.block)), self.scope.values.get("x")
         self.nodes.frame = self.nodes.frame.then(Pad(block))
         if isinstance(x, Node):
             self.scope.values["x"] = self.nodes.share(Resize(self.nodes.grid(ELEMENT), (x,)))
@@ -222,16 +191,9 @@ class Body:
 
 _DEFINERS: dict[type, Callable[..., Value]] = {
     syntax.Field: Body.field,
-    syntax.Let: Body.let,
     syntax.Input: Body.input,
     syntax.GivenArray: Body.given_array,
     syntax.ConstantArray: lambda _, statement: declarations.constant_array(statement),
     syntax.Plane: Body.plane,
     syntax.Record: Body.record,
 }
-
-
-def _block(context: Context) -> Block:
-    if isinstance(context.block, Unknown):
-        raise Undecided
-    return context.block or ELEMENT

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from qdsl.lang.diagnostics import Span
@@ -52,7 +52,23 @@ class Index(NamedTuple):
     array: Name
 
 
-Compound = Negation | Operations | Call | Index
+class Counter(NamedTuple):
+    """The head of a loop: `NAME in range(TURNS)`."""
+
+    at: Span
+    range: Span
+    turns: Expression
+
+
+class Search(NamedTuple):
+    """`argmin(EXPR for COUNTER)`"""
+
+    at: Span
+    operands: tuple[Expression]
+    counter: Counter
+
+
+Compound = Negation | Operations | Call | Index | Search
 Expression = Name | Literal | BlockLiteral | Compound
 
 
@@ -67,8 +83,21 @@ class Field(NamedTuple):
 
 class Let(NamedTuple):
     at: Span
+    names: tuple[Span, ...]  # several for the results of a fn
     block: Expression | None
     value: Expression
+
+
+class Assignment(NamedTuple):
+    at: Span
+    target: Name
+    value: Expression
+
+
+class Loop(NamedTuple):
+    at: Span
+    counter: Counter
+    statements: tuple[Statement, ...]
 
 
 class Input(NamedTuple):
@@ -78,10 +107,10 @@ class Input(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A format's `decode` or a stage's `yield`."""
+    """A format's `decode`, or the `yield` of a stage or a fn. Only a fn's has several values."""
 
     at: Span
-    value: Expression
+    values: tuple[Expression, ...]
 
 
 class Record(NamedTuple):
@@ -121,7 +150,20 @@ class Pad(NamedTuple):
     block: Expression
 
 
-Statement = Field | Let | Input | Result | Record | Plane | GivenArray | ConstantArray | Split | Pad
+Statement = (
+    Field
+    | Let
+    | Assignment
+    | Loop
+    | Input
+    | Result
+    | Record
+    | Plane
+    | GivenArray
+    | ConstantArray
+    | Split
+    | Pad
+)
 
 
 class FloatType(NamedTuple):
@@ -157,9 +199,11 @@ class Layout(NamedTuple):
 
 
 class Function(NamedTuple):
+    """A fn. `fn f(v) = EXPR` has the one statement `yield EXPR`."""
+
     at: Span
     arguments: tuple[Span, ...]
-    value: Expression
+    statements: tuple[Statement, ...]
 
 
 class Binding(NamedTuple):
@@ -190,23 +234,43 @@ Declaration = FloatType | TableType | Layout | Function | ConstantArray | Proced
 
 def outer_names(declaration: Declaration) -> Iterator[Name]:
     """The uses of names that the declaration does not define itself."""
-    own: set[str] = set()
-    parts: tuple[Declaration | Binding | Statement | Link, ...] = (declaration,)
-    if isinstance(declaration, Function):
-        own = {argument.text for argument in declaration.arguments}
-    if isinstance(declaration, Procedure):
-        parts = (*declaration.parameters, *declaration.statements, *declaration.chain)
+    match declaration:
+        case Function():
+            return _free_in_turn(declaration.statements, {at.text for at in declaration.arguments})
+        case Procedure():
+            return _free_in_turn(
+                (*declaration.parameters, *declaration.statements, *declaration.chain), set()
+            )
+    return _free(declaration, set())
+
+
+def defined_by(part: Statement | Binding | Link) -> tuple[Span, ...]:
+    """The names that a part of a declaration defines for the parts after it."""
+    match part:
+        case Split(parts=names) | Let(names=names):
+            return names
+        case Link() | Loop() | Assignment() | Result() | Pad():
+            return ()
+    return (part.at,)
+
+
+def _free_in_turn(parts: Iterable[Statement | Binding | Link], own: set[str]) -> Iterator[Name]:
     for part in parts:
-        yield from (name for name in _names(part) if name.at.text not in own)
-        if not isinstance(part, Link):
-            own.update(at.text for at in (part.parts if isinstance(part, Split) else [part.at]))
+        yield from _free(part, own)
+        own.update(at.text for at in defined_by(part))
 
 
-def _names(tree: object) -> Iterator[Name]:
-    stack = [tree]
+def _free(tree: object, own: set[str]) -> Iterator[Name]:
+    stack = [(tree, own)]
     while stack:
-        tree = stack.pop()
-        if isinstance(tree, Name):
-            yield tree
-        elif isinstance(tree, tuple):
-            stack.extend(reversed(tree))
+        tree, own = stack.pop()
+        match tree:
+            case Name():
+                yield from [tree] * (tree.at.text not in own)
+            case Loop(counter=counter):
+                yield from _free(counter, own)
+                yield from _free_in_turn(tree.statements, own | {counter.at.text})
+            case Search(counter=counter):
+                stack += [(counter, own), (tree.operands, own | {counter.at.text})]
+            case tuple():
+                stack += ((part, own) for part in reversed(tree))

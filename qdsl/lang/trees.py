@@ -41,6 +41,10 @@ def _layout(
     return syntax.Layout(at, (rows, cols), order, reshaped or (), transposed, word, other)
 
 
+def _function(at: Span, arguments: Any, statements: Any) -> syntax.Function:
+    return syntax.Function(at, arguments or (), statements)
+
+
 def _procedure(part: str) -> Any:
     def build(deprecation: Any, kind: Span, at: Span, parameters: Any, contents: Any) -> syntax.Procedure:
         reason = deprecation and deprecation[1].text.strip('"')
@@ -59,7 +63,8 @@ class Actions:
     layout = _node(_layout, skip=1)
     alternative = _node(syntax.Alternative, skip=1)
     word_view = _node(lambda word: (None, word))
-    function = _node(lambda at, arguments, value: syntax.Function(at, arguments or (), value), skip=1)
+    function = _node(lambda at, names, value: _function(at, names, (syntax.Result(at, (value,)),)), skip=1)
+    function_with_body = _node(_function, skip=1)
     procedure = _procedure("statements")
     alias = _procedure("chain")
     bindings = _node(lambda bindings: bindings)
@@ -67,9 +72,12 @@ class Actions:
     link = _node(lambda target, arguments: syntax.Link(target, arguments or ()))
 
     field = _node(syntax.Field)
-    let = _node(syntax.Let)
+    let = _node(lambda names, block, value: syntax.Let(names[0], names, block, value))
+    loop = _node(syntax.Loop)
+    counter = _node(syntax.Counter)
+    assignment = _node(lambda target, value: syntax.Assignment(target.at, target, value))
     input = _node(syntax.Input)
-    result = _node(syntax.Result)
+    result = _node(lambda at, *values: syntax.Result(at, values))
     record = _node(lambda at, block, *members: syntax.Record(at, block, members))
     plane = _node(syntax.Plane)
     given_array = _node(syntax.GivenArray, skip=1)
@@ -79,6 +87,7 @@ class Actions:
     operations = _node(_operations)
     negation = _node(_negation)
     call = _node(lambda at, operands: syntax.Call(at, operands or (), syntax.Name(at, called=True)))
+    search = _node(lambda at, value, _, counter: syntax.Search(at, (value,), counter))
     index = _node(lambda array, operands: syntax.Index(array.at, operands, array))
     name = _node(syntax.Name)
     signed = _node(_literal)

@@ -36,7 +36,14 @@ class Declared(ABC):
         """Its keyword."""
 
 
-Value = Node | Number | Mode | Block | Layout | Array | Stored | BuiltIn | Declared | Unknown
+@dataclass(frozen=True)
+class Results:
+    """The values of a fn that yields several."""
+
+    values: tuple["Value", ...]
+
+
+Value = Results | Node | Number | Mode | Block | Layout | Array | Stored | BuiltIn | Declared | Unknown
 
 _KINDS: tuple[tuple[Any, str], ...] = (
     (Node, "a number"),
@@ -47,6 +54,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (Array, "an array"),
     (Stored, "a stored tensor"),
     (BuiltIn, "a fn"),
+    (Results, "several values"),
 )
 _HINTS = {
     "a number": "a field, a let or a literal is one",
@@ -84,6 +92,9 @@ class Operand:
             return self.value
         if kind != "a comparison":
             self.plain()
+        if isinstance(self.value, Results):
+            hint = f"name each, as in: let a, b = {self.at.text}(...)"
+            raise Problem(self.at, f"'{self.at.text}' yields {len(self.value.values)} values", hint)
         subject = f"'{self.at.text}'" if self.named else "this"
         raise Problem(
             self.at, f"{subject} is {found}, but {kind} is needed", _HINTS.get(kind, f"name {kind}")

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
-from functools import reduce
+from functools import cached_property, reduce
+from typing import Any
 
 from qdsl.model.grids import TENSOR, Block, Grid
 from qdsl.model.numbers import Mode, Number
@@ -34,6 +35,7 @@ class Op(StrEnum):
     ABS = auto()
     SQRT = auto()
     EXP = auto()
+    LOG2 = auto()
     RINT = auto()
     FLOOR = auto()
     CEIL = auto()
@@ -54,6 +56,10 @@ class Reduction(StrEnum):
     LOWEST = auto()
     PEAK = auto()
     SUM = auto()
+    SUM_IN_ORDER = auto()
+
+
+SUMS = Reduction.SUM, Reduction.SUM_IN_ORDER
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +67,17 @@ class Node:
     grid: Grid
     args: tuple[Node, ...] = field(repr=False)
     label: str = field(default="", kw_only=True)  # the spec's name for it, if it has one
+    # Bit k is set if the value changes from turn to turn of the loop around it whose level is k.
+    loops: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "loops", self._open_loops())
+
+    def _open_loops(self) -> int:
+        loops = 0
+        for arg in self.args:
+            loops |= arg.loops
+        return loops
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +104,13 @@ class Position(Node):
     """The first column of each block, modulo `period`."""
 
     period: int
+
+
+@dataclass(frozen=True, eq=False)
+class Count(Node):
+    """The number of smaller blocks, of the shape `cell`, that each block holds."""
+
+    cell: Block
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +146,11 @@ class Encode(Node):
 @dataclass(frozen=True, eq=False)
 class Decode(Node):
     type: Number
+
+
+@dataclass(frozen=True, eq=False)
+class Reinterpret(Node):
+    """The argument's codes, as those of another type of their width. Decoding them undoes no rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,6 +204,90 @@ class Resize(Node):
 @dataclass(frozen=True, eq=False)
 class Transpose(Node):
     """The argument's elements, in the flipped frame."""
+
+
+@dataclass(frozen=True, eq=False)
+class LoopVariable(Node):
+    """A value that the nearest loop of this level sets before each turn."""
+
+    level: int
+
+    def _open_loops(self) -> int:
+        return 1 << self.level
+
+
+@dataclass(frozen=True, eq=False)
+class Turn(LoopVariable):
+    """The number of the turn, from 0."""
+
+
+@dataclass(frozen=True, eq=False)
+class Carried(LoopVariable):
+    """What one of the loop's slots holds when the turn begins."""
+
+    slot: int
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Node):
+    """The values in some slots after so many turns. Only a `Final` takes it as an argument.
+
+    The arguments are each slot's initial value, and then each one's value when a turn ends. The body is what
+    the latter need that depends on the loop's variables. So a loop is a part of the graph like any other,
+    and what is the same in every turn lies outside it. A loop's level is the number of those around it.
+    """
+
+    level: int
+    turns: int
+    slots: tuple[int, ...]
+    names: tuple[str, ...] = field(compare=False)
+
+    def _open_loops(self) -> int:
+        return super()._open_loops() & (1 << self.level) - 1
+
+    @property
+    def initial(self) -> tuple[Node, ...]:
+        return self.args[: len(self.slots)]
+
+    @property
+    def updates(self) -> tuple[Node, ...]:
+        return self.args[len(self.slots) :]
+
+    @property
+    def body(self) -> list[Node]:
+        """The nodes of a turn in order. An inner loop is one of them, and has its own body."""
+        return [node for node in self._reached if self.changes(node)]
+
+    @property
+    def captured(self) -> list[Node]:
+        """The values from outside the loop that a turn reads."""
+        return [node for node in self._reached if not self.changes(node)]
+
+    def changes(self, node: Node) -> bool:
+        """Whether a node that the updates need may differ from turn to turn."""
+        return bool(node.loops >> self.level)
+
+    def bind(self, turn: Any, carried: Sequence[Any]) -> dict[Node, Any]:
+        """The loop's variables, each with what it stands for: `turn`, or its slot's entry of `carried`."""
+        slots = dict(zip(self.slots, carried, strict=True))
+        variables = (node for node in self._reached if isinstance(node, LoopVariable) and self.changes(node))
+        return {node: slots[node.slot] if isinstance(node, Carried) else turn for node in variables}
+
+    @cached_property
+    def _reached(self) -> list[Node]:
+        return walk(self.updates, lambda node: outer_args(node) if self.changes(node) else ())
+
+
+@dataclass(frozen=True, eq=False)
+class Final(Node):
+    """What the loop that is its argument leaves in the slot at this place among its own."""
+
+    place: int
+
+
+def outer_args(node: Node) -> Sequence[Node]:
+    """The nodes that must be computed before this one. Those of a loop's body are computed by the loop."""
+    return (*node.initial, *node.captured) if isinstance(node, Loop) else node.args
 
 
 def finest(nodes: Sequence[Node]) -> Grid:

@@ -5,11 +5,25 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import reduce
 
+from qdsl.errors import QdslError
 from qdsl.model import graph
-from qdsl.model.graph import Apply, Constant, Input, Node, Op, Position, Reduce, Reduction, apply, broadcast
+from qdsl.model.graph import (
+    Apply,
+    Constant,
+    Final,
+    Input,
+    Node,
+    Op,
+    Position,
+    Reduce,
+    Reduction,
+    apply,
+    broadcast,
+)
 from qdsl.model.grids import ROW, Frame, Grid
 from qdsl.model.numbers import F32, Exponent, Float, Integer, Number
 from qdsl.model.storage import Array
+from qdsl.transforms.unrolling import MOST_NODES, is_a_turn
 from qdsl.transforms.unrounding import TO_INTEGERS, TO_POWERS, carriers, downstream
 
 # The buffers that a backward pass adds start with this.
@@ -17,6 +31,8 @@ PREFIX = "backward."
 
 # The inputs that number the rows of all the matrices of a call, and how far float32 counts.
 ROW_NUMBERS, MOST_PLACES = f"{PREFIX}rows", 1 << 24
+
+_LN2 = 0.6931471824645996  # a float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +58,8 @@ def adjoints(
     def args(node: Node) -> list[Node]:
         return [] if node is stop else carriers(node)
 
+    reached = downstream(set(leaves) - {stop}, [root], lambda node: () if node is stop else node.args)
+    _require_unrolled(graph.walk([root], args), reached)
     wanted = downstream(leaves, [root], args) - {stop}
     terms: dict[Node, list[Node]] = defaultdict(list, {root: [gradient]})
     parts: dict[Node, dict[int, Node]] = defaultdict(dict)
@@ -58,6 +76,15 @@ def adjoints(
         for arg, term in _pulled_back(node, found[node]):
             terms[arg].append(term)
     return found
+
+
+def _require_unrolled(carried: list[Node], reached: set[Node]) -> None:
+    """Refuses a loop that was too long to unroll, if a gradient would pass through it."""
+    for node in carried:
+        if isinstance(node, Final) and node in reached and not is_a_turn(node):
+            raise QdslError(
+                f"a gradient cannot pass through a loop of over {MOST_NODES} operations once unrolled"
+            )
 
 
 def _total(terms: list[Node], grid: Grid) -> Node:
@@ -115,6 +142,8 @@ def _through_operation(node: Apply, g: Node) -> list[Node]:
             return [_chained(Op.DIVIDE, g, _add(node, node))]
         case Op.EXP:
             return [_chained(Op.MULTIPLY, g, node)]
+        case Op.LOG2:
+            return [_chained(Op.DIVIDE, g, apply(Op.MULTIPLY, a, graph.constant(g.grid, _LN2)))]
         case Op.WHERE:
             return [_only(a, g), apply(Op.WHERE, a, graph.constant(g.grid, 0), g)]
         case Op.MIN | Op.MAX:
@@ -135,7 +164,7 @@ def _through_choice(chosen: Node, own: Node, other: Node, g: Node) -> Node:
 
 def _through_reduction(node: Reduce, value: Node, g: Node) -> Node:
     """The values that tie for an extreme share its gradient."""
-    if node.kind is Reduction.SUM:
+    if node.kind in graph.SUMS:
         return broadcast(g, graph.finest([value, node]))
     is_amax = node.kind is Reduction.AMAX
     won = apply(Op.EQUAL, apply(Op.ABS, value) if is_amax else value, node)

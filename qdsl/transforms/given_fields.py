@@ -7,7 +7,7 @@ import numpy as np
 
 from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
-from qdsl.model.graph import Decode, Input, Node, Op, Reduce
+from qdsl.model.graph import Decode, Final, Input, Node, Op, Reduce
 from qdsl.model.numbers import F32
 from qdsl.model.recipe import Field, Recipe
 from qdsl.transforms import probes
@@ -38,7 +38,7 @@ def require_followed(recipe: Recipe, given: Collection[str]) -> None:
 def _measures_x(recipe: Recipe, field: Field) -> bool:
     """Whether the field holds more of `x` than its signs, which are right under any scale."""
     x, roots = recipe.received, [field.codes]
-    uses_statistics = any(isinstance(node, Reduce) for node in downstream([x], roots))
+    uses_statistics = any(isinstance(node, Reduce | Final) for node in downstream([x], roots))
     return uses_statistics or field.codes in downstream([x], roots, carriers)
 
 

@@ -19,7 +19,8 @@ from qdsl.model.recipe import Recipe
 from qdsl.model.storage import Stored, plain
 from qdsl.transforms.adjoints import PREFIX, Join, Scatter, adjoints
 from qdsl.transforms.quantizers import find_quantizer
-from qdsl.transforms.unrounding import unrounded
+from qdsl.transforms.unrolling import is_a_turn, unroll, unrolled
+from qdsl.transforms.unrounding import downstream, unrounded
 
 # The input that holds the gradient of the decoded values.
 GRADIENT = f"{PREFIX}gradient"
@@ -56,7 +57,7 @@ class Backward(NamedTuple):
 
 def passes_straight_through(recipe: Recipe) -> bool:
     """Whether the gradient of `x` is that of the decoded values."""
-    quantizer = find_quantizer(recipe)
+    quantizer = find_quantizer(recipe := unrolled(recipe))
     if not quantizer or quantizer.end is not recipe.decode:
         return False
     start = unrounded([quantizer.start])[quantizer.start]
@@ -74,7 +75,7 @@ def backward(recipe: Recipe, given: jobs.Given, wanted: Collection[str], grouped
     Under offsets, which `grouped` says, one given value serves all the blocks of rows of a group.
     """
     type = recipe.x.type or F32
-    found = list(_terms(recipe, given, Input(Grid(recipe.frame), (), GRADIENT, type), wanted))
+    found = list(_terms(unrolled(recipe), given, Input(Grid(recipe.frame), (), GRADIENT, type), wanted))
     found = [
         (leaf, _down_group(term) if grouped and isinstance(leaf, Input) else term) for leaf, term in found
     ]
@@ -93,6 +94,7 @@ def _terms(
 ) -> Iterator[tuple[Node, Node]]:
     """Each node that reads a wanted buffer, and a term of its gradient."""
     decode, *quantizer = jobs.with_given([recipe.decode, *(find_quantizer(recipe) or ())], recipe, given)
+    decode, *quantizer = _without_loops([decode, *quantizer], wanted)
     if gradient.grid != decode.grid:
         gradient = Resize(decode.grid, (gradient,))
     leaves = [node for node in graph.walk([decode, *quantizer]) if _buffer(node) in wanted]
@@ -111,6 +113,12 @@ def _terms(
                 indices = (graph.broadcast(index, node.grid) for index in node.args)
                 term = Scatter(node.grid, (term, *indices), node.array)
             yield node, term
+
+
+def _without_loops(roots: list[Node], wanted: Collection[str]) -> list[Node]:
+    """The roots with the loops unrolled through which the wanted buffers may get a gradient."""
+    reached = downstream((node for node in graph.walk(roots) if _buffer(node) in wanted), roots)
+    return unroll(roots, lambda final: (final in reached or bool(final.loops)) and not is_a_turn(final))
 
 
 def _buffer(node: Node) -> str:

@@ -54,7 +54,12 @@ def _is_linear(node: Node, varying: set[Node]) -> bool:
     varies = [arg in varying for arg in node.args]
     offsets = [arg for arg in carriers(node) if arg not in varying and not _is_zero(arg)]
     match node:
-        case Butterfly() | Broadcast() | Apply(op=Op.NEGATE) | Reduce(kind=Reduction.SUM):
+        case (
+            Butterfly()
+            | Broadcast()
+            | Apply(op=Op.NEGATE)
+            | Reduce(kind=Reduction.SUM | Reduction.SUM_IN_ORDER)
+        ):
             return True
         case Apply(op=Op.ADD | Op.SUBTRACT):
             return not offsets

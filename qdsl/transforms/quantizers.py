@@ -11,10 +11,23 @@ from typing import NamedTuple
 import numpy as np
 
 from qdsl.model import graph
-from qdsl.model.graph import Apply, Butterfly, Constant, Decode, Encode, Input, Node, Op, Resize
+from qdsl.model.graph import (
+    Apply,
+    Butterfly,
+    Constant,
+    Decode,
+    Encode,
+    Input,
+    Loop,
+    Node,
+    Op,
+    Reinterpret,
+    Resize,
+)
 from qdsl.model.numbers import F32, Float
 from qdsl.model.recipe import Recipe
 from qdsl.transforms import probes
+from qdsl.transforms.unrolling import unrolled
 from qdsl.transforms.unrounding import (
     carriers,
     downstream,
@@ -34,7 +47,10 @@ class Quantizer(NamedTuple):
 
 @lru_cache(maxsize=256)
 def find_quantizer(recipe: Recipe) -> Quantizer | None:
-    """The one that ends last. None if no value of the format stands for an earlier one."""
+    """The one that ends last. None if no value of the format stands for an earlier one.
+
+    The recipe must be unrolled.
+    """
     decode, x = recipe.decode, recipe.received
     if x.grid != decode.grid:
         x = next((n for n in graph.walk([decode]) if isinstance(n, Resize)), Resize(decode.grid, (x,)))
@@ -58,7 +74,7 @@ def find_quantizer(recipe: Recipe) -> Quantizer | None:
 @lru_cache(maxsize=256)
 def ideal(recipe: Recipe) -> tuple[Node, ...]:
     """What each stage yields, and then the decoded values, if the quantizer made no error."""
-    quantizer = find_quantizer(recipe)
+    quantizer = find_quantizer(recipe := unrolled(recipe))
     exact = {quantizer.end: quantizer.start} if quantizer else {}
     return tuple(graph.substitute([*recipe.yields, recipe.decode], exact))
 
@@ -67,10 +83,15 @@ def _candidates(x: Node, decode: Node, fields: set[Node]) -> tuple[list[Node], l
     """The values that all of `x` passes through before any field, and those after all the fields."""
     reached, carried = downstream([x], [decode]), set(graph.walk([decode], carriers))
     waists = _waists([node for node in graph.walk([decode]) if node in reached])
-    values = [n for n in waists if n.grid == decode.grid and not (isinstance(n, Encode) or graph.is_truth(n))]
+    values = [node for node in waists if node.grid == decode.grid and _has_values(node)]
     early = downstream([x], [decode], elementwise_carriers) - downstream(fields, [decode])
     starts = [node for node in values if node is x or (node in early and not _only_errs(node))]
     return starts, [node for node in values if node in carried and fields <= set(graph.walk([node]))]
+
+
+def _has_values(node: Node) -> bool:
+    """Whether the node is one grid of numbers."""
+    return not (node.loops or isinstance(node, Encode | Reinterpret | Loop) or graph.is_truth(node))
 
 
 def _only_errs(node: Node) -> bool:
@@ -112,7 +133,19 @@ def _error(start: Node, end: Node) -> float:
         follows = np.all(whole | blocked | ((slopes > 0) & (slopes < 1))) and np.mean(whole | blocked) > 0.9
     else:
         follows = blocked.all() and np.vdot(wanted, found) > 0.5 * _norm(wanted) * _norm(found)
-    return _norm(np.nan_to_num(found - wanted)) if follows else np.inf
+    is_close = follows or _is_refitted(slopes[~blocked], wanted, found)
+    return _norm(np.nan_to_num(found - wanted)) if is_close else np.inf
+
+
+def _is_refitted(slopes: probes.Values, wanted: probes.Values, found: probes.Values) -> bool:
+    """Whether the scales were fitted to the codes once those were chosen, as by least squares.
+
+    A change then comes through a little larger in one block and smaller in another, and no row of the decoded
+    values would be closer for another factor.
+    """
+    factors = (wanted * found).sum(1) / (found * found).sum(1)
+    scatter = slopes.size and 0 < slopes.min() < 1 - 2e-3 and slopes.max() > 1 + 2e-3
+    return bool(scatter and np.all(np.abs(factors - 1) < 0.1) and abs(factors.mean() - 1) < 0.02)
 
 
 def _norm(values: probes.Values) -> float:

@@ -185,7 +185,7 @@ def _signature(node: Node) -> object:
             return node.op
         case Lookup():
             return replace(node.array, name="")
-    own = [getattr(node, f.name) for f in fields(node) if f.name not in ("args", "label")]
+    own = [getattr(node, f.name) for f in fields(node) if f.compare and f.name not in ("args", "label")]
     return type(node), own, [arg.grid for arg in node.args]
 
 

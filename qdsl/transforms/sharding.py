@@ -7,10 +7,24 @@ from typing import NamedTuple, NoReturn
 
 from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
-from qdsl.model.graph import Butterfly, Encode, Extent, Input, Node, Pick, Position, Reduce, Reduction
-from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Block, Flip, Frame, Pad, Split
+from qdsl.model.graph import (
+    Butterfly,
+    Count,
+    Encode,
+    Extent,
+    Final,
+    Input,
+    Node,
+    Op,
+    Pick,
+    Position,
+    Reduce,
+    Reduction,
+)
+from qdsl.model.grids import AXES, COLS, ROWS, TENSOR, WHOLE, Block, Flip, Frame, Pad, Split
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import F32, Mode
+from qdsl.transforms.unrolling import unroll
 
 # The inputs that stand for something of the whole tensor start with this.
 WHOLE_TENSOR = "whole."
@@ -52,9 +66,17 @@ def shard(job: Job, axes: frozenset[int]) -> ShardedJob:
             name = f"{WHOLE_TENSOR}size{len(extents)}"
             extents[name] = node
             return Input(node.grid, (), name, None)
-        spanned = [axis for axis in (COLS, ROWS) if axis ^ flipped in axes and _spans(node, axis)]
+        spanned = _spanned(node, axes)
+        if isinstance(node, Count) and spanned:
+            size = share(node, Extent(node.grid.per(TENSOR), (), spanned[0]))
+            side = graph.constant(node.grid, float(node.cell[spanned[0]]))
+            cell = Block(*(WHOLE if axis == spanned[0] else node.cell[axis] for axis in AXES))
+            cells = graph.apply(Op.CEIL, graph.apply(Op.DIVIDE, size, side))
+            return graph.apply(Op.MULTIPLY, cells, share(node, replace(node, cell=cell)))
         if not (isinstance(node, Reduce) and spanned):
             return node
+        if node.loops:
+            raise QdslError(f"cannot quantize in shards: they would share a {node.kind} in too long a loop")
         # Along the rows and then down them, which is the order that defines `sum` and `peak`.
         (value,) = node.args
         for axis in spanned:
@@ -65,7 +87,11 @@ def shard(job: Job, axes: frozenset[int]) -> ShardedJob:
             value = Input(grid, (), name, F32)
         return value if value.grid == node.grid else replace(node, args=(value,))
 
-    return ShardedJob(extents, partials, job.with_roots(graph.rebuild(job.roots, share)))
+    def shares_in_each_turn(final: Final) -> bool:
+        return any(isinstance(n, Reduce) and n.loops and _spanned(n, axes) for n in graph.walk([final]))
+
+    roots = unroll(job.roots, shares_in_each_turn)
+    return ShardedJob(extents, partials, job.with_roots(graph.rebuild(roots, share)))
 
 
 def check_cuts(job: Job, cuts: Mapping[int, Cut]) -> None:
@@ -79,7 +105,19 @@ def check_cuts(job: Job, cuts: Mapping[int, Cut]) -> None:
 
 
 def _spans(node: Node, axis: int) -> bool:
-    return isinstance(node, Reduce) and node.args[0].grid.block[axis] < node.grid.block[axis] == WHOLE
+    inner = (
+        node.args[0].grid.block
+        if isinstance(node, Reduce)
+        else node.cell
+        if isinstance(node, Count)
+        else None
+    )
+    return inner is not None and inner[axis] < node.grid.block[axis] == WHOLE
+
+
+def _spanned(node: Node, cut: frozenset[int]) -> list[int]:
+    """The axes of its frame that are cut, and along which the node gathers or counts everything."""
+    return [axis for axis in (COLS, ROWS) if axis ^ node.grid.frame.flipped in cut and _spans(node, axis)]
 
 
 class _Seen(NamedTuple):
@@ -117,6 +155,8 @@ class _Seen(NamedTuple):
                 self.keep_whole(period, f"the runs that pos({period}) counts")
             case Encode(mode=Mode.STOCHASTIC) if side != WHOLE:
                 self.refuse("stochastic rounding draws its bits from each value's place in the whole tensor")
+            case Reduce(kind=Reduction.SUM_IN_ORDER) if _spans(node, self.axis):
+                self.refuse("sum_in_order adds one value at a time, which shards cannot share")
             case Reduce(kind=Reduction.SUM | Reduction.PEAK) if _spans(node, self.axis):
                 self._keep_order(node)
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from qdsl.model import graph
-from qdsl.model.graph import Apply, Decode, Encode, Input, Lookup, Node, Op, Pick, Reduce
+from qdsl.model.graph import Apply, Decode, Encode, Final, Input, Lookup, Node, Op, Pick, Reduce, Reinterpret
 
 TO_INTEGERS = Op.RINT, Op.FLOOR, Op.CEIL, Op.TRUNC
 TO_POWERS = Op.POW2_FLOOR, Op.POW2_CEIL
 
 
 def selectors(node: Node) -> range:
-    """The places of the arguments that only choose among values: a condition, or indices."""
+    """The places of the arguments that only choose among values: a condition, indices, codes or a search."""
     match node:
-        case Apply(op=Op.WHERE):
+        case Apply(op=Op.WHERE) | Reinterpret() | Final():
             return range(1)
         case Pick():
             return range(1, 2)

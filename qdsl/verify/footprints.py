@@ -9,7 +9,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from qdsl.model.graph import Lookup, Node
+from qdsl.model.graph import Lookup, Loop, Node
 from qdsl.model.grids import Grid
 from qdsl.model.jobs import Job
 
@@ -58,10 +58,16 @@ def _footprint(grids: Counter[Grid], overhead: int, rows: int, cols: int) -> Foo
 
 
 def _census(nodes: Iterable[Node]) -> tuple[Counter[Grid], int]:
-    """How many nodes lie on each grid, and their cost on an empty matrix."""
-    listed = list(nodes)
-    constants = sum(len(node.array.values or ()) for node in listed if isinstance(node, Lookup))
-    return Counter(node.grid for node in listed), _NODE_OVERHEAD * len(listed) + constants
+    """How often a node is computed on each grid, and their cost on an empty matrix."""
+    grids, overhead = Counter[Grid](), 0
+    stack = [(node, 1) for node in nodes if not node.loops]
+    while stack:
+        node, times = stack.pop()
+        grids[node.grid] += times
+        overhead += times * (_NODE_OVERHEAD + len((isinstance(node, Lookup) and node.array.values) or ()))
+        if isinstance(node, Loop):
+            stack += ((inner, times * node.turns) for inner in node.body)
+    return grids, overhead
 
 
 @lru_cache(maxsize=256)

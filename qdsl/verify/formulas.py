@@ -1,19 +1,21 @@
 """Random expressions, as text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from hypothesis import strategies as st
 
 from qdsl.model.graph import Reduction
-from qdsl.model.grids import ELEMENT, Block
+from qdsl.model.grids import ELEMENT, TENSOR, Block
 
 T = TypeVar("T")
 
 _NUMBERS = "1 2 0.5 3 6 448 -1 0 0.1 -0.75 7.5 127 16 1e-12 1e-38 1e-42 3e38 65504 -0.0 0.25"
-_UNARY = "-", "abs", "sqrt", "rint", "floor", "ceil", "trunc", "pow2_floor", "pow2_ceil", "exp"
+_UNARY = "-", "abs", "sqrt", "rint", "floor", "ceil", "trunc", "pow2_floor", "pow2_ceil", "exp", "log2"
 _BINARY = (*(f"({{}} {op} {{}})" for op in "+-*/*/"), "min({}, {})", "max({}, {})")
+_REDUCTIONS = *Reduction, "mean"
 _COMPARISONS = "<", "<=", ">", ">=", "==", "!="
 
 
@@ -38,11 +40,20 @@ class Formulas:
     """A maker of random expressions. Each is constant inside the `block` that it is made for."""
 
     choices: Choices
-    cast: Callable[[str], str]
+    cast: Callable[[str, bool], str]  # of a value, inside a loop or not
     blocks: list[Block]
     names: dict[str, Block]
     arrays: dict[str, int] = field(default_factory=dict)  # with their dimensions
     _reduces: bool = False
+    _loops: int = 0
+
+    @contextmanager
+    def loop(self) -> Iterator[str]:
+        """The head of a loop. Its counter, and the names that are added meanwhile, end with it."""
+        counter, names = f"turn{self._loops}", self.names
+        self.names, self._loops = names | {counter: TENSOR}, self._loops + 1
+        yield f"for {counter} in range({self.choices.of(2, 3, 2, 1, 0)})"
+        self.names, self._loops = names, self._loops - 1
 
     def numbers(self, count: int) -> list[str]:
         return [self.choices.of(*_NUMBERS.split()) for _ in range(count)]
@@ -70,7 +81,7 @@ class Formulas:
         if kind == "name" and names:
             return self.choices.of(*reversed(names))
         if kind in ("name", "reduce") and self._reduces and block != ELEMENT:
-            return f"{self.choices.of(*Reduction)}({self._expression(ELEMENT, depth)})"
+            return f"{self.choices.of(*_REDUCTIONS)}({self._expression(ELEMENT, depth)})"
         if kind == "rare":
             places = [f"pos({n})" for n in (2, 4, 5, 32)] if block == ELEMENT else []
             return self.choices.of("cols", "rows", "inf", *places)
@@ -80,13 +91,19 @@ class Formulas:
         def other() -> str:
             return self._expression(block, depth)
 
-        match self.choices.of(*["binary"] * 5, "unary", "unary", "cast", "cast", "where", "move", "move"):
+        match self.choices.of(
+            *["binary"] * 5, "unary", "unary", "cast", "cast", "where", "move", "move", "search"
+        ):
             case "binary":
                 return self.choices.of(*_BINARY).format(*self.choices.shuffled([first, other()]))
             case "unary":
                 return f"{self.choices.of(*_UNARY)}({first})"
             case "cast":
-                return self.cast(first)
+                return self.cast(first, self._loops > 0)
+            case "search":
+                with self.loop() as head:
+                    miss = f"abs({other()} - {[*self.names][-1]} * {other()})"
+                return f"({first} + argmin({miss} {head}))"
             case "where":
                 tests = [f"{a} {self.choices.of(*_COMPARISONS)} {other()}" for a in (first, other())]
                 test = self.choices.of(tests[0], " and ".join(tests), " or ".join(tests))

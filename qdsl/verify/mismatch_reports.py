@@ -102,7 +102,7 @@ def _wrong_code(case: Case, wrong: WrongCode) -> Iterator[str]:
 def _steps(codes: Node) -> dict[Node, str]:
     """The values that lead to a field and have one value for each of its cells, with their names."""
     names: dict[Node, str] = {}
-    for node in walk([codes]):
+    for node in (node for node in walk([codes]) if not node.loops):
         if isinstance(node, Encode) and node.label:
             names.setdefault(node.args[0], f"{node.label} before rounding")
         elif isinstance(node, Input):

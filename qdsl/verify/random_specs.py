@@ -1,5 +1,8 @@
 """A strategy for whole specs, which tests the compiler on formats that nobody has written yet."""
 
+from collections.abc import Callable
+from functools import partial
+
 from hypothesis import strategies as st
 
 from qdsl import lang
@@ -48,6 +51,7 @@ class _Body:
         self.formulas = Formulas(declarations.choices, declarations.cast, self.blocks, {"x": ELEMENT})
         self.fields: dict[str, Block] = {}
         self.tensors: dict[str, tuple[Block, int]] = {}  # those that may join a record, with their bits
+        self.lets: list[str] = []
         self.lines: list[str] = []
 
     def stage(self) -> str:
@@ -70,8 +74,9 @@ class _Body:
         if self.choices.one_in(3):
             self._record()
         self.formulas.names = dict(self.fields)
+        self.lets.clear()
         if self.choices.one_in(5):
-            self._let()
+            self.choices.of(self._let, self._loop)()
         return self._closed(f"decode = {self.formulas.around(decoded, ELEMENT)}")
 
     def _closed(self, last: str) -> str:
@@ -88,14 +93,33 @@ class _Body:
         )
         rule = self.choices.of("{} / {}", "pow2_floor({}) / pow2_floor({})", "max({}, 1e-12) * (1 / {})")
         stored_as = self.choices.of("f32", "e8m0", "e4m3", "f16", "bf16", None)
-        scale = self._field(block, rule.format(size, f"largest({type})"), stored_as)
+        ideal = rule.format(size, f"largest({type})")
+        scale = self._field(
+            block, self._searched(block, type, ideal) if self.choices.one_in(4) else ideal, stored_as
+        )
         scaled = self.choices.of("x / {0}", "x / {0}", "x * (1 / {0})", "rint(x / {0})", "x / {0} + 3")
         return f"{self._field(ELEMENT, scaled.format(scale), type)} * {scale}"
+
+    def _searched(self, block: Block, type: str, start: str) -> str:
+        """A scale that a search or a few least-squares steps have improved."""
+        name, total = self._name("step"), self.choices.of("sum", "sum_in_order", "mean")
+        self.lines.append(f"let {name} per {block} = {start}")
+        if self.choices.one_in(2):
+            tried = f"({name} * (1 - i / 8))"
+            error = f"{total}(square({type}(x / {tried}) * {tried} - x))"
+            return f"{name} * (1 - argmin({error} for i in range(3)) / 8)"
+        self.lines += [
+            "for i in range(2) {",
+            f"let q = {type}(x / {name})",
+            f"{name} = {total}(q * x) / {total}(q * q)",
+            "}",
+        ]
+        return name
 
     def _extras(self, count: int) -> None:
         for _ in range(count):
             self.choices.of(
-                self._let, self._let, self._any_field, self._any_field, self._input, self._array
+                self._let, self._let, self._any_field, self._any_field, self._input, self._array, self._loop
             )()
 
     def _block(self) -> Block:
@@ -105,6 +129,26 @@ class _Body:
         name, block = self._name("v"), self._block()
         self.lines.append(f"let {name}{_per(block)} = {self.formulas.any(block)}")
         self.formulas.names[name] = block
+        self.lets.append(name)
+
+    def _loop(self, depth: int = 0) -> None:
+        """A loop that changes a new let, and perhaps earlier ones."""
+        self._let()
+        outer = len(self.lets)
+        with self.formulas.loop() as head:
+            self.lines.append(f"{head} {{")
+            for _ in range(self.choices.of(0, 1, 2)):
+                steps: list[Callable[[], None]] = [self._let, self._assign, partial(self._loop, depth + 1)]
+                self.choices.of(*steps[: 3 - depth])()
+            self._assign(self.lets[outer - 1])
+        self.lines.append("}")
+        del self.lets[outer:]
+
+    def _assign(self, name: str | None = None) -> None:
+        name = name or self.choices.of(*self.lets)
+        block = self.formulas.names[name]
+        value = f"{name} {self.choices.of('+', '* 0.5 -', '/')} {self.formulas.any(block)}"
+        self.lines.append(f"{name} = {self.choices.of(value, value, self.formulas.any(block))}")
 
     def _input(self) -> None:
         name, block = self._name("given"), self._block()

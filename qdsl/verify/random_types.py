@@ -29,10 +29,13 @@ class Declarations:
         """A rounding mode for a type, or an empty string for the default."""
         return "" if type.startswith("levels") else self.choices.of(*[""] * 6, *Mode)
 
-    def cast(self, value: str) -> str:
+    def cast(self, value: str, in_loop: bool) -> str:
+        """A value rounded to a type, or its code, or the value that it is the code of."""
         type = self.type()
         mode = self.mode(type)
-        return f"{type}({value}{mode and f', {mode}'})"
+        rounded = value if not mode or (in_loop and mode is Mode.STOCHASTIC) else f"{value}, {mode}"
+        others = (f"code({type}, {rounded})", f"value({type}, {value})") if self.bits[type] <= 16 else ()
+        return self.choices.of(*[f"{type}({rounded})"] * 4, *others)
 
     def layout(self) -> str:
         rows, cols = self._factors("R", "abc"), self._factors("C", "ijk")

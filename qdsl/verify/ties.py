@@ -42,7 +42,12 @@ def _roundings(job: Job) -> list[tuple[Node, Number]]:
     found = []
     for node in job.nodes:
         to = node.type if isinstance(node, Encode) else isinstance(node, Apply) and _ROUNDS_TO.get(node.op)
-        if to and to != F32 and any(isinstance(n, Input) and n.name == "x" for n in walk(node.args)):
+        if (
+            to
+            and to != F32
+            and not node.loops
+            and any(isinstance(n, Input) and n.name == "x" for n in walk(node.args))
+        ):
             found.append((node.args[0], to))
     return found
 

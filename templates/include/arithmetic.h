@@ -39,6 +39,18 @@ DEVICE float exponential(float v) {
   return p * as_float((half << 23) + 0x3f800000) * as_float((rest << 23) + 0x3f800000);
 }
 
+// The exponent, and a polynomial in what is left, which lies within a factor of sqrt(2) of 1.
+DEVICE float logarithm2(float v) {
+  const bool is_subnormal = v < 0x1p-126f;
+  const u32 bits = as_bits(is_subnormal ? v * 0x1p23f : v), exponent = (bits - 0x3f3504f3) & 0xff800000;
+  const float f = as_float(bits - exponent) - 1.0f, whole = float((i32(exponent) >> 23) - 23 * is_subnormal);
+  float p = fused(fused(fused(-0.07997227f, f, 0.1635261f), f, -0.19328612f), f, 0.20885016f);
+  p = fused(fused(fused(p, f, -0.23979017f), f, 0.2883056f), f, -0.3606826f);
+  p = fused(fused(fused(p, f, 0.48090374f), f, -0.7213475f), f, 1.442695f);
+  if (v > 0.0f && v < INFINITE) return fused(p, f, whole);
+  return v == 0.0f ? -INFINITE : v == INFINITE ? v : as_float(0x7fffffff);
+}
+
 // a / b from r = 1 / b, rounded correctly (Brisebarre, Muller and Raina, 2004) if both are tame, and either
 // `a` is not tiny or the quotient is above 2^-40. A smaller one stays that small and keeps its sign.
 DEVICE float quotient(float a, float b, float r) {

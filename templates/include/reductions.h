@@ -1,7 +1,7 @@
-// Reductions and butterflies over registers and lanes. All pair neighbours, level by level.
+// Reductions and butterflies over registers and lanes. All but the sum in order pair neighbours, level by level.
 #pragma once
 
-enum Reduction { AMAX, HIGHEST, LOWEST, PEAK, SUM };
+enum Reduction { AMAX, HIGHEST, LOWEST, PEAK, SUM, SUM_IN_ORDER };
 
 // What changes no result when it comes last.
 template <Reduction KIND> DEVICE float identity() {
@@ -19,6 +19,11 @@ template <Reduction KIND> DEVICE float combine(float first, float second) {
 template <Reduction KIND, int COUNT> DEVICE float fold(const float* v) {
   if constexpr (COUNT == 1) return v[0];
   else return combine<KIND>(fold<KIND, COUNT / 2>(v), fold<KIND, COUNT / 2>(v + COUNT / 2));
+}
+
+template <int COUNT> DEVICE float add_in_order(float sum, const float* v) {
+  UNROLL for (int i = 0; i < COUNT; i++) sum += v[i];
+  return sum;
 }
 
 template <int LANE> DEVICE float from_partner(float v) { return as_float(shuffle_xor<LANE>(as_bits(v))); }

@@ -7,7 +7,7 @@ import qdsl
 from qdsl.model.numbers import BF16
 from tests.support import stages
 from tests.support.library import hadamard
-from tests.support.operands import load
+from tests.support.operands import inputs_of, load
 from tests.support.tensors import normal
 
 F32 = torch.float32
@@ -95,7 +95,7 @@ def test_a_plain_format_passes_the_gradient_unchanged():
     for name in qdsl.formats():
         recipe = load(name).definition.recipe(BF16)
         if "hadamard" not in name and not recipe.arrays:
-            given = {field.name: 1 for field in recipe.fields if field.must_be_given}
+            given = {field.name: 1 for field in recipe.fields if field.must_be_given} | inputs_of(name, x)
             assert torch.equal(torch.autograd.grad(load(name).fake_quantize(x, **given), x, g)[0], g), name
 
 
@@ -310,3 +310,31 @@ def test_a_layer_passes_the_gradient_through_the_stage_of_its_activations(stage)
     wanted = (x if rotates else stages.LIBRARY[stage][1](x)) @ w.T
     ours, theirs = (torch.autograd.grad(y, x, g)[0] for y in (layer(x), wanted))
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def _newton(x):
+    v = x
+    for i in range(3):
+        v = v * v.square().mean(-1, keepdim=True).rsqrt() + i * (v.abs() + 1).log2() + v.sum(-1, keepdim=True)
+    return v
+
+
+def test_a_gradient_passes_through_the_turns_of_a_loop():
+    format = qdsl.parse("""stage s {
+      let v = x
+      for i in range(3) {
+        let power per row = mean(v * v)
+        let total per row = sum_in_order(v)
+        v = v / sqrt(power) + i * log2(abs(v) + 1) + total
+      }
+      yield v
+    } format chain = s | gguf_q4_k""")
+    assert_gradients(format, _newton, leaf(2, 256), tolerance=1e-3)
+
+
+def test_a_loop_that_is_too_long_to_differentiate_is_refused():
+    format = qdsl.parse(
+        "stage s { let v = x for i in range(9000) { v = v * 0.5 + v * 0.5 } yield v } format c = s | mxfp8"
+    )
+    with pytest.raises(qdsl.QdslError, match="cannot pass through a loop of over 20000"):
+        format.fake_quantize(leaf(1, 32)).sum().backward()

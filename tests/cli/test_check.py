@@ -94,3 +94,9 @@ def test_a_kernel_that_takes_too_long_to_generate_is_given_up(check, monkeypatch
 )
 def test_a_misspelt_name_gets_the_one_that_was_meant(said, spec, hint):
     assert hint in said("check", spec, status=2)
+
+
+def test_a_reduction_that_gathers_nothing_is_warned_of(check):
+    said = check("format f {\n  m: f16 per 1x32 = sum(x) / sum(1)\n  decode = m\n}")
+    assert "f: warning: " in said and ".qdsl:2:30: 'sum' gathers nothing" in said
+    assert said.count("gathers nothing") == 1

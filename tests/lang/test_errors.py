@@ -3,6 +3,7 @@
 import pytest
 
 from qdsl.lang import INTERFACE_NAMES, SpecError, parse
+from tests.support.located import assert_located
 
 FORMAT = "format ok { d: u8 = x decode = d }"
 
@@ -192,3 +193,22 @@ def test_the_interfaces_own_arguments_are_refused_by_name(statement, name):
 )
 def test_mistakes_in_declarations(text, message, hint):
     check(f"{FORMAT} {text}", message, hint)
+
+
+@pytest.mark.parametrize(
+    ("statement", "message", "hint"),
+    [
+        ("a: @int4 = x", "unknown name 'int4'", "did you mean 'i4'?"),
+        ("a: @uint8_t = x", "unknown name 'uint8_t'", "did you mean 'u8'?"),
+        ("a: @FP16 = x", "unknown name 'FP16'", "did you mean 'f16'?"),
+        ("a: @float8_e4m3fn = x", "unknown name 'float8_e4m3fn'", "did you mean 'e4m3'?"),
+        ("a: @fp8 = x", "unknown name 'fp8'", "e4m3 and e5m2"),
+        ("let a = @fp4(x)", "unknown name 'fp4'", "e2m1"),
+        ("a: @mxfp8 = x", "'mxfp8' is a format, but a type is needed", "e4m3"),
+        ("@// the codes", "unexpected '//'", "a comment starts with '#'"),
+        ("a: u8 = x @// the codes", "unexpected '//'", "a comment starts with '#'"),
+        ("a: u8 per row @/* given */", "unexpected '/*'", "a comment starts with '#'"),
+    ],
+)
+def test_what_people_guess_gets_a_hint(statement, message, hint):
+    assert_located(f"format f {{ d: u8 = x record r per row = d {statement} decode = d }}", message, hint)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,9 @@ from tests.support.library import assert_tensors, quantize, rows_of, stored, var
 
 gguf = pytest.importorskip("gguf")
 
-ENCODED = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4"]
-SEARCHED = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl"]
+ENCODED = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4", "tq1_0", "tq2_0"]
+SEARCHED = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
+RECORDED = np.load(Path(__file__).parents[1] / "data" / "ggml.npz")
 
 
 def kind(name):
@@ -21,6 +24,26 @@ def test_encoding(name):
     x[1:4, :32] = rows_of([], [3, -3], [-2] * 32)
     blocks = torch.from_numpy(gguf.quantize(x.numpy(), kind(name)))
     assert_tensors(quantize(f"gguf_{name}", x), blocks=blocks)
+
+
+def searches():
+    """Every type on the emulator and a GPU. A quick run takes each simulator through a third of them."""
+    keys = [key for key in RECORDED if key not in ("x", "importance")]
+    for number, key in enumerate(keys):
+        yield from ((key, "emulator"), pytest.param(key, "gpu", marks=pytest.mark.gpu))
+        for turn, target in enumerate(("sm_90", "gfx950", "gfx1201")):
+            is_quick = number % 3 == turn < 2
+            yield pytest.param(key, f"sim:{target}", marks=() if is_quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("key", "backend"), list(searches()))
+def test_the_searches_find_the_codes_of_llama_cpp(key, backend):
+    name, _, weighted = key.partition(".")
+    given = {"importance": torch.from_numpy(RECORDED["importance"])} if weighted else {}
+    q = quantize(
+        f"gguf_{name}{'_imatrix' * bool(weighted)}", torch.from_numpy(RECORDED["x"]), backend, **given
+    )
+    assert_tensors(q, blocks=torch.from_numpy(RECORDED[key]))
 
 
 @pytest.mark.parametrize("name", ENCODED + SEARCHED)

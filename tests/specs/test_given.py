@@ -7,7 +7,7 @@ import qdsl
 from qdsl.model.numbers import BF16
 from qdsl.transforms.given_fields import require_followed
 from tests.support.library import by_encoder, normal, quantize
-from tests.support.operands import load
+from tests.support.operands import inputs_of, load
 
 X = normal(8, 256, torch.float32)
 
@@ -15,7 +15,7 @@ X = normal(8, 256, torch.float32)
 def computed_scales(name):
     """The fields that are coarser than the codes and hold a magnitude."""
     fields = load(name).definition.recipe(BF16).fields
-    if any(field.must_be_given for field in fields):
+    if any(field.must_be_given for field in fields) or "_tq" in name:  # three levels keep too little
         return []
     return [f.name for f in fields if f.codes.grid.block.cols > 4 and not hasattr(f.codes.type, "lowest")]
 
@@ -24,16 +24,22 @@ def computed_scales(name):
 def test_the_librarys_codes_follow_a_given_scale(name):
     """Codes that ignored it would decode to other values: too large by half, or a whole 1 too low."""
     x = X * (torch.arange(256) % 2 if "2of4" in name else 1)
-    own = quantize(name, x, seed=0)
+    given = inputs_of(name, x) | {"seed": 0}
+    own = quantize(name, x, **given)
     wanted = own.dequantize()
     for field in computed_scales(name):
         values = own.values(field)
         other = {"minimum": values - 1, "weight_global_scale": values / 1.5}.get(field, values * 1.5)
-        found = quantize(name, x, seed=0, **{field: other}).dequantize()
+        found = quantize(name, x, **given, **{field: other}).dequantize()
         assert abs((found * wanted).sum() / wanted.square().sum() - 1) < (0.4 if "int2" in name else 0.1), (
             field
         )
         assert abs((found - wanted).mean()) < 0.1, field
+
+
+@pytest.mark.parametrize("name", ["gguf_tq1_0", "gguf_tq2_0"])
+def test_ternary_codes_follow_a_given_scale(name):
+    assert torch.equal(quantize(name, X, d=0.5).dequantize(), (X * 2).round().clamp(-1, 1) / 2)
 
 
 def own_format(statements):
@@ -83,7 +89,8 @@ def test_other_fields_may_be_given(statements, given):
 @pytest.mark.parametrize("name", list(by_encoder(qdsl.formats())))
 def test_no_field_of_the_library_is_refused(name):
     recipe = load(name).definition.recipe(BF16)
-    assert [require_followed(recipe, [field.name]) for field in recipe.fields] == [None] * len(recipe.fields)
+    fields = recipe.fields[:1] if name == "gguf_tq1_0" else recipe.fields  # its codes are three fields
+    assert [require_followed(recipe, [field.name]) for field in fields] == [None] * len(fields)
 
 
 def test_a_spec_can_ask_whether_a_field_is_given():

@@ -11,7 +11,7 @@ import qdsl
 from qdsl.model.numbers import BF16
 from tests.support import stages
 from tests.support.library import assert_same, decoded, hadamard, normal, quantize, varied
-from tests.support.operands import load
+from tests.support.operands import inputs_of, load
 
 ROOT = Path(__file__).parents[2]
 TEXT = "\n".join(file.read_text() for file in files("qdsl.specs").iterdir() if file.name.endswith(".qdsl"))
@@ -72,15 +72,17 @@ def test_a_format_keeps_ordinary_data(name, dtype):
     data = ordinary_data()
     if name == "fp4_four_or_six":  # its one e4m3 scale has no such range
         data |= {"small": data["small"] * 1.5, "tiny": data["small"] * 5, "large": data["large"] / 20}
+    if re.match(r"gguf_(q\d_k|iq4)", name):  # as in llama.cpp, the unit of their scales is an f16
+        data |= {"tiny": data["small"] * 2}
     x = torch.stack(list(data.values())) * (torch.arange(256) % 2 if "2of4" in name else 1)
-    found = quantize(name, x.to(dtype), batched=True, seed=0).dequantize().double()
+    found = quantize(name, x.to(dtype), batched=True, seed=0, **inputs_of(name, x)).dequantize().double()
     wanted = ROTATIONS.get(name, lambda x: x)(x.to(dtype).double())
     errors = (found - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2)).clamp(min=1e-30)
-    assert errors[0] < (0.6 if name == "gptq_int2" else 0.27)
+    assert errors[0] < (0.6 if re.search(r"int2|q2_k", name) else 0.85 if "_tq" in name else 0.27)
     # The standard's MX scale clips the top of a binade by an eighth, or for e2m1 by a quarter.
     bound = max(1.6 * errors[0], 0.12 if "mx" in name else 0.03)
     assert {kind: error.item() for kind, error in zip(data, errors, strict=True) if not error < bound} == {}
-    assert decoded(name, torch.ones(0, 256), seed=0).shape == (0, 256)
+    assert decoded(name, torch.ones(0, 256), seed=0, **inputs_of(name, x)).shape == (0, 256)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from qdsl.verify.cases import Verb
 from qdsl.verify.input_limits import Limits
 from tests.support.fuzzing import assert_clean
 from tests.support.library import assert_same, normal
-from tests.support.operands import load
+from tests.support.operands import inputs_of, load
 
 X, WEIGHT = normal(4, 512), normal(1, 512, seed=1)[0]
 STAGES = {
@@ -56,7 +56,9 @@ QUANTIZING = Limits(verbs=(Verb.QUANTIZE,))
 )
 def test_every_stage_chains_with_every_format_that_encodes(chain):
     stage, name = chain.split(" | ")
-    given = {field: GIVEN[field] for field in missing(name)} | {"seed": 5}
+    given = (
+        {field: GIVEN[field] for field in missing(name)} | inputs_of(name, yielded(stage)["y"]) | {"seed": 5}
+    )
     # In float32, a format that computes in `dtype` sees the same numbers fused or not.
     fused = qdsl.load(chain).quantize(X.float(), **STAGES[stage], **given)
     apart = load(name).quantize(yielded(stage, torch.float32)["y"], **given)

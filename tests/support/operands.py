@@ -19,6 +19,13 @@ def varied(*shape, dtype=torch.bfloat16, seed=0):
     return (normal(*shape, dtype=torch.float32, seed=seed) * sizes).to(dtype)
 
 
+def inputs_of(spec, x):
+    """A value for each input that the format cannot do without, such as the importance of each column."""
+    recipe = load(spec).definition.recipe(BF16)
+    needed = (node.name for node in recipe.inputs if node.name not in recipe.defaults)
+    return dict.fromkeys(needed, torch.linspace(1, 2, x.shape[-1], device=x.device))
+
+
 def ragged_depth(spec):
     """The most awkward K that a format takes."""
     job = jobs.dequantize(load(spec).definition.recipe(BF16), BF16)
@@ -42,7 +49,7 @@ def quantized(spec, x, **options):
     for array in recipe.arrays:
         dtype = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}[array.type.name]
         options[array.name] = normal(*array.shape, dtype=dtype).to(x.device)
-    return format.quantize(x, **options)
+    return format.quantize(x, **inputs_of(spec, x) | options)
 
 
 def values(operand, dtype):

@@ -53,6 +53,7 @@ def test_random_specs_use_the_whole_language():
     seen = Counter(c for seed in range(150) for c in constructs(random_spec(seed).recipe(BF16)))
     nodes = {kind for kind in graph.Node.__subclasses__() if kind.__module__ == graph.__name__}
     nodes -= {graph.Transpose, graph.Codes}  # only jobs have these
+    nodes = nodes - {graph.LoopVariable} | {graph.Turn, graph.Carried}
     expected = {*nodes, *graph.Op, *graph.Reduction, *Mode, Float, Exponent, Integer, Table, Pad, Split}
     assert (expected | {"odd block", "record", "plane", "backwards", "given array"}) - set(seen) == set()
 

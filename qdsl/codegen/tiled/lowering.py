@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 
 from qdsl.codegen import heuristics, ir
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.codecs import group_size
-from qdsl.codegen.expressions import spell
-from qdsl.codegen.layout import LinearLayout, log2
+from qdsl.codegen.expressions import each_turn, spell
+from qdsl.codegen.layout import LinearLayout, Order, log2
 from qdsl.codegen.nodes import (
     DecodeMinusZero,
     DequantByTable,
@@ -46,6 +47,7 @@ class Lowering:
         self._reads = reads
         self.values = Registers(builder, cursor)
         self._words: dict[Node, Words] = {}
+        self._finals: dict[Node, list[Value]] = {}
         self._extremes: dict[Node, dict[Reduction, Value]] = defaultdict(dict)
         self._users: dict[Node, list[Node]] = defaultdict(list)
         for node in nodes:
@@ -55,12 +57,16 @@ class Lowering:
     def run(self) -> Iterator[Node]:
         """Yields each node once it is computed. The loads come first, so that all are in flight together."""
         self._builder.emit(ir.BlankLine())
-        for node in sorted(self._nodes, key=lambda node: not isinstance(node, Read)):
+        outside_loops = (node for node in self._nodes if not node.loops)
+        for node in sorted(outside_loops, key=lambda node: not isinstance(node, Read)):
             self.values.compute(node, self._value)
             yield node
 
     def _value(self, node: Node) -> Value:
         builder, cursor = self._builder, self.values.cursor
+        if isinstance(node, graph.Loop):
+            self._finals[node] = self._repeat(node)
+            return Value(Order(), lambda _: Text(""))
         args = [self.values[arg] for arg in operands(node)]
         match node:
             case Read() | Gather() if node in self._reads:
@@ -74,8 +80,10 @@ class Lowering:
                     return unpacked
             case graph.Resize(args=(source,)) if _is_zero_outside(source) or _is_cropped(node):
                 return args[0]
-            case graph.Broadcast() | graph.Transpose():
+            case graph.Broadcast() | graph.Transpose() | graph.Reinterpret():
                 return args[0]
+            case graph.Final():
+                return self._finals[node.args[0]][node.place]
             case graph.Reduce(args=(source,)):
                 value = reductions.Reducer(builder, cursor, node).reduce(args[0], _is_zero_outside(source))
                 self._extremes[source][node.kind] = value
@@ -94,6 +102,32 @@ class Lowering:
                 if division.is_short(dividend, divisor, users):
                     return self._named(node, division.divide_each(cursor.fragment, *args))
         return self._named(node, self._cellwise(node, args))
+
+    def _repeat(self, loop: graph.Loop) -> list[Value]:
+        """Emits a loop, and returns its variables. What a turn defines is forgotten when it ends."""
+        builder, cursor, shared_bytes = self._builder, self.values.cursor, self._builder.shared_bytes
+        captured = {node: self.values[node] for node in loop.captured}
+        carried = [
+            define(
+                builder, name, cursor.fragment.registers_for(node.grid), self.values[node].at, mutable=True
+            )
+            for name, node in zip(loop.names, loop.initial, strict=True)
+        ]
+        with each_turn(builder, loop) as turn:
+            inner, variables = copy(self), loop.bind(Value(Order(), lambda _: turn), carried)
+            inner.values = Registers(builder, cursor, captured | variables)
+            inner._extremes = defaultdict(dict, {node: {**self._extremes[node]} for node in captured})
+            for node in (node for node in loop.body if node not in variables):
+                inner.values.compute(node, inner._value)
+            updates = [
+                define(builder, f"next_{name}", own.order, inner.values[node].at)
+                for name, own, node in zip(loop.names, carried, loop.updates, strict=True)
+            ]
+            for own, update in zip(carried, updates, strict=True):
+                builder.emit(ir.Each(own.order.size, ir.Assign(own.at(own.order), update.at(own.order))))
+            if builder.shared_bytes > shared_bytes:  # the next turn writes what slower warps may yet read
+                builder.emit(ir.Barrier())
+        return carried
 
     def _bounds(self, node: Node) -> list[Value]:
         """Reductions of the node that are at hand, and that no value exceeds in magnitude."""
@@ -118,7 +152,12 @@ class Lowering:
         if isinstance(node, graph.Constant) or not users:
             return value
         alone = len(users) == 1 and users[0].grid == node.grid and not isinstance(users[0], graph.Transpose)
-        if alone and not node.label and len(value.at(value.order).text) <= _INLINE_CHARACTERS:
+        if (
+            alone
+            and _in_one_loop(node, users[0])
+            and not node.label
+            and len(value.at(value.order).text) <= _INLINE_CHARACTERS
+        ):
             return value
         if isinstance(node, graph.Encode) and node.label:
             self._describe(node)
@@ -155,10 +194,17 @@ class Lowering:
         self._builder.emit(ir.BlankLine(), ir.Comment(f"{node.label}: {node.type}{mode}{block}"))
 
 
+def _in_one_loop(node: Node, user: Node) -> bool:
+    """Whether the user is computed no more often than the node."""
+    if isinstance(user, graph.Loop):
+        return user.changes(node)
+    return user.loops.bit_length() == node.loops.bit_length()
+
+
 def _depends_on_place(node: Node) -> bool:
     if isinstance(node, graph.Encode):
         return node.mode is Mode.STOCHASTIC
-    return isinstance(node, graph.Position | graph.Resize | Read | Ordinal | Gather)
+    return isinstance(node, graph.Position | graph.Count | graph.Resize | Read | Ordinal | Gather)
 
 
 def _is_cropped(node: graph.Resize) -> bool:

@@ -11,7 +11,7 @@ from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Tile
 from qdsl.codegen.tuning import Tuning
 from qdsl.model.calls import VECTOR_BYTES
-from qdsl.model.graph import Butterfly, Node, Pick, Reduce
+from qdsl.model.graph import Butterfly, Node, Pick, Reduce, Reduction
 from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Block, Grid
 
 
@@ -19,7 +19,11 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     floor, heavy, target = lowest_bits(nodes), heaviest(accesses), unit.target
     picked, reduced, paired = (combined_bits(nodes, kind, unit) for kind in (Pick, Reduce, Butterfly))
     elements = log2(tuning.elements or _default_elements(heavy, unit))
-    registers = _vectors(picked, heavy, elements, tuning)
+    if serial := _serial_bits(nodes, unit):
+        registers = _own_block(serial, heavy, elements, tuning)
+        paired += [bit for bit in (*_in_order_bits(nodes, unit), *picked) if bit not in registers]
+    else:
+        registers = _vectors(picked, heavy, elements, tuning)
     whole_bytes = [bit for access in accesses if access.written for bit in access.byte_bits]
     needed = {*registers, *reduced, *paired, *whole_bytes, *heavy[0].run(target.sector_bytes)}
     with_sectors = needed.union(*(access.run(target.sector_bytes) for access in heavy if access.written))
@@ -40,7 +44,8 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     rest.sort(key=lambda bit: (bit not in paired, bit not in reduced))
     spare = size - threads - len(registers)
     if set(paired) & set(rest[spare:]):
-        raise UntiledError("its hadamard is wider than a warp holds")
+        what = "search or sum in order" if serial else "hadamard"
+        raise UntiledError(f"its {what} is wider than a warp holds")
     held = _ranked([heavy[0].order.bits, bits], {*registers, *rest[:spare]})
     fragment = Fragment(Order(held), Order((*lanes, *rest[spare:])))
     return Tile(Block(*(1 << level for level in levels)), fragment, Order(skipped))
@@ -68,6 +73,25 @@ def combined_bits(nodes: Sequence[Node], kind: type | UnionType, unit: Unit) -> 
             case Pick(block=block) | Reduce(grid=Grid(block=block)):
                 bits += _bits_within(node.args[0].grid, block, unit)
     return bits
+
+
+def _in_order_bits(nodes: Sequence[Node], unit: Unit) -> list[Bit]:
+    in_order = [node for node in nodes if isinstance(node, Reduce) and node.kind is Reduction.SUM_IN_ORDER]
+    return combined_bits(in_order, Reduce, unit)
+
+
+def _serial_bits(nodes: Sequence[Node], unit: Unit) -> list[Bit]:
+    """The bits that are combined one value at a time, or again in each turn of a loop; the lowest first."""
+    repeated = combined_bits([node for node in nodes if node.loops], Reduce, unit)
+    return sorted({*repeated, *_in_order_bits(nodes, unit)}, key=lambda bit: (bit.level, -bit.axis))
+
+
+def _own_block(serial: Sequence[Bit], heavy: Sequence[Access], budget: int, tuning: Tuning) -> set[Bit]:
+    """Registers for a thread that owns a block, or as much of one as it can, which spares it shuffles."""
+    most, main = log2(heuristics.ELEMENTS_WHEN_SEARCHING), heavy[0]
+    own = list(dict.fromkeys((*main.vector(VECTOR_BYTES if main.at.bits >= 8 else 4), *serial)))[:most]
+    chosen = _vectors(own, heavy, min(budget, most), tuning)
+    return chosen if len(chosen) <= most else set(own)
 
 
 def lowest_bits(nodes: Sequence[Node]) -> list[int]:

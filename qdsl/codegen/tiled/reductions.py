@@ -1,16 +1,17 @@
 """The operations that combine values of different cells: reductions, butterflies and picks."""
 
+from functools import partial
 from itertools import takewhile
 
 from qdsl.codegen import heuristics, ir
-from qdsl.codegen.builder import Builder
+from qdsl.codegen.builder import Builder, UntiledError
 from qdsl.codegen.conversion import convert
 from qdsl.codegen.expressions import across_32_lanes, read_code
-from qdsl.codegen.index import symbol
-from qdsl.codegen.layout import Bit, Fragment, LinearLayout, Order, log2
+from qdsl.codegen.index import Index, symbol, weigh
+from qdsl.codegen.layout import LOOP, ORIGIN, THREAD, Bit, Fragment, LinearLayout, Order, leading, log2
 from qdsl.codegen.nodes import Read, Total
 from qdsl.codegen.rewrites import ORDERED
-from qdsl.codegen.text import Text, call, guarded
+from qdsl.codegen.text import Text, address, call, guarded
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.values import Value, arrange, array, define, run_of
 from qdsl.model.graph import Butterfly, Pick, Reduce, Reduction
@@ -33,6 +34,8 @@ class Reducer:
         registers = self._cursor.fragment.registers_for(self._source)
         if set(value.order.bits) != set(registers.bits):
             value = Value(registers, value.at)
+        if self._node.kind is Reduction.SUM_IN_ORDER:
+            return self._in_order(self._mask_edges(value))
         if not self._left and self._node.kind is Reduction.AMAX:
             value = self._define(value.order, call("magnitude", value.at(value.order)))
         if not (is_zero_outside and self._node.kind in (Reduction.AMAX, Reduction.PEAK)):
@@ -72,7 +75,8 @@ class Reducer:
             return value
         select = takewhile if self._node.kind in ORDERED else filter
         safe = list(select(lambda bit: bit in value.order.bits and is_safe(bit), self._left))
-        folded = self._in_registers(value, safe) if safe else value
+        is_tree = self._node.kind is not Reduction.SUM_IN_ORDER
+        folded = self._in_registers(value, safe) if safe and is_tree else value
 
         def masked(loop: LinearLayout) -> Text:
             inside = cursor.place(loop).inside(grid, shape, axes)
@@ -87,6 +91,27 @@ class Reducer:
         self._left = [bit for bit in self._left if bit not in bits]
         count = 1 << len(bits)
         return self._define(kept, call(f"fold<{self._kind}, {count}>", run_of(source, kept, count)))
+
+    def _in_order(self, value: Value) -> Value:
+        """A running sum. Every lane adds its next run of registers, and that of the lane in turn counts."""
+        builder, across = self._builder, COLS ^ self._source.frame.flipped
+        bits = sorted(self._left, key=lambda bit: (bit.axis != across, bit.level))
+        run, runs = Order(bits).split(leading(bits, value.order.bits.__contains__))
+        kept = value.order.only(lambda bit: bit not in bits)
+        later = runs.only(value.order.bits.__contains__)
+        flipped = value.order.flipped - set(bits)
+        layout, steps = Order(later.bits + kept.bits, flipped), Order(runs.bits + kept.bits, flipped)
+        terms = arrange(builder, f"{self._name}_terms", value, Order(run.bits + layout.bits, flipped))
+        first = address(terms, steps.within(layout) * run.size) if run.bits or layout.bits else f"&{terms}"
+        add = partial(call, f"add_in_order<{run.size}>")
+        kept = Order(kept.bits, flipped)
+        if not runs.bits:
+            return define(builder, self._name, kept, lambda _: add("0.0f", first))
+        sums = define(builder, self._name, kept, lambda _: Text("0.0f"), mutable=True)
+        lane = _lane_of(builder, self._threads, [*steps.bits[: len(runs.bits)]], LOOP % runs.size, later)
+        step = call("from_lane", add(sums.at(steps), first), lane)
+        builder.emit(ir.Each(steps.size, ir.Assign(sums.at(steps), step)))
+        return sums
 
     def _between_lanes(self, value: Value) -> Value:
         masks = {bit: 1 << lane for lane, bit in self._lanes.items()}
@@ -138,13 +163,57 @@ def butterfly(builder: Builder, fragment: Fragment, node: Butterfly, value: Valu
 
 
 def pick(builder: Builder, fragment: Fragment, node: Pick, choices: Value, number: Value) -> Value:
-    """A `pick` among values of one row that a thread holds."""
+    """A `pick` among values of one row that a thread holds, or else the lanes of a warp."""
     source = node.args[0].grid
     outer = fragment.registers_for(source.per(node.block))
     inner = Order(sorted(set(fragment.registers_for(source).bits) - set(outer.bits)))
+    order = fragment.among({*outer.bits, *number.order.bits})
+    if inner.size < source.cells(node.block).cols:
+        return _pick_from_lanes(
+            builder, fragment.threads, node, Value(inner, choices.at), Value(order, number.at)
+        )
     name = arrange(builder, "choices", choices, Order(inner.bits + outer.bits))
 
     def chosen(loop: LinearLayout) -> Text:
         return call(f"choose<{inner.size}>", f"{name} + {loop.within(outer) * inner.size}", number.at(loop))
 
-    return Value(fragment.among({*outer.bits, *number.order.bits}), chosen)
+    return Value(order, chosen)
+
+
+def _pick_from_lanes(
+    builder: Builder, threads: LinearLayout, node: Pick, choices: Value, number: Value
+) -> Value:
+    """A shuffle for each register in the order of `choices` that may hold the pick, and a choice of one."""
+    source, inner, order = node.args[0].grid, choices.order, number.order
+    levels = range(log2(source.block.cols), log2(node.block.cols))
+    bits = [Bit(COLS ^ source.frame.flipped, level) for level in levels]
+    which = define(
+        builder, "which", order, lambda n: call("clamp_index", number.at(n), 1 << len(bits)), "u32"
+    )
+
+    own = LinearLayout((ORIGIN,) * len(inner.bits) + order.bases)
+    held = LinearLayout(inner.bases + order.keeping(lambda bit: bit not in bits).bases)
+    lane = _lane_of(builder, threads, bits, symbol(which.at(own).text), inner)
+    fetched = arrange(
+        builder, "fetched", Value(Order(), lambda _: call("from_lane", choices.at(held), lane)), own
+    )
+    if not inner.bits:
+        return array(fetched, order)
+
+    def chosen(loop: LinearLayout) -> Text:
+        register = Order(bits).within(inner, symbol(which.at(loop).text))
+        return call(f"choose<{inner.size}>", f"{fetched} + {loop.within(order) * inner.size}", register)
+
+    return Value(order, chosen)
+
+
+def _lane_of(builder: Builder, threads: LinearLayout, bits: list[Bit], number: Index, held: Order) -> Index:
+    """The lane that differs from this one only in `bits`, and has those of `number`. Registers hold some."""
+    masks = [threads.mask([bit]) for bit in bits]
+    if any(
+        not 0 < mask < builder.target.wave
+        for mask, bit in zip(masks, bits, strict=True)
+        if bit not in held.bits
+    ):
+        raise UntiledError("it takes values one at a time from more than a warp holds")
+    return symbol(f"({THREAD} & {builder.target.wave - 1 - sum(masks)})") + weigh(number, masks)

@@ -4,7 +4,7 @@ After a reduction each lane of a block has the results of all the blocks that it
 with only some of them, and what the elements need in the end is fetched from the lanes that have it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -15,10 +15,10 @@ from qdsl.codegen.layout import Fragment, Order
 from qdsl.codegen.nodes import DecodeMinusZero, Invert, Round, c_type, name_of
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.values import Value
-from qdsl.model.graph import Apply, Decode, Encode, Lookup, Node, Reduce
+from qdsl.model.graph import Apply, Decode, Encode, Lookup, Node, Reduce, Reinterpret
 from qdsl.model.grids import Grid
 
-_CELLWISE = Apply | Encode | Decode | Lookup | Invert | DecodeMinusZero | Round
+_CELLWISE = Apply | Encode | Decode | Reinterpret | Lookup | Invert | DecodeMinusZero | Round
 
 
 class ScaleLanes:
@@ -65,10 +65,10 @@ class ScaleLanes:
 class Registers:
     """The values of the nodes so far. A lookup converts one to the fragment of `cursor` if need be."""
 
-    def __init__(self, builder: Builder, cursor: Cursor) -> None:
+    def __init__(self, builder: Builder, cursor: Cursor, known: Mapping[Node, Value] | None = None) -> None:
         self._builder, self._cursor = builder, cursor
         self.cursor = cursor
-        self._whole: dict[Node, Value] = {}
+        self._whole = dict(known or {})
         self._own: dict[Node, Value] = {}
         self._lanes: dict[Grid, ScaleLanes] = {}
         self._current: ScaleLanes | None = None

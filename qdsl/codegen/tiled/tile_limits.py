@@ -7,9 +7,10 @@ from qdsl.codegen import heuristics
 from qdsl.codegen.heuristics import LARGEST_SQUARE, LARGEST_TILE, SQUARE
 from qdsl.codegen.layout import is_pow2
 from qdsl.codegen.nodes import is_in_memory
+from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.schedule import TileLimits
 from qdsl.codegen.variant import Variant
-from qdsl.model.graph import Pick, Reduce, walk
+from qdsl.model.graph import Pick, Reduce, Reduction, walk
 from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Frame, Grid
 from qdsl.model.jobs import Job
 
@@ -19,7 +20,7 @@ def tile_limits(job: Job, variant: Variant) -> Iterator[TileLimits]:
     picks = partial(_picks_in_registers, variant)
     sides = (_spanned(node, variant) for node in job.nodes if isinstance(node, Reduce))
     longest = max((side.cols for side in sides if side.rows == 1 and side.cols <= LARGEST_TILE), default=1)
-    totals = variant.small and not variant.rows_on_device
+    totals = variant.small and not variant.rows_on_device and not any(node.loops for node in job.nodes)
     flat = partial(_flat, variant, longest)
     yield TileLimits(partial(_block, variant, Block(LARGEST_TILE, LARGEST_TILE), flat), picks, True, totals)
     yield TileLimits(partial(_block, variant, LARGEST_SQUARE, lambda _: SQUARE), picks, True, totals)
@@ -49,8 +50,13 @@ def _spanned(node: Reduce, variant: Variant) -> Block:
 def _block(variant: Variant, limit: Block, flat: Callable[[Frame], Block], node: Reduce) -> Block:
     """The part of a reduction's block that one tile reduces."""
     span = _spanned(node, variant)
+    if node.kind is Reduction.SUM_IN_ORDER:  # which has no partial results
+        fits = span.finest(limit) == span and span.rows * span.cols <= heuristics.LONGEST_SUM_IN_ORDER
+        return node.grid.block if fits else node.args[0].grid.block
     if span.finest(limit) == span and span.rows * span.cols <= LARGEST_TILE:
         return node.grid.block
+    if node.kind in ORDERED and node.args[0].grid.block.cols == WHOLE:
+        return node.args[0].grid.block  # the rows' results, which are too few to fill tiles
     part = SQUARE if span.cols == 1 else flat(node.grid.frame)
     # A tile that holds only scales has room for more rows.
     finest = min(n.grid.block.rows * n.grid.block.cols for n in walk(node.args))
