@@ -11,7 +11,7 @@ from qdsl.codegen.expressions import across_32_lanes, each_turn, spell
 from qdsl.codegen.gemm import ROW, TOKEN, GemmOperands
 from qdsl.codegen.index import greater, index, symbol
 from qdsl.codegen.layout import ORIGIN, Bit, Fragment, LinearLayout, Order, log2
-from qdsl.codegen.nodes import Write, c_type, name_of, operands, outer_operands
+from qdsl.codegen.nodes import Write, c_type, captured, name_of, operands, outer_operands
 from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.text import Text, address, bit_slice, call
 from qdsl.codegen.values import array
@@ -209,7 +209,7 @@ def _repeat(builder: Builder, loop: Loop, place: Coordinates, known: dict[Node, 
         *(ir.variable("float", v.text, known[n]) for v, n in zip(carried, loop.initial, strict=True))
     )
     with each_turn(builder, loop) as turn:
-        inner = {node: known[node] for node in loop.captured} | loop.bind(turn, carried)
+        inner = {node: known[node] for node in captured(loop)} | loop.bind(turn, carried)
         _define(builder, loop.body, place, inner)
         updates = [_named(builder, f"next_{v}", inner[n]) for v, n in zip(carried, loop.updates, strict=True)]
         builder.emit(*map(ir.Assign, carried, updates))

@@ -130,7 +130,13 @@ def operands(node: Node) -> Sequence[Node]:
 
 def outer_operands(node: Node) -> Sequence[Node]:
     """The operands that are computed before the node. Those of a loop's body are computed by the loop."""
-    return (*node.initial, *node.captured) if isinstance(node, Loop) else operands(node)
+    return (*node.initial, *captured(node)) if isinstance(node, Loop) else operands(node)
+
+
+def captured(loop: Loop) -> list[Node]:
+    """The operands that a turn takes from outside the loop. What it gathers from memory is not one."""
+    used = {*loop.updates, *(operand for node in loop.body for operand in outer_operands(node))}
+    return [node for node in loop.captured if node in used]
 
 
 def is_in_memory(node: Node) -> bool:

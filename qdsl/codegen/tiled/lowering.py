@@ -18,6 +18,7 @@ from qdsl.codegen.nodes import (
     Read,
     Total,
     c_type,
+    captured,
     name_of,
     operands,
 )
@@ -106,7 +107,7 @@ class Lowering:
     def _repeat(self, loop: graph.Loop) -> list[Value]:
         """Emits a loop, and returns its variables. What a turn defines is forgotten when it ends."""
         builder, cursor, shared_bytes = self._builder, self.values.cursor, self._builder.shared_bytes
-        captured = {node: self.values[node] for node in loop.captured}
+        outer = {node: self.values[node] for node in captured(loop)}
         carried = [
             define(
                 builder, name, cursor.fragment.registers_for(node.grid), self.values[node].at, mutable=True
@@ -115,8 +116,8 @@ class Lowering:
         ]
         with each_turn(builder, loop) as turn:
             inner, variables = copy(self), loop.bind(Value(Order(), lambda _: turn), carried)
-            inner.values = Registers(builder, cursor, captured | variables)
-            inner._extremes = defaultdict(dict, {node: {**self._extremes[node]} for node in captured})
+            inner.values = Registers(builder, cursor, outer | variables)
+            inner._extremes = defaultdict(dict, {node: {**self._extremes[node]} for node in outer})
             for node in (node for node in loop.body if node not in variables):
                 inner.values.compute(node, inner._value)
             updates = [
