@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from qdsl.errors import QdslError
+from qdsl.pickles import allow_in_torch_load
 
 if TYPE_CHECKING:
     from qdsl import nn
+    from qdsl.api.cutting import cat
     from qdsl.api.formats import Format, formats, fp8_type, load, parse
     from qdsl.api.quantized import Quantized
     from qdsl.checkpoints import load_file, save_file
@@ -18,6 +20,7 @@ __all__ = [
     "Format",
     "QdslError",
     "Quantized",
+    "cat",
     "explain_matmul",
     "formats",
     "fp8_type",
@@ -33,11 +36,14 @@ __all__ = [
 _LAZY = {
     **dict.fromkeys(("Format", "formats", "fp8_type", "load", "parse"), "qdsl.api.formats"),
     "Quantized": "qdsl.api.quantized",
+    "cat": "qdsl.api.cutting",
     "explain_matmul": "qdsl.gemm",
     "load_file": "qdsl.checkpoints",
     "matmul": "qdsl.gemm",
     "save_file": "qdsl.checkpoints",
 }
+
+allow_in_torch_load()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,7 @@
 """Importing this registers all of qdsl's torch ops, as a process that runs an exported program must."""
 
 import qdsl.dispatch.backward
-import qdsl.dispatch.ops
-import qdsl.gemm.ops  # noqa: F401
+import qdsl.dispatch.ops  # noqa: F401
+from qdsl.gemm.ops import matmul
+
+__all__ = ["matmul"]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
+from qdsl import api
 from qdsl.api.formats import Format, require_format
 from qdsl.dispatch import memory, ops, requests
 from qdsl.dispatch.checks import check
@@ -68,10 +69,21 @@ class Quantized:
     def __repr__(self) -> str:
         return f"Quantized({self.format.name}, {list(self.shape)}, {self.dtype}, {self.device})"
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._tensors:
-            raise UnknownTensor(name, self.format.name, self._tensors)
-        return self._tensors[name]
+    @overload
+    def __getitem__(self, key: str) -> Tensor: ...
+    @overload
+    def __getitem__(self, key: int | slice | tuple[Any, ...]) -> Quantized: ...
+    def __getitem__(self, key: Any) -> Any:
+        """A stored tensor by its name, or a part of the values by integers and slices."""
+        if not isinstance(key, str):
+            return api.cutting.indexed(self, key if isinstance(key, tuple) else (key,))
+        if key not in self._tensors:
+            raise UnknownTensor(key, self.format.name, self._tensors)
+        return self._tensors[key]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _linear(*args, **kwargs or {}) if function is torch.nn.functional.linear else NotImplemented
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -91,6 +103,26 @@ class Quantized:
     @property
     def device(self) -> torch.device:
         return self._tensors[self.format._tensors[0]].device
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the stored tensors and arrays, padding included."""
+        return sum(view.nbytes for view in self._task().sources.values())
+
+    def cpu(self) -> Quantized:
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | str | int | None = None) -> Quantized:
+        return self.to("cuda" if device is None else device)
+
+    def clone(self) -> Quantized:
+        """The same bytes, in memory of their own."""
+        tensors = {name: each.clone() for name, each in self._as_bytes().items()}
+        return self.flatten()[1].unflatten(tensors)._adopted()
+
+    def narrow(self, dim: int, start: int, length: int) -> Quantized:
+        """`length` entries of a dimension from `start` on, as a copy with the very same values."""
+        return api.cutting.narrow(self, dim, start, length)
 
     def to(self, device: torch.device | str | int) -> Quantized:
         try:
@@ -158,6 +190,12 @@ class Quantized:
         plain = self.counts is None and self.offsets is None
         return self._tensors if plain else self._tensors | groups(self.counts, self.offsets)
 
+    def _as_bytes(self) -> Tensors:
+        """Its stored tensors and arrays as flat uint8, and its counts or offsets."""
+        views = self._task().sources.items()
+        stored = {name: memory.raw(memory.adopt(name, self[name], view), view.nbytes) for name, view in views}
+        return stored | groups(self.counts, self.offsets)
+
     def _x_shape(self) -> Shape:
         """The shape of the `x` that this was made from."""
         shape, parts = self._unflipped_shape(), self.format._parts
@@ -223,6 +261,19 @@ def wrap(
     tensors = {name: require_tensor(name, stored[name]) for name in names}
     dtype, batched = torch.bfloat16 if dtype is None else dtype, batched or counts is not None
     return Quantized(format, torch.Size(shape), dtype, tensors, batched, counts, offsets)._adopted()
+
+
+def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, with an operand that is quantized."""
+    a, w = (each if isinstance(each, Quantized) else autocast(each) for each in (input, weight))
+    return api.ops.matmul(a, w, bias)  # type: ignore[no-any-return]
+
+
+def autocast(x: Tensor) -> Tensor:
+    """A plain operand as torch's own linear layer would see it."""
+    device = x.device.type
+    enabled = device != "meta" and torch.is_autocast_enabled(device)
+    return x.to(torch.get_autocast_dtype(device)) if enabled else x
 
 
 def _repacked(request: Request, shape: Shape, stored: Tensors, grouping: Tensors) -> Tensors:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from qdsl.api.cutting import stack
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints.chunked import Shared, quantize_as, quantize_weight, share_reductions
@@ -79,14 +80,6 @@ def quantize_layers(
         else:
             experts = [_together(format, each.chunk(count), names * count) for each in weight_of(group[0])]
             yield group[0], [stack(part) for part in zip(*experts, strict=True)]
-
-
-def stack(matrices: Sequence[Quantized]) -> Quantized:
-    """Matrices of one format and shape as a batch, whose bytes are theirs one after another."""
-    first = matrices[0]
-    stored = {name: torch.cat([matrix.raw(name) for matrix in matrices]) for name in first}
-    shape = len(matrices), *first.shape
-    return first.format.wrap(shape, dtype=first.dtype, batched=True, counts=None, offsets=None, **stored)
 
 
 def check_shapes(

@@ -14,12 +14,14 @@ from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import DTYPES, TYPES, Number
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import plain
+from qdsl.transforms.cutting import packing, unpacking
 from qdsl.transforms.given_fields import require_followed
 from qdsl.transforms.gradients import Backward, backward
 from qdsl.transforms.repacking import Repacking, reframed, repacking
 from qdsl.transforms.sharding import shard
 
 QUANTIZE, DEQUANTIZE, VALUES, REPACK, PROVE_REPACK = "quantize", "dequantize", "values", "repack", "prove"
+UNPACK, PACK = "unpack", "pack"  # to and from a row-major grid of codes for each field
 MULTIPLY = "multiply"  # the generated GEMM, of `x` and the stored weights; a batch of them is grouped
 BACKWARD = "backward"  # the gradients of the operands of a quantization, from that of its decoded values
 
@@ -106,6 +108,8 @@ def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
         x, bias = map(dict(types).get, ("x", BIAS))
         assert x
         return jobs.multiply(recipe, x, Product(TYPES[detail], bias, grouped=request.batched))
+    if request.verb in (UNPACK, PACK):
+        return unpacking(recipe) if request.verb == UNPACK else packing(recipe)
     if request.verb == VALUES:
         return _values(recipe, detail)
     return request.repacking.job if request.verb == REPACK else request.repacking.proof

@@ -53,7 +53,7 @@ def task_for(request: Request, shape: Shape, operands: Operands) -> Task:
         return _quantizing(request, shape, operands)
     geometry = geometry_of(shape, request.batched, operands)
     job = requests.job_for(request, {})
-    if request.verb in (requests.REPACK, requests.PROVE_REPACK):
+    if request.verb in (requests.REPACK, requests.PROVE_REPACK, requests.UNPACK, requests.PACK):
         return Task(job, geometry, {}, _views(job.sources.values(), geometry), _results(job, geometry))
     sources = _views(request.recipe.tensors, geometry) | _arrays(request, "")
     if request.verb == requests.DEQUANTIZE:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qdsl.api import formats
 from qdsl.api.formats import Format
-from qdsl.api.quantized import Quantized
+from qdsl.api.quantized import Quantized, autocast
 from qdsl.checkpoints.weights import is_rotated, require_cancelling
 from qdsl.dispatch.tasks import require_tensor
 from qdsl.errors import QdslError
@@ -66,13 +66,6 @@ def as_format(spec: Spec) -> Format:
     if isinstance(spec, str | Path):
         return formats.load(spec)
     return formats.require_format("a layer's format", spec)
-
-
-def autocast(x: Tensor) -> Tensor:
-    """`x` as torch's own linear layer would see it."""
-    device = x.device.type
-    enabled = device != "meta" and torch.is_autocast_enabled(device)
-    return x.to(torch.get_autocast_dtype(device)) if enabled else x
 
 
 def quantize_input(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from qdsl.api.cutting import stack
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import architectures, layers, load_folder, modules, weights
@@ -135,7 +136,7 @@ def _kept_quantized(
     for layer, parts in route.stacks(places).items():
         if len({stored[key].flatten()[1] for part in parts for key in part}) != 1:
             raise _Misfit(f"the experts of '{layer.key}' differ in format, shape or dtype")
-        yield layer, [weights.stack([stored[key] for key in part]) for part in parts]
+        yield layer, [stack([stored[key] for key in part]) for part in parts]
 
 
 def _is_by_rows(q: Quantized) -> bool:

@@ -1,6 +1,7 @@
 """A layer's quantized weight as the modules around it see it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 import torch
@@ -44,7 +45,7 @@ class SharedWeight(Quantized):
             )
         return getattr(self._decode(), name)
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Any) -> Any:
         return super().__getitem__(index) if isinstance(index, str) else self._decode()[index]
 
     def __setitem__(self, *_: Any) -> None:
@@ -56,9 +57,16 @@ class SharedWeight(Quantized):
     def to(self, *where: Any, **options: Any) -> Any:
         is_move = len(where) == 1 and not options and isinstance(where[0], torch.device | str | int)
         if is_move or (not where and list(options) == ["device"]):
-            moved = super().to(*where, **options)
-            return SharedWeight(moved, self.plain_dtype, self.label, self.is_rotated)
+            return self._like(super().to(*where, **options))
         return self._decode().to(*where, **options)
+
+    def clone(self) -> Any:
+        return self._like(super().clone())
+
+    def narrow(self, dim: int, start: int, length: int) -> Any:
+        with suppress(QdslError):
+            return self._like(super().narrow(dim, start, length))
+        return self._decode().narrow(dim, start, length)
 
     def detach(self) -> Self:
         return self
@@ -70,6 +78,9 @@ class SharedWeight(Quantized):
     @data.setter
     def data(self, _: Any) -> None:
         self._refuse_writing()
+
+    def _like(self, weight: Quantized) -> "SharedWeight":
+        return SharedWeight(weight, self.plain_dtype, self.label, self.is_rotated)
 
     def _decode(self) -> Tensor:
         if self.is_rotated:

@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from qdsl.api.quantized import Quantized
+from qdsl.api.quantized import Quantized, autocast
 from qdsl.dispatch.tasks import require_tensor
 from qdsl.errors import QdslError
 from qdsl.gemm import matmul
 from qdsl.gemm.ops import as_matrix, sum_rows
-from qdsl.nn.linear import autocast
 from qdsl.nn.recipes import Operand, Recipe
 
 

@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -60,3 +62,46 @@ def test_copies_keep_bytes_and_groups(change):
 def test_moving_keeps_strides():
     moved = TMA.quantize(normal(3, 256)).to("meta")
     assert moved.device.type == "meta" and moved["scale"].stride() == (1, 4)
+
+
+def test_a_clone_has_the_same_bytes_in_memory_of_its_own():
+    q = TMA.quantize(normal(3, 256))
+    twin, before = q.cpu().clone(), stored(q)
+    assert q.nbytes == 3 * 256 + 4 * 2 * 4
+    for name in q:
+        q.raw(name).zero_()
+    assert stored(twin) == before and twin["scale"].stride() == (1, 4)
+
+
+@pytest.mark.gpu
+def test_it_moves_to_the_gpu_and_is_cut_there():
+    q = qdsl.load("marlin_int4").quantize(normal(128, 256))
+    assert q.cuda().device.type == "cuda" and stored(q.cuda(0)[64:, 128:].cpu()) == stored(q[64:, 128:])
+
+
+def test_torchs_linear_takes_it():
+    q, x, bias = TMA.quantize(normal(8, 256)), normal(3, 256), normal(8)
+    linear, wanted = torch.nn.functional.linear, qdsl.matmul(x, q, bias)
+    assert torch.equal(linear(x, q, bias), wanted) and torch.equal(linear(x, weight=q, bias=bias), wanted)
+    compiled = torch.compile(lambda x: linear(x, q, bias), fullgraph=True, backend="eager")
+    assert torch.equal(compiled(x), wanted)
+    with torch.autocast("cpu"):
+        assert torch.equal(linear(x.float(), q, bias), wanted)
+    with pytest.raises(TypeError):
+        torch.sin(q)
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", "fp8_per_group_tma", "gguf_q5_0"])
+def test_torch_load_opens_it_with_its_defaults(spec, tmp_path):
+    q = qdsl.load(spec).quantize(normal(3, 256))
+    torch.save({"q": q, "format": q.format, "weight": qdsl.nn.Linear(q.clone()).weight}, tmp_path / "q.pt")
+    found = torch.load(tmp_path / "q.pt")
+    assert stored(found["q"]) == stored(found["weight"]) == stored(q) and found["format"] == q.format
+
+
+@pytest.mark.parametrize("imports", ["qdsl, torch", pytest.param("torch, qdsl", marks=pytest.mark.full)])
+def test_importing_qdsl_is_enough_for_torch_load(imports, tmp_path):
+    torch.save(TMA.quantize(normal(3, 256)), tmp_path / "q.pt")
+    program = f"import sys, {imports}; assert 'lark' not in sys.modules; print(torch.load('q.pt'))"
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert printed.startswith("Quantized(fp8_per_group_tma, [3, 256]")

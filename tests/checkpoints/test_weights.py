@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import save_file
 
 import qdsl
+from qdsl.api.cutting import stack
 from qdsl.checkpoints import convert, load_folder, quantize_weight
-from qdsl.checkpoints.weights import stack
 from tests.support.architectures import build, gap
 from tests.support.models import edit_json, edit_tensors, raw_tensors, save, write_shards
 from tests.support.tensors import normal, stored
