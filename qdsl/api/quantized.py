@@ -314,4 +314,8 @@ def _from_leaves(leaves: Iterable[Tensor], context: tuple[Outline, tuple[str, ..
     return context[0].unflatten(dict(zip(context[1], leaves, strict=True)))
 
 
-pytree.register_pytree_node(Quantized, _leaves, _from_leaves, flatten_with_keys_fn=_keyed_leaves)
+def register_as_pytree(kind: type[Quantized]) -> None:
+    pytree.register_pytree_node(kind, _leaves, _from_leaves, flatten_with_keys_fn=_keyed_leaves)
+
+
+register_as_pytree(Quantized)

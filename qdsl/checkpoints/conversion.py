@@ -3,17 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from qdsl.api.formats import Format, require_format
 from qdsl.checkpoints.chunked import Shared
 from qdsl.checkpoints.destinations import Destination
 from qdsl.checkpoints.disk import json_bytes, open_tensors
-from qdsl.checkpoints.files import Contents
+from qdsl.checkpoints.files import ROUNDED_KEY, STAMP_KEY, Contents, read_metadata
+from qdsl.checkpoints.gguf_conversion import GgufConversion, convert_gguf
+from qdsl.checkpoints.gguf_files import SUFFIX, is_gguf
 from qdsl.checkpoints.outputs import Output
 from qdsl.checkpoints.plans import Conversion, make_plan
 from qdsl.checkpoints.ranks import Rank
-from qdsl.checkpoints.sources import INDEX, Reader, open_source
+from qdsl.checkpoints.sources import Reader, open_source
+from qdsl.checkpoints.standins import StandIn, plain
 from qdsl.checkpoints.weights import Ruined, shared_scales
 from qdsl.errors import QdslError
 
@@ -29,16 +33,33 @@ def convert(
     out: str | Path,
     *,
     kind: str | None = None,
+    activations: Format | None = None,
     skip: Sequence[str] = (),
     overwrite: bool = False,
     rank: Rank = _ALONE,
     progress: Progress = lambda *_: None,
-) -> Conversion:
-    """Write `model` to the folder `out` with its layers' weights in `format`, or resume doing so."""
+) -> Conversion | GgufConversion:
+    """Write `model` to `out` with its layers' weights in `format`, or resume doing so.
+
+    A folder becomes a folder, and a GGUF file a GGUF file.
+    """
+    require_format("format", format)
+    if is_gguf(Path(model)):
+        if kind or activations or rank.count > 1:
+            raise QdslError("a GGUF file is converted by one process, without --as or --activations")
+        return convert_gguf(Path(model), format, Path(out), skip, overwrite, rank.device, progress)
+    if Path(out).suffix.lower() == SUFFIX:
+        raise QdslError(f"{out} needs a GGUF file as its model; llama.cpp's convert_hf_to_gguf.py writes one")
     source = open_source(model)
     if Path(out).resolve() == source.folder.resolve():
         raise QdslError(f"{out} is the model's own folder; choose another for the output")
-    plan = make_plan(source, require_format("format", format), kind, skip)
+    plan = make_plan(
+        source,
+        format,
+        activations and require_format("activations", activations),
+        kind,
+        skip,
+    )
     copies = {name: source.folder / name for name in source.side_files(Path(out))}
     destination = Destination(Path(out), plan.manifest, copies, plan.config)
     if not overwrite:
@@ -53,12 +74,18 @@ def convert(
         rank.wait_for_all()
         for name, outputs in _by_shard(plan)[rank.index :: rank.count]:
             if not destination.has_staged(name):
-                contents = _convert_shard(plan, name, outputs, rank, progress)
-                contents.write(destination.staging / name, destination.stamp(name))
+                contents, twice = _convert_shard(plan, name, outputs, rank, progress)
+                notes = {STAMP_KEY: destination.stamp(name), ROUNDED_KEY: str(twice)}
+                contents.write(destination.staging / name, notes)
                 del contents  # or two shards would be in memory at once
         rank.wait_for_all()
-        if rank.index == 0 and plan.has_index:
-            destination.stage(INDEX, json_bytes(_index([destination.staging / name for name in plan.shards])))
+        if rank.index == 0:
+            staged = [destination.staging / name for name in plan.shards]
+            plan = replace(
+                plan, rounded_twice=sum(int(read_metadata(each).get(ROUNDED_KEY, 0)) for each in staged)
+            )
+            if plan.index:
+                destination.stage(plan.index, json_bytes(_index(staged)))
     return plan
 
 
@@ -74,24 +101,27 @@ def _by_shard(plan: Conversion) -> list[tuple[str, list[Output]]]:
 
 def _convert_shard(
     plan: Conversion, name: str, outputs: list[Output], rank: Rank, progress: Progress
-) -> Contents:
-    contents, device = Contents(), rank.device
+) -> tuple[Contents, int]:
+    """A shard's contents, and how many of its weights were quantized a second time."""
+    contents, device, twice = Contents(), rank.device, 0
     scales: dict[tuple[Output, ...], Shared | None] = {}
     with Reader(plan.source) as reader:
         for done, output in enumerate(outputs, 1):
+            weight = output.make(reader.read)
             if output.layer is None:
-                contents.add(output.key, output.make(reader.read).clone())
+                contents.add(output.key, plain(weight).clone())
+            elif (q := plan.repack(weight, device)) is not None:
+                plan.add(contents, output, q)
             else:
                 if (group := plan.outputs.fused[output]) not in scales:
-                    matrices = (each.make(reader.read).to(device) for each in group)
+                    matrices = (plain(each.make(reader.read).to(device)) for each in group)
                     scales[group] = shared_scales(plan.format, matrices) if len(group) > 1 else None
-                q = plan.quantize(output.make(reader.read).to(device), output.name, scales[group])
-                if plan.scheme:
-                    plan.scheme.add(contents, output.name, q)
-                else:
-                    contents.add(output.key, q)
+                plan.add(
+                    contents, output, plan.quantize(plain(weight.to(device)), output.name, scales[group])
+                )
+                twice += isinstance(weight, StandIn)
             progress(name, done, len(outputs))
-    return contents
+    return contents, twice
 
 
 def _index(shards: list[Path]) -> dict[str, object]:

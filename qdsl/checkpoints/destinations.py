@@ -15,9 +15,9 @@ import filelock
 
 from qdsl.checkpoints import files
 from qdsl.checkpoints.disk import atomically, json_bytes, read_json, write_json
-from qdsl.checkpoints.folders import SHARD, UNFINISHED
+from qdsl.checkpoints.folders import INDICES, SHARD, UNFINISHED
 from qdsl.checkpoints.layers import some
-from qdsl.checkpoints.sources import CONFIG, INDEX, MANIFEST
+from qdsl.checkpoints.sources import CONFIG, MANIFEST
 from qdsl.errors import QdslError
 from qdsl.runtime.compile.builds import file_hash
 
@@ -109,7 +109,7 @@ class Destination:
             with atomically(self.staging / name) as draft:
                 shutil.copyfile(original, draft)
         self.stage(CONFIG, json_bytes(self.config))
-        others = [*self.copies, *([INDEX] if (self.staging / INDEX).exists() else [])]
+        others = [*self.copies, *(name for name in INDICES if (self.staging / name).exists())]
         checksums |= {name: file_hash(self.staging / name) for name in (*others, CONFIG)}
         listed = [*self.manifest["shards"], *others]
         obsolete = self._obsolete()
@@ -129,7 +129,9 @@ class Destination:
         # Hosts would take a stray shard or index for the model's.
         shards = (path.name for path in self.folder.glob("*") if SHARD.fullmatch(path.name))
         needed = {
-            name for name in (*self.copies, *shards, INDEX, CONFIG, MANIFEST) if lexists(self.folder / name)
+            name
+            for name in (*self.copies, *shards, *INDICES, CONFIG, MANIFEST)
+            if lexists(self.folder / name)
         }
         listed = {name for name in map(str, old.get("files", ())) if _stays_inside(Path(name))}
         own = {name for name in needed | listed if self._is_own(name, old)}
@@ -161,7 +163,7 @@ class Destination:
             found = _read_or_empty(path)
             is_released = bool(old) and not checksums
             return found == self.config or (is_released and _unquantized(found) == _unquantized(self.config))
-        if name == INDEX:  # if the manifest has not followed it yet, its shards are stamped
+        if name in INDICES:  # if the manifest has not followed it yet, its shards are stamped
             return is_unrecorded or (
                 not lexists(self.folder / MANIFEST) and any(map(_stamp_of, self.folder.glob("*")))
             )

@@ -3,9 +3,10 @@
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from qdsl.api import formats
 from qdsl.api.quantized import Outline, Quantized
 from qdsl.checkpoints.disk import atomically, open_tensors
+from qdsl.checkpoints.gguf_files import GgufFile, is_gguf
 from qdsl.dispatch import memory
 from qdsl.dispatch.tasks import FLOATS, FLOATS_BY_NAME
 from qdsl.dispatch.torch_private import is_wrapper
@@ -24,7 +26,7 @@ from qdsl.model.calls import COUNTS, OFFSETS
 
 VERSION = 1
 VERSION_KEY, CONTENTS_KEY, CHECKSUM_KEY = "qdsl.version", "qdsl.contents", "qdsl.crc32"
-STAMP_KEY = "qdsl.conversion"
+STAMP_KEY, ROUNDED_KEY = "qdsl.conversion", "qdsl.rounded_twice"
 
 Tensors = dict[str, Tensor | Quantized]
 
@@ -40,8 +42,11 @@ def save_file(tensors: Mapping[str, Tensor | Quantized], path: str | os.PathLike
 
 
 def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> Tensors:
-    """Read what `save_file` wrote, or the plain tensors of any other safetensors file."""
-    target = _usable(device)
+    """Read what `save_file` wrote, the plain tensors of any other safetensors file, or a GGUF file."""
+    target = usable(device)
+    if is_gguf(Path(path)):
+        gguf = GgufFile(Path(path))
+        return {name: moved(gguf.read(name).clone(), target) for name in gguf.entries}
     with open_tensors(Path(path)) as file:
         metadata = file.metadata() or {}
         # Copies are aligned as kernels want them, and do not change when the file does.
@@ -49,7 +54,22 @@ def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "
     tensors: Tensors = dict(stored)
     if metadata.keys() & {VERSION_KEY, CONTENTS_KEY, CHECKSUM_KEY}:
         tensors = _interpret(path, metadata, stored)
-    return {name: _moved(value, target) for name, value in tensors.items()}
+    return {name: moved(value, target) for name, value in tensors.items()}
+
+
+def described(path: Path, metadata: Mapping[str, str]) -> dict[str, tuple[list[str], Any]]:
+    """The keys of each quantized tensor in a file's metadata, and what makes it from a reader of those."""
+    if CONTENTS_KEY not in metadata:
+        return {}
+    check_version(path, metadata.get(VERSION_KEY))
+    if not is_intact(path):
+        raise QdslError(f"{path} is damaged: its contents do not match its checksum")
+    contents = json.loads(metadata[CONTENTS_KEY])
+    return {
+        name: (list(entry["keys"].values()), partial(_quantized, entry, contents["formats"]))
+        for name, entry in contents["tensors"].items()
+        if entry is not None
+    }
 
 
 def read_metadata(path: Path) -> dict[str, str]:
@@ -123,13 +143,13 @@ class Contents:
             "keys": keys,
         }
         with _loadable(name):
-            _quantized(entry, self.formats, self.stored)
+            _quantized(entry, self.formats, self.stored.__getitem__)
 
-    def write(self, path: Path, stamp: str | None = None) -> None:
-        """`stamp` says which conversion the file is a shard of."""
+    def write(self, path: Path, notes: Mapping[str, str] | None = None) -> None:
+        """`notes` are further entries of the metadata."""
         text = json.dumps({"formats": self.formats, "tensors": self.entries}, separators=(",", ":"))
         metadata = {VERSION_KEY: str(VERSION), CONTENTS_KEY: text, CHECKSUM_KEY: _checksum(text, self.stored)}
-        metadata |= {STAMP_KEY: stamp} if stamp else {}
+        metadata |= notes or {}
         with atomically(path) as draft:
             try:
                 safetensors.torch.save_file(self.stored, draft, {"format": "pt", **metadata})
@@ -173,31 +193,33 @@ def _interpret(path: object, metadata: Mapping[str, str], stored: Mapping[str, T
     try:
         contents = json.loads(text)
         return {
-            name: stored[name] if entry is None else _quantized(entry, contents["formats"], stored)
+            name: stored[name]
+            if entry is None
+            else _quantized(entry, contents["formats"], stored.__getitem__)
             for name, entry in contents["tensors"].items()
         }
     except (QdslError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise QdslError(f"{path} is damaged: its description does not fit its tensors ({error})") from error
 
 
-def _quantized(entry: dict[str, Any], texts: list[str], stored: Mapping[str, Tensor]) -> Quantized:
+def _quantized(entry: dict[str, Any], texts: list[str], read: Callable[[str], Tensor]) -> Quantized:
     format, shape = formats.restore(texts[entry["format"]]), torch.Size(entry["shape"])
     outline = Outline(
         format, shape, FLOATS_BY_NAME[entry["dtype"]], entry["batched"], entry["grouped_columns"]
     )
-    parts = {part: stored[key] for part, key in entry["keys"].items()}
+    parts = {part: read(key) for part, key in entry["keys"].items()}
     tensors = {
         part: tensor if part in (COUNTS, OFFSETS) else _bytes(tensor) for part, tensor in parts.items()
     }
     return outline.unflatten(tensors).to("cpu")  # which checks the sizes, and gives each its dtype and shape
 
 
-def _usable(device: torch.device | str | int) -> torch.device:
+def usable(device: torch.device | str | int) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:
         raise QdslError(f"cannot load tensors on device {device!r}: {error}") from error
 
 
-def _moved(value: Tensor | Quantized, device: torch.device) -> Tensor | Quantized:
+def moved(value: Tensor | Quantized, device: torch.device) -> Tensor | Quantized:
     return value.to(device) if isinstance(value, Quantized) else memory.moved(value, device)

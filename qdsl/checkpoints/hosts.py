@@ -23,9 +23,8 @@ TRANSFORMERS, VLLM = "transformers", "vLLM"
 def readable(source: SourceModel, inventory: Inventory, scheme: Scheme) -> tuple[list[Layer], list[str]]:
     """The layers that the hosts read quantized, and why the others must stay plain."""
     in_vllm, unquantized = vllm.has_architecture(source, inventory), vllm.unquantized(source, inventory)
-    as_stored = cut_by_hosts(
-        source, inventory, [each for each in inventory.layers if each not in unquantized], scheme
-    )
+    others = [each for each in inventory.layers if each not in unquantized]
+    as_stored = cut_by_hosts(source, inventory, others) if scheme.is_by_rows else set()
 
     def obstacle(layer: Layer) -> str | None:
         if layer in unquantized:
@@ -53,8 +52,14 @@ def objections(
     if vllm.has_architecture(source, inventory):
         by_design = vllm.unquantized(source, inventory)
         plain = [layer for layer in _left_plain(inventory, chosen) if layer not in by_design]
-        found[VLLM] = vllm.objections(source, chosen, plain, outputs, scheme.block)
+        found[VLLM] = vllm.objections(source, chosen, plain, outputs, scheme)
     return {host: reason for host, reasons in found.items() if (reason := next(reasons, None))}
+
+
+def objections_to_own_kind(source: SourceModel, outputs: Outputs) -> dict[str, str]:
+    """As `objections`. vLLM takes the weights under the source's keys, and no others."""
+    moved = [each.name for each in outputs.tensors if each.layer and each.key not in source.tensors]
+    return {VLLM: f"{layers.some(moved)} are cut from weights that it takes whole"} if moved else {}
 
 
 def decodes_on_loading(inventory: Inventory, chosen: Sequence[Layer], scheme: Scheme) -> bool:

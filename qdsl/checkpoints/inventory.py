@@ -39,19 +39,22 @@ def take_inventory(source: SourceModel, skip: Sequence[str]) -> Inventory:
     try:
         return inventory_of(architectures.build(source.config, source.dtype), source, skip)
     except architectures.Unknown as reason:
-        found = layers.by_names(source.tensors, source.config.get("model_type") in _TRANSPOSING_MODELS)
+        transposed = source.config.get("model_type") in _TRANSPOSING_MODELS
+        flipped = source.oriented if transposed else {}
+        tensors = {key: each.mT if key in flipped else each for key, each in source.tensors.items()}
+        found = layers.by_names(tensors, transposed)
         chosen = layers.require_some(layers.skipping(found, skip, source.tensors))
         parameters = sum(tensor.numel() for tensor in source.tensors.values() if tensor.is_floating_point())
-        routes = {layer.key: Route(None, layer.key, None, {layer.key: layer.key}) for layer in found}
+        routes = {key: Route(None, key, None, {key: key}, key in flipped) for key in source.tensors}
         return Inventory(chosen, _others(found, chosen), parameters, routes, doubt=str(reason))
 
 
-def inventory_of(model: Any, source: SourceModel, skip: Sequence[str]) -> Inventory:
+def inventory_of(model: Any, source: SourceModel, skip: Sequence[str], transforms: Any = None) -> Inventory:
     """The layers of one of transformers' models in the checkpoint, which must hold them all."""
     stored = source.tensors
     routes: dict[str, Route] = {}
     tensors: dict[str, Tensor] = {}
-    for route in find_routes(model, stored)[0]:
+    for route in find_routes(model, stored, source.oriented, transforms)[0]:
         try:
             made = route.apply(stored.__getitem__)
         except (RuntimeError, ValueError, LookupError) as error:

@@ -6,15 +6,16 @@ from functools import partial
 
 from torch import Tensor
 
+from qdsl.api.formats import Format
 from qdsl.checkpoints import modules
 from qdsl.checkpoints.inventory import Inventory
 from qdsl.checkpoints.layers import Layer, fused
+from qdsl.checkpoints.methods import Read
 from qdsl.checkpoints.routes import SPLIT_EXPERTS, Route
 from qdsl.checkpoints.schemes import Scheme
 from qdsl.checkpoints.sources import SourceModel
-
-# Gives a tensor of the source by its key.
-Read = Callable[[str], Tensor]
+from qdsl.checkpoints.standins import StandIn
+from qdsl.model.numbers import BF16
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,13 @@ class Output:
     def name(self) -> str:
         return self.key.removesuffix(".weight")
 
+    def transposes(self, source: SourceModel) -> bool:
+        """Whether a plain checkpoint has this weight as [inputs, outputs]."""
+        if self.sources[0] in source.oriented:
+            return bool(self.layer and self.layer.transposed and self.key == self.sources[0])
+        made = self.make(lambda key: StandIn.of(source.tensors[key]))
+        return isinstance(made, StandIn) and made.is_transposed
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -38,11 +46,11 @@ class Outputs:
 
 
 def list_outputs(
-    source: SourceModel, inventory: Inventory, layers: Sequence[Layer], scheme: Scheme | None
+    source: SourceModel, inventory: Inventory, layers: Sequence[Layer], format: Format, scheme: Scheme | None
 ) -> Outputs:
     """With `layers` quantized, in a scheme of compressed-tensors or in qdsl's own kind."""
     groups: list[tuple[Output, ...]] = []
-    as_stored = cut_by_hosts(source, inventory, layers, scheme)
+    as_stored = cut_by_hosts(source, inventory, layers) if is_by_rows(format, scheme) else set()
     for layer in as_stored:
         if (route := inventory.routes[layer.key]).target == layer.key:
             groups += ((_kept(key, layer),) for key in route.keys)
@@ -68,18 +76,24 @@ def list_outputs(
                 each.key: each for expert in _split(inventory, layer, quantized=False) for each in expert
             }
     used = {key for output in made.values() for key in output.sources}
-    tensors = [*(_kept(key) for key in source.tensors if key not in used), *made.values()]
+    flipped = {route.keys[0] for route in inventory.routes.values() if route.transposes}
+    tensors = [
+        *(_kept(key, flips=key in flipped) for key in source.tensors if key not in used),
+        *made.values(),
+    ]
     return Outputs(
         sorted(tensors, key=lambda each: each.key), {each: group for group in groups for each in group}
     )
 
 
-def cut_by_hosts(
-    source: SourceModel, inventory: Inventory, layers: Sequence[Layer], scheme: Scheme | None
-) -> set[Layer]:
-    """The layers that are rows of a stored weight which is quantized whole, for the hosts to cut."""
-    if scheme is None or not scheme.is_by_rows:
-        return set()
+def is_by_rows(format: Format, scheme: Scheme | None) -> bool:
+    """Whether each row is quantized by itself, and the checkpoint's readers can cut between rows."""
+    fields = format.definition.recipe(BF16).fields
+    return scheme.is_by_rows if scheme else all(field.codes.grid.block.rows == 1 for field in fields)
+
+
+def cut_by_hosts(source: SourceModel, inventory: Inventory, layers: Sequence[Layer]) -> set[Layer]:
+    """The layers that are rows of a stored weight, which can be quantized whole for the hosts to cut."""
     linears = {layer.key: layer for layer in layers if not layer.is_stack}
     routes = (route for key in linears if (route := inventory.routes[key]).target == key)
     made = (
@@ -95,8 +109,8 @@ def is_split(inventory: Inventory, layer: Layer) -> bool:
     return modules.routing_of(inventory.model.get_submodule(layer.module)) is modules.Routing.EVEN
 
 
-def _kept(key: str, layer: Layer | None = None) -> Output:
-    return Output(key, [key], lambda read: read(key), layer)
+def _kept(key: str, layer: Layer | None = None, flips: bool = False) -> Output:
+    return Output(key, [key], lambda read: read(key).mT if flips else read(key), layer)
 
 
 def _whole(inventory: Inventory, layer: Layer) -> Output:

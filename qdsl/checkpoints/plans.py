@@ -5,19 +5,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import hosts, layers, vllm, weights
 from qdsl.checkpoints.chunked import Shared
-from qdsl.checkpoints.files import VERSION
+from qdsl.checkpoints.files import VERSION, Contents
 from qdsl.checkpoints.inventory import Inventory, take_inventory
 from qdsl.checkpoints.layers import Layer
-from qdsl.checkpoints.outputs import Outputs, list_outputs
+from qdsl.checkpoints.outputs import Output, Outputs, list_outputs
+from qdsl.checkpoints.own_kind import Settings, plain_layers
 from qdsl.checkpoints.schemes import Scheme, find_scheme
-from qdsl.checkpoints.sources import SourceModel
+from qdsl.checkpoints.sources import INDEX, OWN_INDEX, SourceModel
+from qdsl.checkpoints.standins import StandIn
 from qdsl.errors import QdslError
+from qdsl.model.numbers import BF16
 
 COMPRESSED_TENSORS, OWN = KINDS = "compressed-tensors", "qdsl"
 
@@ -34,15 +38,19 @@ class Conversion:
     inventory: Inventory
     chosen: list[Layer]
     outputs: Outputs
+    activations: Format | None = None
     scheme: Scheme | None = None  # None for qdsl's own kind of checkpoint
     objections: Mapping[str, str] = field(default_factory=dict)  # of each host that cannot read it
     notes: Sequence[str] = ()  # why it is not of the other kind, or why layers stay plain
+    rounded_twice: int = 0  # the weights of a quantized source that were quantized again, once that is known
 
     def __str__(self) -> str:
         kind = f"{COMPRESSED_TENSORS} {self.scheme.title}" if self.scheme else "qdsl's own kind"
+        stored = sum(each.sources[0] in self.source.packed for each in self.outputs.fused)
         lines = [
             f"{len(self.layers)} layers in {self.format.name}, as a checkpoint of {kind}",
             layers.share(self.chosen, self.inventory.parameters),
+            *weights.history(stored - self.rounded_twice, self.rounded_twice),
             *self._readers(),
             *self.notes,
         ]
@@ -63,14 +71,25 @@ class Conversion:
         return [f"{stem}{number}.safetensors" for number in numbers]
 
     @property
-    def has_index(self) -> bool:
-        return self.scheme is not None and len(self.shards) > 1
+    def index(self) -> str | None:
+        return None if len(self.shards) == 1 else INDEX if self.scheme else OWN_INDEX
+
+    @cached_property
+    def settings(self) -> Settings:
+        """Of qdsl's own kind."""
+        plain = {
+            each.key: each.make(self.source.tensors.__getitem__)
+            for each in self.outputs.tensors
+            if not each.layer
+        }
+        names = plain_layers(plain, (each.key for each in self.outputs.fused))
+        return Settings([self.format], self.activations, names, self.index or self.shards[0])
 
     @cached_property
     def config(self) -> dict[str, Any]:
         config = {key: value for key, value in self.source.config.items() if key != _WEIGHTS_ENTRY}
         if not self.scheme:
-            return config
+            return config | {"quantization_config": self.settings.to_dict()}
         if reason := self.objections.get(hosts.TRANSFORMERS):
             config[_WEIGHTS_ENTRY] = f"none, because transformers cannot read this checkpoint: {reason}"
         ignored = hosts.ignored(self.source, self.inventory, self.chosen, self.outputs)
@@ -99,37 +118,71 @@ class Conversion:
         target = self.scheme.format if self.scheme else self.format
         return weights.quantize_layer(self.format, weight, name, target, shared)
 
+    def repack(self, weight: Tensor, device: torch.device) -> Quantized | None:
+        """A quantized source's weight as the checkpoint stores it, if that keeps its values."""
+        if not isinstance(weight, StandIn) or (stored := weight.quantized(device)) is None:
+            return None
+        q = weights.repack_layer(self.format, stored)
+        return weights.repack_layer(self.scheme.format, q) if self.scheme and q is not None else q
+
+    def add(self, contents: Contents, output: Output, q: Quantized) -> None:
+        if self.scheme:
+            self.scheme.add(contents, output.name, q)
+        else:
+            contents.add(output.key, q)
+            contents.store(output.key, self.settings.describe(q, output.transposes(self.source)))
+
     def _readers(self) -> list[str]:
-        if not self.scheme:
-            return ["qdsl.nn.load opens it; transformers and vLLM do not"]
         reasons = dict(self.objections)
-        if not vllm.has_architecture(self.source, self.inventory):
+        if self.scheme and not vllm.has_architecture(self.source, self.inventory):
             reasons[hosts.VLLM] = "it has no quantized model of this architecture"
         hedge = " if it knows these tensors" if self.inventory.doubt else ""
+        how = dict.fromkeys((hosts.TRANSFORMERS, hosts.VLLM), hedge)
+        if not self.scheme:
+            how[hosts.TRANSFORMERS] = f" after `import qdsl.hf`{hedge and ',' + hedge}"
+            is_known = vllm.has_architecture(self.source, self.inventory)
+            how[hosts.VLLM] = f" with qdsl installed{'' if is_known else ', if it runs this architecture'}"
         return [
-            f"{host} does not open it: {reasons[host]}" if host in reasons else f"{host} opens it{hedge}"
-            for host in (hosts.TRANSFORMERS, hosts.VLLM)
+            *(
+                f"{host} does not open it: {reasons[host]}"
+                if host in reasons
+                else f"{host} opens it{how[host]}"
+                for host in how
+            ),
+            *([] if self.scheme else ["qdsl.nn.load opens it"]),
         ]
 
 
-def make_plan(source: SourceModel, format: Format, kind: str | None, skip: Sequence[str]) -> Conversion:
+def make_plan(
+    source: SourceModel, format: Format, activations: Format | None, kind: str | None, skip: Sequence[str]
+) -> Conversion:
     if kind not in (None, *KINDS):
         raise QdslError(f"unknown kind of checkpoint '{kind}'; the kinds are {' and '.join(KINDS)}")
     inventory = take_inventory(source, skip)
-    outputs = list_outputs(source, inventory, inventory.layers, None)
-    plan = Conversion(source, format, inventory, inventory.layers, outputs)
+    outputs = list_outputs(source, inventory, inventory.layers, format, None)
+    objections = hosts.objections_to_own_kind(source, outputs)
+    plan = Conversion(source, format, inventory, inventory.layers, outputs, activations, None, objections)
     if weights.is_rotated(format):
         raise _not_undone(plan, "rotated")
-    if kind != OWN:
+    if activations:
+        if kind == COMPRESSED_TENSORS:
+            raise QdslError(f"the schemes of {COMPRESSED_TENSORS} have their own formats for activations")
+        weights.check_activations(plan.chosen, format, activations)
+    elif kind != OWN:
         plan = _compressed(plan, is_asked_for=kind == COMPRESSED_TENSORS)
     heading = f"{format.name} cannot hold these layers"
     if plan.scheme:
         heading += (
             f" as {COMPRESSED_TENSORS} {plan.scheme.title} (choose another block, --skip or --as {OWN})"
         )
-    matrices = {
-        each.name: each.make(source.tensors.__getitem__) for each in plan.outputs.tensors if each.layer
-    }
+    # A format that has no encoder may still take a quantized source's codes.
+    only_decodes = any(each.must_be_given for each in format.definition.recipe(BF16).fields)
+    rounded = (
+        each
+        for each in plan.outputs.tensors
+        if each.layer and not (only_decodes and each.sources[0] in source.packed)
+    )
+    matrices = {each.name: each.make(source.tensors.__getitem__) for each in rounded}
     weights.check_shapes(matrices, plan.quantize, heading)
     if not weights.keeps_values(format):
         raise _not_undone(plan, "transformed by a stage")
@@ -158,7 +211,7 @@ def _compressed(own: Conversion, is_asked_for: bool) -> Conversion:
     # Whoever names a format of compressed-tensors wants its hosts more than they want every layer.
     if not chosen or (obstacles and not is_asked_for and not scheme.is_home_of(format)):
         return replace(own, notes=[f"It is not {COMPRESSED_TENSORS}, because {why}" for why in obstacles])
-    outputs = list_outputs(source, inventory, chosen, scheme)
+    outputs = list_outputs(source, inventory, chosen, format, scheme)
     objections = hosts.objections(source, inventory, chosen, outputs, scheme)
     if objections and not is_asked_for:
         notes = [
@@ -167,4 +220,4 @@ def _compressed(own: Conversion, is_asked_for: bool) -> Conversion:
         ]
         return replace(own, notes=notes)
     notes = [f"Some layers stay plain, because {why}; --as {OWN} quantizes them" for why in obstacles]
-    return Conversion(source, format, inventory, chosen, outputs, scheme, objections, notes)
+    return Conversion(source, format, inventory, chosen, outputs, None, scheme, objections, notes)

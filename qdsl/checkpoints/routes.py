@@ -27,6 +27,9 @@ class Route:
     target: str  # the model's key, or the first of several
     converter: Any  # transformers' WeightConverter, or None where a tensor is only renamed
     patterns: dict[str, str] = field(default_factory=dict)  # the converter's pattern for each stored key
+    transposes: bool = (
+        False  # a weight that is stored quantized, for a model that has it as [inputs, outputs]
+    )
 
     @property
     def keys(self) -> list[str]:
@@ -35,7 +38,7 @@ class Route:
     def apply(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """The model's tensors, by its keys."""
         if self.converter is None:
-            return {self.target: read(self.keys[0])}
+            return {self.target: read(self.keys[0]).mT if self.transposes else read(self.keys[0])}
         converter = copy.deepcopy(self.converter)
         for key, pattern in self.patterns.items():
             converter.add_tensor(self.target, key, pattern, read(key))
@@ -73,8 +76,31 @@ class Route:
         return found if all(torch.equal(numbered[found[key]], made[key]) for key in made) else {}
 
 
-def find_routes(model: Module, keys: Iterable[str]) -> tuple[list[Route], list[str]]:
-    """The routes of a checkpoint's `keys` into the model, and the keys that have no place in it."""
+def find_routes(
+    model: Module,
+    keys: Iterable[str],
+    oriented: Mapping[str, torch.Size] | None = None,
+    transforms: Any = None,
+) -> tuple[list[Route], list[str]]:
+    """The routes of a checkpoint's `keys` into the model, and the keys that have no place in it.
+
+    `oriented` has the shapes of the quantized weights, which are [outputs, inputs] whatever the plain ones
+    are. `transforms` are transformers' own, unless others are given.
+    """
+    routes, strays = _plain_routes(model, keys, transforms)
+    for route in routes:
+        shape = (oriented or {}).get(route.keys[0])
+        # A quantized stack is as the model has it: whoever wrote it has done what the converter would.
+        if shape and (route.converter is None or (len(route.keys) == 1 and len(shape) == 3)):
+            owner, _, attribute = route.target.rpartition(".")
+            route.converter, route.transposes = (
+                None,
+                modules.weights_of(model.get_submodule(owner)).get(attribute, False),
+            )
+    return routes, strays
+
+
+def _plain_routes(model: Module, keys: Iterable[str], transforms: Any) -> tuple[list[Route], list[str]]:
     own = model.state_dict()
     if not architectures.is_known(model):
         keys = list(keys)
@@ -83,7 +109,10 @@ def find_routes(model: Module, keys: Iterable[str]) -> tuple[list[Route], list[s
 
     from transformers import core_model_loading as loading
 
-    transforms = [*transforms_of(model), *_joining_split_experts(model)]
+    transforms = [
+        *(transforms_of(model) if transforms is None else transforms),
+        *_joining_split_experts(model),
+    ]
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}

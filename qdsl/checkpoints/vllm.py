@@ -8,12 +8,13 @@ from importlib.resources import files
 
 from torch import Tensor
 
+from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import layers
 from qdsl.checkpoints.inventory import Inventory
 from qdsl.checkpoints.layers import EXPERT, Layer, some
 from qdsl.checkpoints.outputs import Outputs
-from qdsl.checkpoints.sources import SourceModel
-from qdsl.model.grids import Block
+from qdsl.checkpoints.schemes import Scheme
+from qdsl.checkpoints.sources import Reader, SourceModel
 
 # It runs a model with one of these endings through the class that it has with another.
 _TASK = re.compile(r"(For(CausalLM|ConditionalGeneration|\w+Classification)|(Chat|LMHead|Embedding)?Model)$")
@@ -21,6 +22,7 @@ _TASK = re.compile(r"(For(CausalLM|ConditionalGeneration|\w+Classification)|(Cha
 _INDEXER = re.compile(r"indexer\.(wk|weights_proj)$")
 # It quantizes the MLP of a SigLIP tower only if both of its sizes are multiples of this.
 _TOWER_MLP, _TOWER_MULTIPLE = re.compile(r"vis(ion|ual).*\.mlp\.fc[12]$"), 64
+_OUTER = "weight_global_scale"
 
 
 def has_architecture(source: SourceModel, inventory: Inventory) -> bool:
@@ -41,9 +43,10 @@ def unquantized(source: SourceModel, inventory: Inventory) -> set[Layer]:
 
 
 def objections(
-    source: SourceModel, chosen: Sequence[Layer], plain: Sequence[Layer], outputs: Outputs, block: Block
+    source: SourceModel, chosen: Sequence[Layer], plain: Sequence[Layer], outputs: Outputs, scheme: Scheme
 ) -> Iterator[str]:
-    """Why it would refuse a checkpoint in which `chosen` have a scale for each `block`."""
+    """Why it would refuse a checkpoint in which `chosen` are in the scheme."""
+    block = scheme.block
     units: dict[object, list[Layer]] = defaultdict(list)
     for group in layers.fused([*chosen, *plain]):
         # All the projections of a block's experts are one layer to it.
@@ -52,6 +55,11 @@ def objections(
     for unit in units.values():
         if 0 < len(skipped := [layer.name for layer in unit if layer in is_plain]) < len(unit):
             yield f"it runs {some(skipped)} as one with layers that are quantized"
+    with Reader(source) as reader:
+        for fused in dict.fromkeys(outputs.fused.values()) if _OUTER in scheme.format._tensors else ():
+            stored = [reader.weight(key) for each in fused for key in each.sources if key in source.packed]
+            if len({q.tobytes(_OUTER) for q in stored if isinstance(q, Quantized) and _OUTER in q}) > 1:
+                yield f"it takes one scale for {some([each.name for each in fused])}, whose scales differ"
     for fused in dict.fromkeys(outputs.fused.values()) if block.rows > 1 else ():
         weights = {each.name: each.make(source.tensors.__getitem__) for each in fused}
         sizes = [rows for name, weight in weights.items() for rows in _part_rows(source, name, weight)]

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import chain
 from math import prod
 
 import torch
@@ -12,6 +14,7 @@ from torch.linalg import vector_norm
 from qdsl.api.cutting import stack
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
+from qdsl.checkpoints import foreign
 from qdsl.checkpoints.chunked import Shared, quantize_as, quantize_weight, share_reductions
 from qdsl.checkpoints.layers import Layer, fused, some
 from qdsl.errors import QdslError
@@ -57,6 +60,25 @@ def quantize_layer(
     if fault := _fault([sum(each) for each in zip(*tallies, strict=True)]):
         raise Ruined(f"{format.name} cannot hold {name}: {fault}; skip that layer, or choose another format")
     return q
+
+
+def repack_layer(format: Format, q: Quantized) -> Quantized | None:
+    """A weight that is quantized already in another format, if that can hold the very same values."""
+    if q.format == format:
+        return q
+    for each in chain([q], foreign.with_other_scales(q)):
+        with suppress(QdslError):
+            return each.repack(format)
+    return None
+
+
+def history(repacked: int, twice: int) -> list[str]:
+    """What `convert` says of the layers that were quantized already."""
+    lines = {
+        f"{repacked} layers were repacked, and have the same values as in the source": repacked,
+        f"{twice} layers were quantized a second time, as the format cannot hold their values": twice,
+    }
+    return [line for line, count in lines.items() if count]
 
 
 def quantize_layers(

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from qdsl.api.formats import load
-from qdsl.cli.options import Model, Skip, complete_spec
+from qdsl.cli.options import Activations, Model, Skip, complete_spec
 from qdsl.cli.progress import show_progress
 
 
@@ -15,7 +15,9 @@ def command(
     format: Annotated[
         str, typer.Option(metavar="SPEC", help="The format of the weights.", autocompletion=complete_spec)
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    out: Annotated[
+        Path, typer.Option(metavar="PATH", help="The folder to write, or for a GGUF file the file.")
+    ],
     kind: Annotated[
         str | None,
         typer.Option(
@@ -24,21 +26,31 @@ def command(
             help="compressed-tensors or qdsl. Default: the first, if it is read right.",
         ),
     ] = None,
+    activations: Activations = None,
     skip: Skip = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint in DIR.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at PATH.")] = False,
 ) -> None:
     """Quantize a model's weights, and write a checkpoint.
 
+    MODEL may be quantized already, or be a GGUF file.
     Run the same command again to resume. Under torchrun, the ranks share the shards.
     """
-    weights = load(format)
+    weights, inputs = load(format), load(activations) if activations else None
 
     from qdsl.checkpoints import convert
     from qdsl.checkpoints.ranks import join_ranks
 
     with join_ranks() as rank, show_progress(live=rank.count == 1) as progress:
         plan = convert(
-            model, weights, out, kind=kind, skip=skip or (), overwrite=overwrite, rank=rank, progress=progress
+            model,
+            weights,
+            out,
+            kind=kind,
+            activations=inputs,
+            skip=skip or (),
+            overwrite=overwrite,
+            rank=rank,
+            progress=progress,
         )
     if rank.index == 0:
         print(f"Wrote {out}: {plan}")

@@ -8,7 +8,7 @@ import typer
 
 from qdsl import lang
 from qdsl.api.formats import Format, load
-from qdsl.cli.options import Model, Skip, Specs, complete_spec
+from qdsl.cli.options import SPEC_ARGUMENT, Activations, Model, Skip
 from qdsl.cli.progress import show_progress
 from qdsl.errors import QdslError
 from qdsl.runtime.outputs import check_output
@@ -16,14 +16,9 @@ from qdsl.runtime.outputs import check_output
 
 def command(
     model: Model,
-    specs: Specs,
+    specs: Annotated[list[str] | None, SPEC_ARGUMENT] = None,
     text: Annotated[Path | None, typer.Option(help="A UTF-8 file to score. Default: a short sample.")] = None,
-    activations: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SPEC", help="A format for the quantized layers' inputs.", autocompletion=complete_spec
-        ),
-    ] = None,
+    activations: Activations = None,
     skip: Skip = None,
     context: Annotated[int, typer.Option(min=2, help="Tokens in a window.")] = 512,
     tokens: Annotated[int, typer.Option(min=2, help="The most tokens of the text to use.")] = 8192,
@@ -31,8 +26,11 @@ def command(
     json: Annotated[Path | None, typer.Option(help="Write all the figures to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot quality against bits in this file.")] = None,
 ) -> None:
-    """Measure what formats do to a language model: bits, noise, perplexity and KL divergence."""
-    formats = dict(pair for spec in specs for pair in _labelled(spec))
+    """Measure what formats do to a language model: bits, noise, perplexity and KL divergence.
+
+    The model may be quantized already. Without a SPEC it is measured as it is.
+    """
+    formats = dict(pair for spec in specs or () for pair in _labelled(spec))
     inputs = load(activations) if activations else None
     _check_outputs([path for path in (json, plot) if path], text)
 

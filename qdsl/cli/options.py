@@ -37,6 +37,12 @@ SPEC_ARGUMENT = typer.Argument(
 Specs = Annotated[list[str], SPEC_ARGUMENT]
 Dtype = Annotated[str, typer.Option(help="bf16, f16 or f32.", autocompletion=complete_dtype)]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on Hugging Face.")]
+Activations = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SPEC", help="A format for the quantized layers' inputs.", autocompletion=complete_spec
+    ),
+]
 Skip = Annotated[
     list[str] | None,
     typer.Option(metavar="GLOB", help="Layers to leave as they are, such as '*.down_proj'. May be repeated."),

@@ -26,6 +26,7 @@ class Result:
     perplexity: float
     kl_divergence: float  # from the original's predictions, in nats a token
     layer_snr_db: dict[str, float]
+    rounded_twice: int = 0  # the layers of a quantized checkpoint whose values the format cannot hold
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def evaluate(
         context=len(windows[0]),
         parameters=subject.model.num_parameters(),
         quantized_parameters=trial.elements,
-        original_bits_per_weight=trial.bits_per_weight(sum(w.nbytes for w in subject.weights.values())),
+        original_bits_per_weight=trial.bits_per_weight(sum(map(subject.nbytes, subject.weights))),
         original_perplexity=scores.perplexity_of(list(map(scores.surprise, trial.original, windows))),
         results=results,
     )
@@ -90,7 +91,7 @@ class _Trial:
         return 8 * nbytes / self.elements
 
     def run(self, label: str, format: Format) -> Result:
-        nbytes, energies = self._round_weights(label, format)
+        nbytes, energies, twice = self._round_weights(label, format)
         surprises, divergences = [], []
         windows = self._shown(f"{label}: text", self.windows, len(self.windows))
         device = self.subject.model.device
@@ -107,19 +108,23 @@ class _Trial:
             perplexity=scores.perplexity_of(surprises),
             kl_divergence=scores.mean(divergences).item(),
             layer_snr_db={layer: scores.snr_db([pair]) for layer, pair in energies.items()},
+            rounded_twice=twice,
         )
 
-    def _round_weights(self, label: str, format: Format) -> tuple[int, dict[str, Tensor]]:
-        """Gives the model the format's values. Returns their size in bytes, and each layer's energies."""
-        subject, nbytes = self.subject, 0
+    def _round_weights(self, label: str, format: Format) -> tuple[int, dict[str, Tensor], int]:
+        """Gives the model the format's values. Returns their bytes, their energies and `rounded_twice`."""
+        subject, nbytes, twice = self.subject, 0, 0
         energies = {layer.name: torch.empty(0) for layer in subject.weights}  # in the model's order
-        for layer, parts in self._shown(f"{label}: weights", subject.round_weights(format), len(energies)):
-            nbytes += sum(part.raw(name).numel() for part in parts for name in part)
+        for layer, parts, is_repacked in self._shown(
+            f"{label}: weights", subject.round_weights(format), len(energies)
+        ):
+            nbytes += sum(part.nbytes for part in parts)
+            twice += layer.key in subject.stored and not is_repacked
             decoded = subject.weights[layer]
             if self.inputs and not weights.keeps_values(format):
                 decoded = _unrotated(decoded, self.inputs)
             energies[layer.name] = scores.energies(subject.original(layer), decoded)
-        return nbytes, energies
+        return nbytes, energies, twice
 
     def _shown(self, what: str, steps: Iterable[T], count: int) -> Iterator[T]:
         for done, step in enumerate(steps, 1):

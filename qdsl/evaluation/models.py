@@ -15,8 +15,9 @@ from qdsl.checkpoints.extras import require
 from qdsl.checkpoints.inventory import inventory_of
 from qdsl.checkpoints.layers import Layer
 from qdsl.checkpoints.ranks import Rank
-from qdsl.checkpoints.sources import open_source
+from qdsl.checkpoints.sources import SourceModel, open_source
 from qdsl.errors import QdslError
+from qdsl.nn.loading import load
 from qdsl.nn.plain_models import PlainModel
 
 
@@ -26,8 +27,10 @@ class LanguageModel:
     def __init__(self, name: str | Path, skip: Sequence[str]) -> None:
         transformers = require("transformers", "evaluating a model")
         source = open_source(name)
-        self.tokenizer, self.model = _load(transformers, source.folder)
-        inventory = inventory_of(self.model.to(Rank().device), source, skip)
+        self.tokenizer, self.model = _load(transformers, source)
+        # The weights of a quantized checkpoint as it has them. Their values are the originals.
+        self.stored = PlainModel(self.model.to(Rank().device)).dequantize()
+        inventory = inventory_of(self.model, source, skip)
         self._parts = {key: len(parts) for key, parts in inventory.parts.items()}
         # Views of the model's parameters as [outputs, inputs], and what they held at first.
         state = self.model.state_dict()
@@ -37,14 +40,25 @@ class LanguageModel:
     def original(self, layer: Layer) -> Tensor:
         return self.originals[layer].to(self.weights[layer].device)
 
-    def round_weights(self, format: Format) -> Iterator[tuple[Layer, list[Quantized]]]:
-        """Gives one layer after another the values that it has in the format, and yields it."""
-        rounded = weights.quantize_layers(
-            format, self.weights, self.original, parts=self._parts, checked=False
-        )
-        for layer, parts in rounded:
+    def nbytes(self, layer: Layer) -> int:
+        """What the checkpoint stores of a layer."""
+        return sum(part.nbytes for part in self.stored.get(layer.key, [self.weights[layer]]))
+
+    def round_weights(self, format: Format) -> Iterator[tuple[Layer, list[Quantized], bool]]:
+        """Gives one layer after another the values that `convert` would. The flag marks a repack."""
+        others = []
+        for layer, weight in self.weights.items():
+            parts: list[Any] = [weights.repack_layer(format, q) for q in self.stored.get(layer.key, ())]
+            if not parts or None in parts:
+                others.append(layer)
+            else:
+                weight.copy_(self.originals[layer])
+                yield layer, parts, True
+        for layer, parts in weights.quantize_layers(
+            format, others, self.original, parts=self._parts, checked=False
+        ):
             self.weights[layer].copy_(torch.cat([part.dequantize() for part in parts], -2))
-            yield layer, parts
+            yield layer, parts, False
 
     def round_inputs(self, format: Format) -> None:
         """From now on the layers' inputs pass through the format. Experts need qdsl's layer for that."""
@@ -61,8 +75,8 @@ def _round_input(format: Format, _: torch.nn.Module, args: tuple[Tensor, ...]) -
     return format.fake_quantize(args[0]), *args[1:]
 
 
-def _load(transformers: Any, folder: Path) -> tuple[Any, Any]:
-    options = {"trust_remote_code": False}
+def _load(transformers: Any, source: SourceModel) -> tuple[Any, Any]:
+    folder, options = source.folder, {"trust_remote_code": False}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
         config = transformers.AutoConfig.from_pretrained(folder, **options)
@@ -74,6 +88,10 @@ def _load(transformers: Any, folder: Path) -> tuple[Any, Any]:
         auto = (
             transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
         )
+        if source.packed:
+            with torch.device("meta"):
+                model = auto.from_config(config, dtype=config.dtype or source.dtype, **options).eval()
+            return tokenizer, load(model, folder, drop=["*"])
         model, found = auto.from_pretrained(folder, dtype="auto", output_loading_info=True, **options)
     except Exception as error:  # transformers' errors have no common base
         raise QdslError(f"cannot load {folder} as a causal language model: {error}") from error

@@ -31,12 +31,19 @@ def summary(report: Report) -> str:
         f"{report.original_perplexity:.3f}",
         "",
     ]
-    return f"{heading}\n\n{_table([header, original, *map(_row, report.results)])}"
+    notes = [
+        f"{each.format} quantizes {each.rounded_twice} layers a second time, as it cannot hold their values"
+        for each in report.results
+        if each.rounded_twice
+    ]
+    table = _table([header, original, *map(_row, report.results)])
+    return "\n\n".join([heading, table, *["\n".join(notes)] * bool(notes)])
 
 
 def by_layer(report: Report) -> str:
     results = report.results
-    rows = ([layer, *(f"{r.layer_snr_db[layer]:.2f}" for r in results)] for layer in results[0].layer_snr_db)
+    layers = results[0].layer_snr_db if results else ()
+    rows = ([layer, *(f"{r.layer_snr_db[layer]:.2f}" for r in results)] for layer in layers)
     return _table([["SNR dB", *(result.format for result in results)], *rows])
 
 

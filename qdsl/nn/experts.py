@@ -92,7 +92,8 @@ class Experts(Module):
         held, bias, inputs = getattr(self, name), getattr(self, f"{name}_bias", None), self.inputs.get(name)
         stacks: list[Any]
         if isinstance(held, ModuleList):
-            stacks = [part.quantized for part in held]
+            parts: Any = held
+            stacks = [part.operand(rows.device) for part in parts]
         else:
             stacks = [held.mT if self.transposed[name] else held]
         if isinstance(inputs, Recipe):

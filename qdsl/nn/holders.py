@@ -14,13 +14,16 @@ from qdsl.nn import digests
 from qdsl.nn.shared_weight import SharedWeight
 
 
-class _SavePretrainedGuard:
-    """Stops `save_pretrained`, which asks each module for its tied weights before it writes any."""
+class _SavePretrainedGuard(dict[str, str]):
+    """Stops a `save_pretrained` that goes past qdsl. It asks each module for its tied weights first."""
+
+    def __bool__(self) -> bool:
+        return True
 
     def keys(self) -> NoReturn:
         raise QdslError(
-            "save_pretrained cannot save qdsl's quantized layers, as from_pretrained would fill them with "
-            "noise; write a checkpoint with `qdsl convert`, or save the model's state_dict()"
+            "save_pretrained does not know that a part of this model is quantized, and from_pretrained would "
+            "fill that with noise; give the whole model to `swap`, with `skip`, or use `qdsl convert`"
         )
 
 
@@ -31,18 +34,18 @@ class QuantizedWeight(Module):
     buffer, leave the codes and scales alone.
     """
 
-    _tied_weights_keys = _SavePretrainedGuard()
+    _tied_weights_keys: object = _SavePretrainedGuard()
+    is_offloaded = False
 
     def __init__(self, weight: Quantized) -> None:
-        super().__init__()
+        Module.__init__(self)  # and not that of torch's Linear, which a subclass has as a base too
         self.format, self.weight_dtype = weight.format, weight.dtype
         self.weight_shape: torch.Size = weight.shape
         self.plain_dtype = weight.dtype  # that a plain weight would have by now
         self.label = "a quantized layer"  # in messages
         self.is_rotated = is_rotated(weight.format)
         self._names = {name: f"weight_{name}" for name in weight}
-        for name, buffer in self._names.items():
-            self.register_buffer(buffer, weight.raw(name))
+        self.hold(weight)
         self.register_buffer(digests.KEY, digests.digest(weight))
 
     @property
@@ -56,6 +59,23 @@ class QuantizedWeight(Module):
     @property
     def weight(self) -> Quantized:
         return SharedWeight(self.quantized, self.plain_dtype, self.label, self.is_rotated)
+
+    def hold(self, weight: Quantized) -> None:
+        """Takes new values, of the same format and shape."""
+        for name, buffer in self._names.items():
+            self.register_buffer(buffer, weight.raw(name))
+
+    def operand(self, device: torch.device) -> Quantized:
+        """The weight as a GEMM on that device takes it."""
+        return self.quantized.to(device) if self.is_offloaded else self.quantized
+
+    def offload(self) -> None:
+        """From now on the weight stays in the CPU's memory, and each call copies it to its input."""
+        self.hold(self.quantized.cpu())
+        self.is_offloaded = True
+
+    def allow_save_pretrained(self) -> None:
+        self._tied_weights_keys = None
 
     def own_buffers(self) -> list[str]:
         """The names of the buffers that make up the weight."""

@@ -37,6 +37,11 @@ def replace(model: Module, new: Mapping[Module, Module]) -> None:
         children.update({name: new[child] for name, child in children.items() if child in new})
     for module in new.values():
         if hook := vars(module).pop("_hf_hook", None):
-            from accelerate.hooks import add_hook_to_module
+            add_hook(module, hook)
 
-            add_hook_to_module(module, hook)
+
+def add_hook(module: Module, hook: Any) -> None:
+    """Attaches one of accelerate's hooks. If there is one, that package is installed."""
+    from accelerate.hooks import add_hook_to_module
+
+    add_hook_to_module(module, hook)

@@ -44,7 +44,7 @@ class Linear(QuantizedWeight):
             # Such a layer may exist, for inputs that arrive quantized and rotated.
             if self.is_rotated and self.activations is None:
                 require_cancelling(None, self.format, self.in_features)
-        return matmul(x, self.quantized, self.bias, None, self.backend)
+        return matmul(x, self.operand(x.device), self.bias, None, self.backend)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -1,9 +1,11 @@
-"""Filling a model from a converted folder. The model changes only once all of the folder is known to fit."""
+"""Filling a model from a quantized checkpoint. The model changes only once all of it is known to fit."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from qdsl.api.cutting import stack
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.checkpoints import architectures, layers, load_folder, modules, weights
+from qdsl.checkpoints import architectures, layers, weights
 from qdsl.checkpoints.disk import read_json
 from qdsl.checkpoints.files import Tensors
+from qdsl.checkpoints.folders import read_folder
 from qdsl.checkpoints.layers import Layer, some
+from qdsl.checkpoints.methods import Read
 from qdsl.checkpoints.routes import Route, find_routes
-from qdsl.checkpoints.schemes import find_scheme
 from qdsl.checkpoints.sources import CONFIG
+from qdsl.checkpoints.standins import StandIn, join, stand_in
 from qdsl.errors import QdslError
 from qdsl.nn.linear import Spec, as_format
 from qdsl.nn.plain_models import PlainModel, Weights
@@ -29,8 +32,11 @@ from qdsl.nn.swapping import LOG, Model
 _DRAFT = re.compile(r"(^|\.)(mtp|nextn)[._]")
 _BLOCK_NUMBER = re.compile(r"\blayers\.(\d+)\.")
 
+# Gives the device for a weight, by the model's key.
+Place = Callable[[str], torch.device]
 
-class _Misfit(QdslError):
+
+class Misfit(QdslError):
     """The folder is not of this model."""
 
 
@@ -42,32 +48,37 @@ def load(
     drop: Sequence[str] = (),
     backend: str | None = None,
 ) -> Model:
-    """Fill the model, in place, from a folder that `qdsl convert` wrote. Its weights stay quantized.
+    """Fill the model, in place, from a quantized checkpoint. Its weights stay quantized.
 
     Tensors on the meta device arrive on the CPU, so the full-size weights need never exist. A stored tensor
     that the model has no place for is refused, unless its key matches a glob in `drop`.
     """
     inputs = None if activations is None else as_format(activations)
-    saved = load_folder(folder)
+    saved, oriented, own_inputs = read_folder(Path(folder))
+    inputs = inputs or own_inputs
     endings = {".".join(key.split(".")[-3:-1]) for key in saved}
     view = PlainModel(model, lambda wrapper, base: f"{wrapper.rpartition('.')[2]}.{base}" not in endings)
     try:
-        routes, strays = find_routes(view.plain, saved)
+        routes, strays = find_routes(view.plain, saved, oriented)
+        strays = [key for key in strays if not _is_idle_bias(key, saved)]
         _refuse_strays(view.plain, strays, [drop] if isinstance(drop, str) else drop, Path(folder))
-        quantized, plain = _assemble(view, routes, saved)
+        quantized, plain = assemble(
+            view, routes, lambda key: stand_in(saved[key]), partial(_device_for, view)
+        )
         _refuse_broken_ties(view.plain, plain)
         plain |= _unsaved(view.plain, {*plain, *(layer.key for layer in quantized)})
-    except _Misfit as error:
+    except Misfit as error:
         raise QdslError(f"{folder} does not fit the model: {error}") from None
-    _check_formats(quantized, inputs)
+    check_formats(quantized, inputs)
     # Layers that are quantized in the model, and plain in the folder, become what they were.
     restored = [
         layer for layer in layers.replaceable(view.plain) if layer.key in plain and view.holders(layer)
     ]
-    plain |= {layer.key: plain[layer.key].to(_device_for(view, layer)) for layer in restored}
+    plain |= {layer.key: plain[layer.key].to(_device_for(view, layer.key)) for layer in restored}
     _fill(view.plain, plain)
     new = {layer.module: view.plain.get_submodule(layer.module) for layer in restored}
     view.commit(new | view.new_layers(quantized, inputs, backend))
+    view.enable_saving(quantized)
     LOG.info("load: %s", layers.share(quantized, view.parameters))
     return model
 
@@ -82,7 +93,7 @@ def _refuse_strays(model: Any, strays: list[str], drop: Sequence[str], folder: P
             in_blocks = [key for key in strays if layers.IN_A_BLOCK.search(key)]
             strays = [*in_blocks, *find_routes(relative, set(strays) - set(in_blocks))[1]]
     if strays:
-        raise _Misfit(f"it has no place for {some(strays)}; if that is meant, name them in drop=")
+        raise Misfit(f"it has no place for {some(strays)}; if that is meant, name them in drop=")
 
 
 def _is_draft(key: str, config: Mapping[str, Any]) -> bool:
@@ -91,78 +102,64 @@ def _is_draft(key: str, config: Mapping[str, Any]) -> bool:
     return bool(_DRAFT.search(key) or (number and isinstance(count, int) and int(number[1]) >= count))
 
 
-def _assemble(view: PlainModel, routes: list[Route], saved: Tensors) -> tuple[Weights, dict[str, Tensor]]:
-    """The weights that stay quantized, and the model's other tensors by key."""
+def assemble(
+    view: PlainModel, routes: Sequence[Route], read: Read, place: Place
+) -> tuple[Weights, dict[str, Tensor]]:
+    """The weights that stay quantized, and the routes' other tensors by the model's keys.
+
+    `read` gives a stand-in for a quantized tensor. That is decoded only where its layer cannot hold it.
+    """
     own = view.plain.state_dict()
     places = {layer.key: layer for layer in layers.replaceable(view.plain)}
     quantized: dict[Layer, Sequence[Quantized]] = {}
     plain: dict[str, Tensor] = {}
     for route in routes:
-        if found := dict(_kept_quantized(route, places, saved)):
-            for layer, parts in found.items():
-                quantized[layer] = [part.to(_device_for(view, layer)) for part in parts]
-            continue
         try:
-            plain |= route.apply(lambda key: _values(view.plain, route, key, saved[key]))  # noqa: B023
+            made = route.apply(read)
         except (RuntimeError, ValueError, LookupError) as error:
-            raise _Misfit(f"{some(route.keys)} do not make up '{route.target}' ({error})") from error
-    shapes = [(key, value.shape, own[key].shape) for key, value in plain.items()]
-    shapes += [(layer.key, _joined_shape(each), layer.shape) for layer, each in quantized.items()]
-    for key, found_shape, shape in shapes:
-        if found_shape != shape:
-            raise _Misfit(f"'{key}' is {list(found_shape)}, and not {list(shape)}")
+            raise Misfit(f"{some(route.keys)} do not make up '{route.target}' ({error})") from error
+        for key, value in made.items():
+            if value.shape != own[key].shape:
+                raise Misfit(f"'{key}' is {list(value.shape)}, and not {list(own[key].shape)}")
+            if not isinstance(value, StandIn):
+                plain[key] = value
+            elif key in places and (parts := _parts(places[key], value, place(key))):
+                quantized[places[key]] = parts
+            else:
+                plain[key] = _decoded(key, value)
     return quantized, plain
 
 
-def _kept_quantized(
-    route: Route, places: Mapping[str, Layer], saved: Tensors
-) -> Iterator[tuple[Layer, list[Quantized]]]:
-    """The route's layers, if it only renames, stacks or cuts quantized weights."""
-    stored: dict[str, Any] = {key: saved[key] for key in route.keys}
-    if route.target not in places or not all(isinstance(each, Quantized) for each in stored.values()):
-        return
-    # A stored stack is as the model has it: `convert` has done whatever the converter would.
-    if route.converter is None or (len(stored) == 1 and stored[route.keys[0]].batched):
-        yield places[route.target], list(stored.values())
-        return
-    first = stored[route.keys[0]]
-    if (rows := route.rows(stored)) and rows.keys() <= places.keys() and _is_by_rows(first):
-        joined = {
-            name: torch.cat([each[name].view(torch.uint8) for each in stored.values()]) for name in first
-        }
-        for key, taken in rows.items():
-            tensors: dict[str, Any] = {name: tensor[taken].flatten() for name, tensor in joined.items()}
-            yield places[key], [first.format.wrap((len(taken), first.shape[1]), dtype=first.dtype, **tensors)]
-    for layer, parts in route.stacks(places).items():
-        if len({stored[key].flatten()[1] for part in parts for key in part}) != 1:
-            raise _Misfit(f"the experts of '{layer.key}' differ in format, shape or dtype")
-        yield layer, [stack([stored[key] for key in part]) for part in parts]
+def _parts(layer: Layer, value: Tensor, device: torch.device) -> list[Any]:
+    """The quantized weight as its layer holds it: one matrix, or stacks whose outputs are joined."""
+    weight: Any = layer.oriented(value)
+    with suppress(QdslError):
+        parts = weight.parts(device) if layer.is_stack else [join(weight.parts(device))]
+        return parts if all(isinstance(part, Quantized) for part in parts) else []
+    return []
 
 
-def _is_by_rows(q: Quantized) -> bool:
-    scheme = find_scheme(q.format, {q.dtype})
-    return scheme is not None and scheme.is_by_rows and scheme.format == q.format
+def _decoded(key: str, value: StandIn) -> Tensor:
+    for whole, _ in value.matrices.values():
+        if isinstance(whole, Quantized) and not weights.keeps_values(whole.format):
+            raise Misfit(f"'{key}' is rotated by {whole.format.name}, and its layer needs the weight itself")
+    return value.float().decode()  # type: ignore[attr-defined, no-any-return]
 
 
-def _joined_shape(parts: Sequence[Quantized]) -> torch.Size:
-    *experts, _, cols = parts[0].shape
-    return torch.Size((*experts, sum(part.shape[-2] for part in parts), cols))
-
-
-def _device_for(view: PlainModel, layer: Layer) -> torch.device:
-    device = view.device(layer)
+def _device_for(view: PlainModel, key: str) -> torch.device:
+    device = view.device(key)
     return torch.device("cpu") if device.type == "meta" else device
 
 
-def _values(model: Module, route: Route, key: str, value: Tensor | Quantized) -> Tensor:
-    """A stored tensor as the source had it. A weight is decoded where its layer cannot hold it quantized."""
-    if isinstance(value, Tensor):
-        return value
-    if not weights.keeps_values(value.format):
-        raise _Misfit(f"'{key}' is rotated by {value.format.name}, and its layer needs the weight itself")
-    owner, _, attribute = route.target.rpartition(".")
-    is_transposed = route.converter is None and modules.weights_of(model.get_submodule(owner)).get(attribute)
-    return value.dequantize(torch.float32).mT if is_transposed else value.dequantize(torch.float32)
+def _is_idle_bias(key: str, saved: Tensors) -> bool:
+    """Whether it is one of the biases of zeros that AutoGPTQ gives every layer."""
+    weight, bias = saved.get(f"{key.removesuffix('bias')}weight"), saved[key]
+    return (
+        key.endswith(".bias")
+        and isinstance(weight, Quantized)
+        and isinstance(bias, Tensor)
+        and not bias.any()
+    )
 
 
 def _refuse_broken_ties(model: Module, values: Mapping[str, Tensor]) -> None:
@@ -171,7 +168,7 @@ def _refuse_broken_ties(model: Module, values: Mapping[str, Tensor]) -> None:
     firsts: dict[int, str] = {}
     for key, value in values.items():
         if (first := firsts.setdefault(id(own[key]), key)) != key and not torch.equal(values[first], value):
-            raise _Misfit(f"'{first}' and '{key}' differ, and the model ties them")
+            raise Misfit(f"'{first}' and '{key}' differ, and the model ties them")
 
 
 def _unsaved(model: Module, filled: set[str]) -> dict[str, Tensor]:
@@ -181,15 +178,15 @@ def _unsaved(model: Module, filled: set[str]) -> dict[str, Tensor]:
     known = {id(own[key]) for key in filled}
     missing = {key: tensor for key, tensor in tensors.items() if id(tensor) not in known}
     if lacking := [key for key in missing if key in own and not architectures.may_lack(model, key)]:
-        raise _Misfit(f"it lacks '{lacking[0]}'")
+        raise Misfit(f"it lacks '{lacking[0]}'")
     hollow = [key for key, tensor in missing.items() if tensor.is_meta]
     computed = architectures.computed_tensors(model, hollow)
     if unknown := [key for key in hollow if key not in computed]:
-        raise _Misfit(f"no checkpoint holds {some(unknown)}, which must therefore not be on the meta device")
+        raise Misfit(f"no checkpoint holds {some(unknown)}, which must therefore not be on the meta device")
     return computed
 
 
-def _check_formats(quantized: Weights, inputs: Format | None) -> None:
+def check_formats(quantized: Weights, inputs: Format | None) -> None:
     by_format = defaultdict(list)
     for layer, parts in quantized.items():
         by_format[parts[0].format].append(layer)

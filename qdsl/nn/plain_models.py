@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch.nn import Module, ModuleList, Parameter
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.checkpoints import modules
-from qdsl.checkpoints.layers import Layer
+from qdsl.checkpoints import architectures, modules
+from qdsl.checkpoints.layers import Layer, replaceable
 from qdsl.errors import QdslError
+from qdsl.nn.adaptable import AdaptableLinear
 from qdsl.nn.experts import Experts
 from qdsl.nn.holders import QuantizedWeight
 from qdsl.nn.inheriting import inherit, replace
@@ -25,6 +27,8 @@ Weights = Mapping[Layer, Sequence[Quantized]]
 
 # The attribute in which one of qdsl's layers remembers the class that it replaced.
 _ORIGIN = "plain_class"
+
+_OURS = Linear, AdaptableLinear, Experts, TrainingLinear  # any other subclass does more
 
 
 class PlainModel:
@@ -57,9 +61,15 @@ class PlainModel:
         """The parts of the layer's weight, if it is quantized already."""
         return _holders(self.real_module(layer), layer.attribute)
 
-    def device(self, layer: Layer) -> torch.device:
-        holders = self.holders(layer)
-        return holders[0].quantized.device if holders else self.plain.get_parameter(layer.key).device
+    def inputs(self, layer: Layer) -> Any:
+        """The format for the inputs of a layer that is quantized already."""
+        real = self.real_module(layer)
+        return real.inputs.get(layer.attribute) if isinstance(real, Experts) else real.activations
+
+    def device(self, key: str) -> torch.device:
+        module, _, attribute = key.rpartition(".")
+        holders = _holders(self._reals[self.plain.get_submodule(module)], attribute)
+        return holders[0].quantized.device if holders else self.plain.get_parameter(key).device
 
     def weight(self, layer: Layer) -> Tensor:
         """The layer's values, as [outputs, inputs]."""
@@ -72,20 +82,51 @@ class PlainModel:
         return torch.cat([holder.quantized.dequantize(layer.dtype) for holder in holders], -2)
 
     def new_layers(
-        self, weights: Weights, inputs: Format | Recipe | None, backend: str | None
+        self,
+        weights: Weights,
+        inputs: Format | Recipe | None,
+        backend: str | None,
+        linear: type[Linear] = Linear,
     ) -> dict[str, Module]:
         """qdsl's layers for these weights, by name. A module's other weights stay as they really are."""
         by_module: dict[str, dict[str, Sequence[Quantized]]] = defaultdict(dict)
         for layer, parts in weights.items():
             by_module[layer.module][layer.attribute] = parts
-        return {name: self._new_layer(name, each, inputs, backend) for name, each in by_module.items()}
+        return {
+            name: self._new_layer(name, each, inputs, backend, linear) for name, each in by_module.items()
+        }
 
     def commit(self, new: Mapping[str, Module]) -> None:
         """Puts modules into the real model, by the names that their places have in `plain`."""
         replace(self.real, {self._reals[self.plain.get_submodule(name)]: each for name, each in new.items()})
 
+    def enable_saving(self, weights: Weights) -> None:
+        """Gives one of transformers' models the quantizer that saves these weights."""
+        formats = [part.format for parts in weights.values() for part in parts]
+        if formats and architectures.is_known(self.plain):  # qdsl.hf builds on this package
+            import_module("qdsl.hf").QdslQuantizer.adopt(self._reals[self.plain], formats[0])
+
+    def decode(self, layer: Layer) -> None:
+        """Gives the view the values of a quantized layer, as a parameter."""
+        decoded = layer.oriented(self.weight(layer)).contiguous()
+        setattr(self.plain.get_submodule(layer.module), layer.attribute, Parameter(decoded))
+
+    def dequantize(self) -> dict[str, list[Quantized]]:
+        """Gives the real model its own layers again. Returns the parts of the weights that they had."""
+        found = [layer for layer in replaceable(self.plain) if self.holders(layer)]
+        held = {layer.key: [each.quantized for each in self.holders(layer)] for layer in found}
+        for layer in found:
+            self.decode(layer)
+        self.commit({layer.module: self.plain.get_submodule(layer.module) for layer in found})
+        return held
+
     def _new_layer(
-        self, name: str, chosen: Mapping[str, Sequence[Quantized]], inputs: Any, backend: str | None
+        self,
+        name: str,
+        chosen: Mapping[str, Sequence[Quantized]],
+        inputs: Any,
+        backend: str | None,
+        linear: type[Linear],
     ) -> Module:
         old: Any = self.plain.get_submodule(name)
         real, weights = self._reals[old], {attribute: parts for attribute, parts in chosen.items() if parts}
@@ -98,7 +139,9 @@ class PlainModel:
             kept = {key: each for key, each in earlier.items() if key in weights or isinstance(each, Recipe)}
             new = Experts(old, weights, kept | dict.fromkeys(chosen, inputs), backend)
         elif weights:
-            new = Linear(weights["weight"][0], old.bias, inputs, backend)
+            new = (type(real) if isinstance(real, AdaptableLinear) else linear)(
+                weights["weight"][0], old.bias, inputs, backend
+            )
             inherit(new, old, without=weights)
         else:  # it takes over the parameters themselves, so an optimizer that holds them goes on working
             new = TrainingLinear(
@@ -118,7 +161,7 @@ class PlainModel:
             if base and self._unwraps(name, base):
                 self._views[module] = self._view(module.get_submodule(base), name)
             else:
-                is_ours = name and type(module) in (Linear, Experts, TrainingLinear)  # a subclass does more
+                is_ours = name and type(module) in _OURS
                 self._views[module] = (
                     _restored(module) if is_ours else self._with_viewed_children(module, name)
                 )

@@ -7,8 +7,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from qdsl.api.quantized import Quantized
-from qdsl.dispatch.torch_private import pytree
+from qdsl.api.quantized import Quantized, register_as_pytree
 from qdsl.errors import QdslError
 
 # What a tensor tells without its values.
@@ -114,7 +113,4 @@ for _name in ("matmul", "add", "sub", "mul", "truediv", "pow"):
 for _name in ("neg", "abs", "lt", "le", "gt", "ge"):
     setattr(SharedWeight, f"__{_name}__", _operator(f"__{_name}__"))
 
-_node = pytree.SUPPORTED_NODES[Quantized]
-pytree.register_pytree_node(
-    SharedWeight, _node.flatten_fn, _node.unflatten_fn, flatten_with_keys_fn=_node.flatten_with_keys_fn
-)
+register_as_pytree(SharedWeight)

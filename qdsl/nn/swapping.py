@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from typing import TypeVar
 
-import torch
 from torch.nn import Module
 
 from qdsl.api.formats import Format
@@ -48,21 +47,28 @@ def swap(
         inputs = None if activations is None else as_format(activations)
         quantized = _quantize(view, chosen, as_format(weights), inputs)
     view.commit(view.new_layers(quantized, inputs, backend))
+    view.enable_saving(quantized)
     LOG.info("swap: %s", layers.share(chosen, view.parameters))
     return model
 
 
-def _quantize(view: PlainModel, chosen: list[Layer], format: Format, inputs: Format | None) -> Weights:
+def check_swap(chosen: Sequence[Layer], format: Format, inputs: Format | None) -> None:
     quantizing.check_formats(chosen, format, inputs)
-    is_direct = quantizing.keeps_values(format)
-    if not is_direct and inputs is None:
+    if not quantizing.keeps_values(format) and inputs is None:
         raise QdslError(
             f"a stage of {format.name} transforms the weights, and no format for activations undoes that"
         )
+
+
+def _quantize(view: PlainModel, chosen: list[Layer], format: Format, inputs: Format | None) -> Weights:
+    check_swap(chosen, format, inputs)
     # Weights that are in this format already would only lose by a second rounding.
     same = {layer: held for layer in chosen if (held := view.holders(layer)) and held[0].format == format}
     fresh = quantizing.quantize_layers(
-        format, [each for each in chosen if each not in same], view.weight, checked=is_direct
+        format,
+        [each for each in chosen if each not in same],
+        view.weight,
+        checked=quantizing.keeps_values(format),
     )
     return {layer: [each.quantized for each in held] for layer, held in same.items()} | dict(fresh)
 
@@ -75,6 +81,5 @@ def _make_trainable(view: PlainModel, chosen: list[Layer]) -> Weights:
                 f"'{layer.name}' stores its weight transposed, and a recipe needs a torch.nn.Linear"
             )
         if view.holders(layer):
-            decoded = layer.oriented(view.weight(layer)).contiguous()
-            setattr(view.plain.get_submodule(layer.module), layer.attribute, torch.nn.Parameter(decoded))
+            view.decode(layer)
     return dict.fromkeys(chosen, ())

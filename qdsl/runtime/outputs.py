@@ -30,6 +30,11 @@ def write_output(path: Path, content: bytes) -> None:
         publish(_destination(path), content)
     except OSError as error:
         raise QdslError(f"cannot write {path}: {error.strerror}") from error
+    record_output(path)
+
+
+def record_output(path: Path) -> None:
+    """Notes that qdsl wrote the file as it is."""
     with suppress(OSError):  # without its receipt, the file is only safer
         publish(_receipt(path), b"")
 

@@ -102,8 +102,8 @@ def test_a_checkpoint_is_right_wherever_it_is_offered(name, spec, dtype, tmp_pat
     assert f"{1 - plain_share(loaded, original):.0%} of the parameters" in str(plan)
     assert (plan.scheme is None) == (spec in OWN_KIND.get(name, ())), str(plan)
     if plan.scheme is None:
-        with pytest.raises(OSError, match=r"model\.safetensors"):
-            auto_class(name).from_pretrained(out)
+        pytest.importorskip("qdsl.hf")
+        assert torch.equal(run(name, auto_class(name).from_pretrained(out)), run(name, loaded))
         return
     state, output = in_transformers(name, out)
     # compressed-tensors expands 4-bit floats through bf16.

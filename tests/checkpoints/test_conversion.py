@@ -17,7 +17,8 @@ import qdsl
 from qdsl import QdslError
 from qdsl.checkpoints import convert, load_folder
 from qdsl.checkpoints.ranks import Rank
-from tests.support.models import SCHEMES, raw_tensors, snapshot, write_gpt2, write_shards
+from tests.support.architectures import build, hollow
+from tests.support.models import SCHEMES, raw_tensors, save, snapshot, write_gpt2, write_shards
 from tests.support.tensors import bits, stored
 
 W8A8, NF4 = qdsl.load("compressed_w8a8"), qdsl.load("nf4")
@@ -65,7 +66,7 @@ def test_transposed_weights_are_quantized_along_their_inputs(tmp_path, out):
         ("compressed_fp8_block", None, "width of 192 .* 128x128"),
         ("nf4", "compressed-tensors", "none of its schemes"),
         ("nf4", "gguf", "unknown kind"),
-        ("gguf_q4_k", None, "must be given"),
+        ("int8_static", None, "must be given"),
         ("rms_norm | mxfp8", None, "'weight' must be given"),
         ("silu_mul | mxfp8", None, "changes the shape"),
         ("primus_mxfp4_hadamard", None, "layers.0.proj.* rotated"),
@@ -76,6 +77,16 @@ def test_refusals_come_before_anything_is_written(spec, kind, message, model, ou
     with pytest.raises(QdslError, match=message):
         convert(model, qdsl.load(spec), out, kind=kind)
     assert not out.parent.exists()
+
+
+def test_a_format_for_activations_goes_into_the_configuration(tmp_path, out):
+    model, inputs = save(build("llama"), tmp_path / "model"), qdsl.load("int8_per_token")
+    assert convert(model, W8A8, out, activations=inputs).scheme is None
+    assert qdsl.nn.load(hollow("llama"), out).model.layers[0].mlp.up_proj.activations == inputs
+    with pytest.raises(QdslError, match="their own formats for activations"):
+        convert(model, W8A8, tmp_path / "other", kind="compressed-tensors", activations=inputs)
+    with pytest.raises(QdslError, match="do not cancel"):
+        convert(model, W8A8, tmp_path / "other", activations=qdsl.load("te_nvfp4_hadamard"))
 
 
 def test_two_ranks_share_the_shards_and_write_what_one_does(model, out, tmp_path):

@@ -63,7 +63,13 @@ def test_a_checkpoint_is_replaced_only_when_asked_and_only_by_a_whole_one(model,
     assert before.items() <= snapshot(out).items()
     convert(model, NF4, out, overwrite=True)
     shards = [name.replace("model", "qdsl") for name in SHARDS]
-    assert set(snapshot(out)) == {*shards, "config.json", "qdsl.json", "notes.md"}
+    assert set(snapshot(out)) == {
+        *shards,
+        "qdsl.safetensors.index.json",
+        "config.json",
+        "qdsl.json",
+        "notes.md",
+    }
 
 
 def test_the_model_itself_is_never_replaced(model):

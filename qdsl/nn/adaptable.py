@@ -1,0 +1,54 @@
+"""The linear layer of a model from `from_pretrained`, which PEFT can adapt and merge into."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from qdsl.api.quantized import Quantized, register_as_pytree
+from qdsl.checkpoints.weights import quantize_layer
+from qdsl.nn.linear import Linear
+from qdsl.nn.shared_weight import SharedWeight
+
+
+class AdaptableLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
+    """A `Linear` that is also torch's, since PEFT goes by class, and whose `weight.data` takes new values."""
+
+    @property
+    def weight(self) -> Quantized:  # type: ignore[override]
+        return _WritableWeight(self)
+
+
+class _WritableWeight(SharedWeight):
+    """Quantizes what is written to it into the layer. Merging and unmerging write in these ways."""
+
+    def __init__(self, layer: Linear) -> None:
+        super().__init__(layer.quantized, layer.plain_dtype, layer.label, layer.is_rotated)
+        self._layer = layer
+
+    def copy_(self, values: Any) -> Self:
+        if values is not self:
+            values = values.to(self.device, self.dtype).expand(self.shape)
+            self._layer.hold(quantize_layer(self.format, values, self.label))
+            self._tensors = dict(self._layer.quantized.items())
+        return self
+
+    def clone(self) -> Any:
+        return self._decode()
+
+    def __iadd__(self, other: Tensor) -> Self:
+        return self.copy_(self._decode() + other.to(self.device))
+
+    def __isub__(self, other: Tensor) -> Self:
+        return self.copy_(self._decode() - other.to(self.device))
+
+    @property
+    def data(self) -> Self:
+        return self
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        self.copy_(values)
+
+
+register_as_pytree(_WritableWeight)
