@@ -53,8 +53,12 @@ def test_a_format_with_huge_arrays_is_not_run():
 
 
 def test_the_largest_formats_of_the_library_get_the_usual_count():
-    for name in ("aqlm_1x16", "marlin_int4", "primus_mxfp4_hadamard", "gguf_q6_k"):
+    for name in ("aqlm_1x16", "marlin_int4", "primus_mxfp4_hadamard"):
         assert fuzzing.default_count(lang.load(name), Kernels(SIMULATOR), Limits()) == fuzzing.EXAMPLES
+
+
+def test_a_long_search_gets_fewer():
+    assert 20 < fuzzing.default_count(lang.load("gguf_q4_k"), Kernels(SIMULATOR), Limits()) < fuzzing.EXAMPLES
 
 
 def test_a_launch_that_would_take_hours_is_not_simulated():
