@@ -1,7 +1,7 @@
 """Converting a model, shard by shard."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -35,31 +35,28 @@ def convert(
     kind: str | None = None,
     activations: Format | None = None,
     skip: Sequence[str] = (),
+    layers: Mapping[str, Format] | None = None,
     overwrite: bool = False,
     rank: Rank = _ALONE,
     progress: Progress = lambda *_: None,
 ) -> Conversion | GgufConversion:
     """Write `model` to `out` with its layers' weights in `format`, or resume doing so.
 
-    A folder becomes a folder, and a GGUF file a GGUF file.
+    A folder becomes a folder, and a GGUF file a GGUF file. `layers` has other formats, by globs of names.
     """
     require_format("format", format)
+    globs = {glob: require_format(f"the format for '{glob}'", each) for glob, each in (layers or {}).items()}
     if is_gguf(Path(model)):
         if kind or activations or rank.count > 1:
             raise QdslError("a GGUF file is converted by one process, without --as or --activations")
-        return convert_gguf(Path(model), format, Path(out), skip, overwrite, rank.device, progress)
+        return convert_gguf(Path(model), format, Path(out), skip, globs, overwrite, rank.device, progress)
     if Path(out).suffix.lower() == SUFFIX:
         raise QdslError(f"{out} needs a GGUF file as its model; llama.cpp's convert_hf_to_gguf.py writes one")
     source = open_source(model)
     if Path(out).resolve() == source.folder.resolve():
         raise QdslError(f"{out} is the model's own folder; choose another for the output")
-    plan = make_plan(
-        source,
-        format,
-        activations and require_format("activations", activations),
-        kind,
-        skip,
-    )
+    inputs = activations and require_format("activations", activations)
+    plan = make_plan(source, format, inputs, kind, skip, globs)
     copies = {name: source.folder / name for name in source.side_files(Path(out))}
     destination = Destination(Path(out), plan.manifest, copies, plan.config)
     if not overwrite:
@@ -108,17 +105,16 @@ def _convert_shard(
     with Reader(plan.source) as reader:
         for done, output in enumerate(outputs, 1):
             weight = output.make(reader.read)
-            if output.layer is None:
+            if (format := plan.outputs.formats.get(output)) is None:
                 contents.add(output.key, plain(weight).clone())
-            elif (q := plan.repack(weight, device)) is not None:
+            elif (q := plan.repack(format, weight, device)) is not None:
                 plan.add(contents, output, q)
             else:
                 if (group := plan.outputs.fused[output]) not in scales:
                     matrices = (plain(each.make(reader.read).to(device)) for each in group)
-                    scales[group] = shared_scales(plan.format, matrices) if len(group) > 1 else None
-                plan.add(
-                    contents, output, plan.quantize(plain(weight.to(device)), output.name, scales[group])
-                )
+                    scales[group] = shared_scales(format, matrices) if len(group) > 1 else None
+                q = plan.quantize(format, plain(weight.to(device)), output.name, scales[group])
+                plan.add(contents, output, q)
                 twice += isinstance(weight, StandIn)
             progress(name, done, len(outputs))
     return contents, twice

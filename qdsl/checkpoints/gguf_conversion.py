@@ -1,16 +1,16 @@
 """Converting a GGUF file to one whose layers are of another type."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
 
-from qdsl.api import formats
-from qdsl.api.formats import Format
+from qdsl.api.formats import Format, load
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import layers, weights
 from qdsl.checkpoints.disk import atomically
@@ -31,17 +31,18 @@ _PLAIN = re.compile(
 
 @dataclass(frozen=True)
 class GgufConversion:
-    format: Format
-    type: str
-    chosen: list[Layer]
+    by_format: Mapping[Format, list[Layer]]
+    types: Sequence[str]  # one for each format
     parameters: int
     repacked: int
     rounded_twice: int
 
     def __str__(self) -> str:
-        heading = f"{len(self.chosen)} layers in {self.format.name}, as GGUF's {self.type}"
+        counts = {format: len(alike) for format, alike in self.by_format.items()}
+        heading = f"{weights.census(counts)}, as GGUF's {', '.join(self.types)}"
+        share = layers.share(chain(*self.by_format.values()), self.parameters)
         history = weights.history(self.repacked, self.rounded_twice)
-        return "\n  ".join([heading, layers.share(self.chosen, self.parameters), *history])
+        return "\n  ".join([heading, share, *history])
 
 
 def convert_gguf(
@@ -49,11 +50,12 @@ def convert_gguf(
     format: Format,
     out: Path,
     skip: Sequence[str],
+    globs: Mapping[str, Format],
     overwrite: bool,
     device: torch.device,
     progress: Callable[[str, int, int], None],
 ) -> GgufConversion:
-    source, target = GgufFile(model), _target(format)
+    source = GgufFile(model)
     found = [
         Layer(name, shape, torch.float32)
         for name in source.entries
@@ -61,37 +63,45 @@ def convert_gguf(
         if layers.IN_A_BLOCK.search(name) and not _PLAIN.search(name)
     ]
     chosen = layers.require_some(layers.skipping(found, skip, source.entries))
-    weights.check_shapes(
-        {layer.name: layer for layer in chosen},
-        partial(weights.quantize_layer, format, name=None, target=target),
-        f"{format.name} cannot hold these layers (choose another format, or --skip)",
-    )
-    if not weights.keeps_values(format):
-        raise QdslError(f"{format.name} rotates or transforms the weights, and llama.cpp does not undo that")
+    by_format = layers.by_format(chosen, format, globs)
+    formats = {layer.key: own for own, alike in by_format.items() for layer in alike}
+    targets = {own: _target(own) for own in by_format}
+    for own, alike in by_format.items():
+        _check_fit(alike, own, targets[own])
     _check_destination(model, out, overwrite)
     repacked: list[bool] = []  # of each layer so far
 
-    def converted(layer: Layer) -> Quantized:
-        weight = source.read(layer.key).to(device)
-        q = weights.repack_layer(format, weight) if isinstance(weight, Quantized) else None
+    def converted(key: str) -> Quantized:
+        weight, own = source.read(key).to(device), formats[key]
+        q = weights.repack_layer(own, weight) if isinstance(weight, Quantized) else None
         repacked.append(q is not None)
-        q = weights.quantize_layer(format, plain(weight), layer.name) if q is None else q
+        q = weights.quantize_layer(own, plain(weight), key.removesuffix(".weight")) if q is None else q
         progress(out.name, len(repacked), len(chosen))
-        return q if q.format == target else q.repack(target)
+        return q if q.format == targets[own] else q.repack(targets[own])
 
-    type = library_types()[target.name]
+    types = {own: library_types()[target.name] for own, target in targets.items()}
     with atomically(out) as draft, draft.open("wb") as file:
-        source.write_copy(file, type, {layer.key: partial(converted, layer) for layer in chosen})
+        source.write_copy(file, {key: types[own] for key, own in formats.items()}, converted)
     record_output(out)
     twice = sum(source.is_quantized(layer.key) for layer in chosen) - sum(repacked)
     parameters = sum(source.shape(name).numel() for name in source.entries)
-    return GgufConversion(format, type.name, chosen, parameters, sum(repacked), twice)
+    return GgufConversion(by_format, [each.name for each in types.values()], parameters, sum(repacked), twice)
+
+
+def _check_fit(chosen: Sequence[Layer], format: Format, target: Format) -> None:
+    weights.check_shapes(
+        {layer.name: layer for layer in chosen},
+        partial(weights.quantize_layer, format, name=None, target=target),
+        f"{format.name} cannot hold these layers (choose another format, --layer or --skip)",
+    )
+    if not weights.keeps_values(format):
+        raise QdslError(f"{format.name} rotates or transforms the weights, and llama.cpp does not undo that")
 
 
 def _target(format: Format) -> Format:
     """The library's format for the GGUF type that holds whatever `format` decodes to."""
     names = sorted(library_types(), key=lambda name: not format.name.startswith(name))
-    for target in map(formats.load, names):
+    for target in map(load, names):
         with suppress(QdslError):
             if not repacking(*(each.definition.recipe(F32) for each in (format, target))).runtime_checks:
                 return target

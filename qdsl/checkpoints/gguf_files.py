@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -78,24 +79,25 @@ class GgufFile:
                 f"cannot read '{name}' of {self.path}: its type is {entry.tensor_type.name}"
             ) from None
 
-    def write_copy(self, file: Any, type: Any, changed: Mapping[str, Callable[[], Quantized]]) -> None:
-        """Writes the file again, with the `changed` tensors in another type. The metadata keeps its bytes."""
+    def write_copy(self, file: Any, types: Mapping[str, Any], convert: Callable[[str], Quantized]) -> None:
+        """Writes the file again, with some tensors in other `types`. The metadata keeps its bytes."""
         import gguf
 
-        reader, (elements, block_bytes) = self._reader, gguf.GGML_QUANT_SIZES[type]
+        reader, usual = self._reader, mode(types.values())
         alignment, offset = int(reader.alignment), 0
         file.write(_MAGIC)
         for name, field in reader.fields.items():
-            file.writelines(_with_file_type(field.parts, type) if name == _FILE_TYPE else field.parts)
+            file.writelines(_with_file_type(field.parts, usual) if name == _FILE_TYPE else field.parts)
         for name, entry in self.entries.items():
-            *heading, own_type, _ = entry.field.parts
-            file.writelines([*heading, np.uint32(type) if name in changed else own_type, np.uint64(offset)])
-            offset += entry.n_elements // elements * block_bytes if name in changed else entry.n_bytes
+            type = types.get(name, entry.tensor_type)
+            elements, block_bytes = gguf.GGML_QUANT_SIZES[type]
+            file.writelines([*entry.field.parts[:-2], np.uint32(type), np.uint64(offset)])
+            offset += entry.n_elements // elements * block_bytes
             offset += -offset % alignment
         for name, entry in self.entries.items():
             file.write(bytes(-file.tell() % alignment))
             file.writelines(
-                _blocks(changed[name]()) if name in changed else [np.ascontiguousarray(entry.data).data]
+                _blocks(convert(name)) if name in types else [np.ascontiguousarray(entry.data).data]
             )
         file.write(bytes(-file.tell() % alignment))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qdsl.checkpoints import architectures, layers
-from qdsl.checkpoints.layers import Layer
+from qdsl.checkpoints.layers import Aliases, Layer
 from qdsl.checkpoints.routes import Parts, Route, find_routes
 from qdsl.checkpoints.sources import SourceModel
 
@@ -27,6 +27,11 @@ class Inventory:
     parts: Mapping[str, Parts] = field(default_factory=dict)  # of the stacks that are stored apart
     model: Any = None  # transformers' model, or None if the names of the tensors decided
     doubt: str = ""  # why they did
+
+    @property
+    def aliases(self) -> Aliases:
+        """The keys of the stored tensors that make up each layer."""
+        return {layer.key: self.routes[layer.key].keys for layer in self.layers}
 
     def stored_key(self, layer: Layer) -> str | None:
         """The key of the tensor that is the layer's weight as it stands, if there is one."""

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from qdsl.api.formats import Format
 from qdsl.checkpoints import architectures, modules
 from qdsl.errors import QdslError
 
 NAMES_SHOWN = 3
+
+# The other keys by which a glob may name a layer, by its own.
+Aliases = Mapping[str, Sequence[str]]
 
 IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 EXPERT = re.compile(r"\.experts\.\d+\.")
@@ -138,31 +142,36 @@ def matrices(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def skipping(
-    layers: Sequence[Layer],
-    skip: Sequence[str],
-    keys: Iterable[str],
-    aliases: Mapping[str, Sequence[str]] | None = None,
+    layers: Sequence[Layer], skip: Sequence[str], keys: Iterable[str], aliases: Aliases | None = None
 ) -> list[Layer]:
     """The layers that no glob of `skip` names, by their own keys or by their `aliases`.
 
     A glob that names none of all the model's `keys` is a slip, and is refused.
     """
-
-    def is_named(key: str, glob: str) -> bool:
-        return fnmatchcase(key.rpartition(".")[0], glob) or fnmatchcase(key.removesuffix(".weight"), glob)
-
     keys, left = list(keys), list(layers)
     for glob in [skip] if isinstance(skip, str) else skip:
-        if not any(is_named(key, glob) for key in keys):
+        if not _names_any(glob, keys):
             raise QdslError(
                 f"no layer matches '{glob}'; the layers are {some([each.name for each in layers])}"
             )
-        left = [
-            layer
-            for layer in left
-            if not any(is_named(key, glob) for key in (layer.key, *(aliases or {}).get(layer.key, ())))
-        ]
+        left = [layer for layer in left if not _names(glob, layer, aliases)]
     return left
+
+
+def by_format(
+    layers: Sequence[Layer], format: Format, globs: Mapping[str, Format], aliases: Aliases | None = None
+) -> dict[Format, list[Layer]]:
+    """The layers of each format. A layer has that of the last glob that names it, or else `format`."""
+    formats = dict.fromkeys(layers, format)
+    for glob, other in globs.items():
+        if not (named := [layer for layer in layers if _names(glob, layer, aliases)]):
+            names = some([layer.name for layer in layers])
+            raise QdslError(f"'{glob}' matches none of the layers that are quantized, which are {names}")
+        formats |= dict.fromkeys(named, other)
+    groups: dict[Format, list[Layer]] = {each: [] for each in (format, *globs.values())}
+    for layer, own in formats.items():
+        groups[own].append(layer)
+    return {each: group for each, group in groups.items() if group}
 
 
 def require_some(layers: list[Layer]) -> list[Layer]:
@@ -189,3 +198,12 @@ def some(names: Sequence[str]) -> str:
     """The first few names, and how many more there are."""
     rest = len(names) - NAMES_SHOWN
     return ", ".join(names[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _names(glob: str, layer: Layer, aliases: Aliases | None) -> bool:
+    return _names_any(glob, [layer.key, *(aliases or {}).get(layer.key, ())])
+
+
+def _names_any(glob: str, keys: Iterable[str]) -> bool:
+    names = (name for key in keys for name in (key.rpartition(".")[0], key.removesuffix(".weight")))
+    return any(fnmatchcase(name, glob) for name in names)

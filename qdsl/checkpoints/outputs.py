@@ -1,6 +1,6 @@
 """The tensors of a new checkpoint, and what each is made of. Nearly all keep the source's keys."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,27 +43,22 @@ class Output:
 class Outputs:
     tensors: list[Output]
     fused: dict[Output, tuple[Output, ...]]  # the group of each quantized one
+    formats: dict[Output, Format]  # and its format
 
 
 def list_outputs(
-    source: SourceModel, inventory: Inventory, layers: Sequence[Layer], format: Format, scheme: Scheme | None
+    source: SourceModel, inventory: Inventory, chosen: Mapping[Format, Sequence[Layer]], scheme: Scheme | None
 ) -> Outputs:
-    """With `layers` quantized, in a scheme of compressed-tensors or in qdsl's own kind."""
-    groups: list[tuple[Output, ...]] = []
-    as_stored = cut_by_hosts(source, inventory, layers) if is_by_rows(format, scheme) else set()
-    for layer in as_stored:
-        if (route := inventory.routes[layer.key]).target == layer.key:
-            groups += ((_kept(key, layer),) for key in route.keys)
-    layers = [layer for layer in layers if layer not in as_stored]
-    for group in fused(layers):
-        if not group[0].is_stack:
-            groups.append(tuple(_whole(inventory, layer) for layer in group))
-        elif parts := inventory.parts.get(group[0].key):
-            groups += (tuple(_kept(key, group[0]) for key in keys) for keys in zip(*parts, strict=True))
-        elif scheme and is_split(inventory, group[0]):
-            groups += _split(inventory, group[0], quantized=True)
-        else:
-            groups.append((_whole(inventory, group[0]),))
+    """With the `chosen` layers quantized, in a scheme of compressed-tensors or in qdsl's own kind."""
+    groups: dict[tuple[Output, ...], Format] = {}
+    layers: list[Layer] = []  # those that are not quantized as they are stored
+    for format, alike in chosen.items():
+        as_stored = cut_by_hosts(source, inventory, alike) if is_by_rows(format, scheme) else set()
+        for layer in as_stored:
+            if (route := inventory.routes[layer.key]).target == layer.key:
+                groups |= {(_kept(key, layer),): format for key in route.keys}
+        layers += (others := [layer for layer in alike if layer not in as_stored])
+        groups |= dict.fromkeys(_fused_outputs(inventory, others, scheme), format)
     made = {output.key: output for group in groups for output in group}
     # A stored tensor that holds several weights is taken apart for those that stay plain too.
     rewritten = (inventory.routes[each.key] for each in layers if each.key not in inventory.parts)
@@ -82,7 +77,9 @@ def list_outputs(
         *made.values(),
     ]
     return Outputs(
-        sorted(tensors, key=lambda each: each.key), {each: group for group in groups for each in group}
+        sorted(tensors, key=lambda each: each.key),
+        {each: group for group in groups for each in group},
+        {each: format for group, format in groups.items() for each in group},
     )
 
 
@@ -107,6 +104,21 @@ def is_split(inventory: Inventory, layer: Layer) -> bool:
     if not layer.is_stack or layer.key in inventory.parts:
         return False
     return modules.routing_of(inventory.model.get_submodule(layer.module)) is modules.Routing.EVEN
+
+
+def _fused_outputs(
+    inventory: Inventory, layers: Sequence[Layer], scheme: Scheme | None
+) -> Iterator[tuple[Output, ...]]:
+    """The layers' tensors, in the groups that engines multiply as one matrix."""
+    for group in fused(layers):
+        if not group[0].is_stack:
+            yield tuple(_whole(inventory, layer) for layer in group)
+        elif parts := inventory.parts.get(group[0].key):
+            yield from (tuple(_kept(key, group[0]) for key in keys) for keys in zip(*parts, strict=True))
+        elif scheme and is_split(inventory, group[0]):
+            yield from _split(inventory, group[0], quantized=True)
+        else:
+            yield (_whole(inventory, group[0]),)
 
 
 def _kept(key: str, layer: Layer | None = None, flips: bool = False) -> Output:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -34,7 +34,6 @@ class Conversion:
     """A source's tensors, which of them are quantized, and the kind of checkpoint that will hold them."""
 
     source: SourceModel
-    format: Format
     inventory: Inventory
     chosen: list[Layer]
     outputs: Outputs
@@ -47,8 +46,9 @@ class Conversion:
     def __str__(self) -> str:
         kind = f"{COMPRESSED_TENSORS} {self.scheme.title}" if self.scheme else "qdsl's own kind"
         stored = sum(each.sources[0] in self.source.packed for each in self.outputs.fused)
+        counts = {format: len(names) for format, names in self.by_format.items()}
         lines = [
-            f"{len(self.layers)} layers in {self.format.name}, as a checkpoint of {kind}",
+            f"{weights.census(counts)}, as a checkpoint of {kind}",
             layers.share(self.chosen, self.inventory.parameters),
             *weights.history(stored - self.rounded_twice, self.rounded_twice),
             *self._readers(),
@@ -62,6 +62,19 @@ class Conversion:
     def layers(self) -> list[str]:
         """The names of the quantized weights, as they are stored."""
         return [output.name for output in self.outputs.tensors if output.layer]
+
+    @cached_property
+    def by_format(self) -> dict[Format, list[str]]:
+        """Those names for each format."""
+        names: dict[Format, list[str]] = {format: [] for format in self.outputs.formats.values()}
+        for output in filter(self.outputs.formats.__contains__, self.outputs.tensors):
+            names[self.outputs.formats[output]].append(output.name)
+        return names
+
+    @property
+    def format(self) -> Format:
+        """The format of the layers that have none of their own."""
+        return next(iter(self.by_format))
 
     @cached_property
     def shards(self) -> list[str]:
@@ -83,7 +96,7 @@ class Conversion:
             if not each.layer
         }
         names = plain_layers(plain, (each.key for each in self.outputs.fused))
-        return Settings([self.format], self.activations, names, self.index or self.shards[0])
+        return Settings(list(self.by_format), self.activations, names, self.index or self.shards[0])
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -102,27 +115,31 @@ class Conversion:
     def manifest(self) -> dict[str, Any]:
         """All that decides the shards' contents."""
         stats = {shard.name: shard.stat() for shard in self.source.shards}
+        others = list(self.by_format.items())[1:]
         return {
             "version": VERSION,
             "kind": COMPRESSED_TENSORS if self.scheme else OWN,
             "format": self.format.definition.export(),
+            "other_formats": {format.definition.export(): names for format, names in others},
             "source": {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()},
             "shards": self.shards,
             "layers": self.layers,
         }
 
-    def quantize(self, weight: Tensor, name: str | None = None, shared: Shared | None = None) -> Quantized:
+    def quantize(
+        self, format: Format, weight: Tensor, name: str | None = None, shared: Shared | None = None
+    ) -> Quantized:
         """A weight as the checkpoint stores it."""
         if self.scheme:
             self.scheme.check_width(weight.shape[-1])
-        target = self.scheme.format if self.scheme else self.format
-        return weights.quantize_layer(self.format, weight, name, target, shared)
+        target = self.scheme.format if self.scheme else format
+        return weights.quantize_layer(format, weight, name, target, shared)
 
-    def repack(self, weight: Tensor, device: torch.device) -> Quantized | None:
+    def repack(self, format: Format, weight: Tensor, device: torch.device) -> Quantized | None:
         """A quantized source's weight as the checkpoint stores it, if that keeps its values."""
         if not isinstance(weight, StandIn) or (stored := weight.quantized(device)) is None:
             return None
-        q = weights.repack_layer(self.format, stored)
+        q = weights.repack_layer(format, stored)
         return weights.repack_layer(self.scheme.format, q) if self.scheme and q is not None else q
 
     def add(self, contents: Contents, output: Output, q: Quantized) -> None:
@@ -154,22 +171,39 @@ class Conversion:
 
 
 def make_plan(
-    source: SourceModel, format: Format, activations: Format | None, kind: str | None, skip: Sequence[str]
+    source: SourceModel,
+    format: Format,
+    activations: Format | None,
+    kind: str | None,
+    skip: Sequence[str],
+    globs: Mapping[str, Format],
 ) -> Conversion:
     if kind not in (None, *KINDS):
         raise QdslError(f"unknown kind of checkpoint '{kind}'; the kinds are {' and '.join(KINDS)}")
     inventory = take_inventory(source, skip)
-    outputs = list_outputs(source, inventory, inventory.layers, format, None)
+    chosen = layers.by_format(inventory.layers, format, globs, inventory.aliases)
+    outputs = list_outputs(source, inventory, chosen, None)
     objections = hosts.objections_to_own_kind(source, outputs)
-    plan = Conversion(source, format, inventory, inventory.layers, outputs, activations, None, objections)
-    if weights.is_rotated(format):
-        raise _not_undone(plan, "rotated")
-    if activations:
-        if kind == COMPRESSED_TENSORS:
-            raise QdslError(f"the schemes of {COMPRESSED_TENSORS} have their own formats for activations")
-        weights.check_activations(plan.chosen, format, activations)
-    elif kind != OWN:
+    plan = Conversion(source, inventory, inventory.layers, outputs, activations, None, objections)
+    if activations and kind == COMPRESSED_TENSORS:
+        raise QdslError(f"the schemes of {COMPRESSED_TENSORS} have their own formats for activations")
+    if len(chosen) > 1 and kind == COMPRESSED_TENSORS:
+        raise QdslError(f"qdsl writes {COMPRESSED_TENSORS} in one format; --as {OWN} holds several")
+    for own, alike in chosen.items():
+        if weights.is_rotated(own):
+            raise _not_undone(plan, own, "rotated")
+        if activations:
+            weights.check_activations(alike, own, activations)
+    if kind != OWN and not activations and len(chosen) == 1:
         plan = _compressed(plan, is_asked_for=kind == COMPRESSED_TENSORS)
+    for own in chosen:
+        _check_fit(plan, own)
+    return plan
+
+
+def _check_fit(plan: Conversion, format: Format) -> None:
+    """Refuses a format that cannot hold its layers."""
+    source = plan.source
     heading = f"{format.name} cannot hold these layers"
     if plan.scheme:
         heading += (
@@ -180,18 +214,19 @@ def make_plan(
     rounded = (
         each
         for each in plan.outputs.tensors
-        if each.layer and not (only_decodes and each.sources[0] in source.packed)
+        if plan.outputs.formats.get(each) == format
+        and not (only_decodes and each.sources[0] in source.packed)
     )
     matrices = {each.name: each.make(source.tensors.__getitem__) for each in rounded}
-    weights.check_shapes(matrices, plan.quantize, heading)
+    weights.check_shapes(matrices, partial(plan.quantize, format), heading)
     if not weights.keeps_values(format):
-        raise _not_undone(plan, "transformed by a stage")
-    return plan
+        raise _not_undone(plan, format, "transformed by a stage")
 
 
-def _not_undone(plan: Conversion, how: str) -> QdslError:
+def _not_undone(plan: Conversion, format: Format, how: str) -> QdslError:
+    names = layers.some(plan.by_format[format])
     return QdslError(
-        f"{plan.format.name} cannot hold {layers.some(plan.layers)}: their weights would come back {how}, "
+        f"{format.name} cannot hold {names}: their weights would come back {how}, "
         "and nothing that opens the checkpoint undoes that"
     )
 
@@ -211,7 +246,7 @@ def _compressed(own: Conversion, is_asked_for: bool) -> Conversion:
     # Whoever names a format of compressed-tensors wants its hosts more than they want every layer.
     if not chosen or (obstacles and not is_asked_for and not scheme.is_home_of(format)):
         return replace(own, notes=[f"It is not {COMPRESSED_TENSORS}, because {why}" for why in obstacles])
-    outputs = list_outputs(source, inventory, chosen, format, scheme)
+    outputs = list_outputs(source, inventory, {format: chosen}, scheme)
     objections = hosts.objections(source, inventory, chosen, outputs, scheme)
     if objections and not is_asked_for:
         notes = [
@@ -220,4 +255,4 @@ def _compressed(own: Conversion, is_asked_for: bool) -> Conversion:
         ]
         return replace(own, notes=notes)
     notes = [f"Some layers stay plain, because {why}; --as {OWN} quantizes them" for why in obstacles]
-    return Conversion(source, format, inventory, chosen, outputs, None, scheme, objections, notes)
+    return Conversion(source, inventory, chosen, outputs, None, scheme, objections, notes)

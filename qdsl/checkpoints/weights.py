@@ -72,6 +72,12 @@ def repack_layer(format: Format, q: Quantized) -> Quantized | None:
     return None
 
 
+def census(counts: Mapping[Format, int]) -> str:
+    """What `convert` says of the number of layers in each format."""
+    (first, count), *others = counts.items()
+    return ", ".join([f"{count} layers in {first.name}", *(f"{n} in {each.name}" for each, n in others)])
+
+
 def history(repacked: int, twice: int) -> list[str]:
     """What `convert` says of the layers that were quantized already."""
     lines = {

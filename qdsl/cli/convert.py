@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from qdsl.api.formats import load
-from qdsl.cli.options import Activations, Model, Skip, complete_spec
+from qdsl.cli.options import Activations, LayerFormats, Model, Skip, complete_spec, parse_layer_formats
 from qdsl.cli.progress import show_progress
 
 
@@ -28,6 +28,7 @@ def command(
     ] = None,
     activations: Activations = None,
     skip: Skip = None,
+    layer: LayerFormats = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at PATH.")] = False,
 ) -> None:
     """Quantize a model's weights, and write a checkpoint.
@@ -36,6 +37,7 @@ def command(
     Run the same command again to resume. Under torchrun, the ranks share the shards.
     """
     weights, inputs = load(format), load(activations) if activations else None
+    layers = parse_layer_formats(layer)
 
     from qdsl.checkpoints import convert
     from qdsl.checkpoints.ranks import join_ranks
@@ -48,6 +50,7 @@ def command(
             kind=kind,
             activations=inputs,
             skip=skip or (),
+            layers=layers,
             overwrite=overwrite,
             rank=rank,
             progress=progress,

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from qdsl import lang
+from qdsl.api.formats import Format, load
 from qdsl.codegen.targets import TARGETS
 from qdsl.errors import QdslError
 from qdsl.model.numbers import DTYPES, Float
@@ -47,6 +48,26 @@ Skip = Annotated[
     list[str] | None,
     typer.Option(metavar="GLOB", help="Layers to leave as they are, such as '*.down_proj'. May be repeated."),
 ]
+LayerFormats = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--layer",
+        metavar="GLOB=SPEC",
+        help="Another format for some layers: '*.down_proj=mxfp8'. May be repeated; the last match wins.",
+    ),
+]
+
+
+def parse_layer_formats(options: list[str] | None) -> dict[str, Format]:
+    """The format for each glob of `--layer`, in the order in which they apply."""
+    formats: dict[str, Format] = {}
+    for option in options or ():
+        glob, _, spec = (part.strip() for part in option.partition("="))
+        if not glob or not spec or "(" in glob:
+            raise QdslError(f"--layer takes GLOB=SPEC, as in '*.down_proj=mxfp8', and not '{option}'")
+        formats.pop(glob, None)
+        formats[glob] = load(spec)
+    return formats
 
 
 def find_dtype(name: str) -> Float:

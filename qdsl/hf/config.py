@@ -1,6 +1,6 @@
 """The `quantization_config` of a model in one of qdsl's formats."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from transformers.quantizers.auto import register_quantization_config
@@ -8,17 +8,26 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qdsl.api.formats import Format
 from qdsl.checkpoints.own_kind import METHOD, Settings
-from qdsl.nn.linear import Spec, as_format
+from qdsl.nn.linear import Spec, as_format, as_formats
 
 
 @register_quantization_config(METHOD)
 class QdslConfig(QuantizationConfigMixin):
     """Has `from_pretrained` quantize a model as it loads it. The arguments are those of `qdsl.nn.swap`."""
 
-    def __init__(self, weights: Spec, activations: Spec | None = None, *, skip: Sequence[str] = ()) -> None:
-        self.quant_method, self.skip = METHOD, skip  # type: ignore[assignment]
+    def __init__(
+        self,
+        weights: Spec,
+        activations: Spec | None = None,
+        *,
+        skip: Sequence[str] = (),
+        layers: Mapping[str, Spec] | None = None,
+    ) -> None:
+        self.quant_method = METHOD  # type: ignore[assignment]
+        self.skip, self.layers = skip, as_formats(layers)
         self.settings = Settings(
-            [as_format(weights)], None if activations is None else as_format(activations)
+            list(dict.fromkeys([as_format(weights), *self.layers.values()])),
+            None if activations is None else as_format(activations),
         )
 
     @property

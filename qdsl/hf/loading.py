@@ -48,12 +48,8 @@ class Loading:
             raise QdslError(
                 f"the configuration is of a quantized model, and {self.source.folder} has no such weights"
             )
-        self.chosen: list[Layer] = []  # to be quantized here
-        if not pre_quantized:
-            self.chosen = layers.require_some(
-                layers.skipping(layers.of_model(model), config.skip, model.state_dict())
-            )
-            check_swap(self.chosen, config.weights, config.activations)
+        self.groups = {} if pre_quantized else self._choose()  # the layers to be quantized here
+        self.chosen = {layer: format for format, alike in self.groups.items() for layer in alike}
         self.routes: dict[str, Route] = {}  # of the withheld tensors, by the model's keys
         self.parts: dict[str, int] = {}  # of each stack that is stored apart
         self.sizes: dict[str, int] = {}  # in bytes, by the keys of the stubs
@@ -71,7 +67,7 @@ class Loading:
             elif fits and made.keys() & places.keys():
                 self.sizes |= {key + _STUB: own[key].nbytes for key in made}
                 for layer in (places[key] for key in made if key in places):
-                    self.sizes[layer.key + _STUB] = _nbytes(self.config.weights, layer.shape, layer.dtype)
+                    self.sizes[layer.key + _STUB] = _nbytes(self.chosen[layer], layer.shape, layer.dtype)
                 if route.target in places:
                     self.parts |= {layer.key: len(parts) for layer, parts in route.stacks(places).items()}
             else:
@@ -120,6 +116,16 @@ class Loading:
                     holder.offload()
         LOG.info("from_pretrained: %s", layers.share(quantized, view.parameters))
 
+    def _choose(self) -> dict[Format, list[Layer]]:
+        """The layers of each format. As in `convert`, a glob may also name a layer by its stored keys."""
+        model, config, stored = self.model, self.config, self.source.tensors
+        routes = find_routes(model, stored)[0]
+        aliases = {key: route.keys for route in routes for key in route.apply(stored.__getitem__)}
+        chosen = layers.skipping(layers.of_model(model), config.skip, [*model.state_dict(), *stored], aliases)
+        groups = layers.by_format(layers.require_some(chosen), config.weights, config.layers, aliases)
+        check_swap(groups, config.activations)
+        return groups
+
     def _read(self, view: PlainModel, reader: Reader, devices: Mapping[str, torch.device]) -> Any:
         quantized, plain = loading.assemble(
             view, self._distinct_routes(), reader.read_copy, lambda key: self._home(key, devices[key])
@@ -136,11 +142,13 @@ class Loading:
             made = self.routes[layer.key].apply(reader.read)[layer.key]
             return layer.oriented(made).to(devices[layer.key], layer.dtype)
 
-        format = self.config.weights
-        made = weights.quantize_layers(
-            format, self.chosen, weight_of, parts=self.parts, checked=weights.keeps_values(format)
-        )
-        quantized = {layer: [q.to(self._home(layer.key, q.device)) for q in parts] for layer, parts in made}
+        quantized = {}
+        for format, alike in self.groups.items():
+            checked = weights.keeps_values(format)
+            for layer, parts in weights.quantize_layers(
+                format, alike, weight_of, parts=self.parts, checked=checked
+            ):
+                quantized[layer] = [q.to(self._home(layer.key, q.device)) for q in parts]
         others = self.routes.keys() - {layer.key for layer in self.chosen}
         return quantized, {key: self.routes[key].apply(reader.read)[key] for key in others}
 

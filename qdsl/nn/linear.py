@@ -1,5 +1,6 @@
 """A linear layer whose weight stays quantized."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,13 @@ def as_format(spec: Spec) -> Format:
     if isinstance(spec, str | Path):
         return formats.load(spec)
     return formats.require_format("a layer's format", spec)
+
+
+def as_formats(specs: Mapping[str, Spec] | None) -> dict[str, Format]:
+    """The argument `layers`, which has a format for each glob."""
+    if not isinstance(specs, Mapping | None):
+        raise QdslError(f"layers must be a dict from globs to formats, and not a {type(specs).__name__}")
+    return {glob: as_format(spec) for glob, spec in (specs or {}).items()}
 
 
 def quantize_input(

@@ -102,6 +102,14 @@ def test_a_format_takes_the_type_that_holds_its_values(spec, type, tmp_path):
     assert torch.equal(values(tmp_path / "out.gguf")[name], format.fake_quantize(values(model)[name]))
 
 
+def test_layers_take_types_of_their_own(tmp_path):
+    model, out = write(tmp_path / "in.gguf"), tmp_path / "out.gguf"
+    said = str(convert(model, Q8, out, layers={"*.attn_q": qdsl.load("gguf_q5_0")}))
+    assert said.startswith("1 layers in gguf_q8_0, 1 in gguf_q5_0, as GGUF's Q8_0, Q5_0")
+    for entry, type in zip(gguf.GGUFReader(out).tensors[-2:], (Type.Q5_0, Type.Q8_0), strict=True):
+        assert np.array_equal(entry.data, gguf.quantize(values(model)[entry.name].numpy(), type))
+
+
 def test_a_quantized_file_is_repacked_or_said_to_be_rounded_again(tmp_path):
     model = write(tmp_path / "in.gguf", Type.Q8_0)
     assert "2 layers were repacked" in str(convert(model, Q8, tmp_path / "same.gguf"))

@@ -31,6 +31,15 @@ def test_options_and_what_is_said(convert):
     assert load_folder("[b] $out")["model.layers.0.proj.weight"].format.name == "compressed_w8a8"
 
 
+def test_layers_take_formats_of_their_own(convert):
+    options = "--layer", "*.1.*=fp3", "--layer", "*.[12].*=mxfp8", "--layer", "*.1.* = mx(element = e2m1)"
+    status, output = convert("model", "nf4", *options)
+    assert status == 0 and "4 layers in nf4, 1 in mxfp8, 1 in mx" in output
+    for slip in ("*.1.*", "=nf4", "mx(element = e2m1)"):
+        status, output = convert("model", "nf4", "--layer", slip)
+        assert status == 2 and "--layer takes GLOB=SPEC" in output
+
+
 @pytest.mark.parametrize(
     ("model", "spec", "message"),
     [

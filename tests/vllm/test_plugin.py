@@ -32,6 +32,7 @@ class Case(NamedTuple):
     skip: tuple = ()
     activations: str | None = None
     saved: bool = False  # by transformers, and not by `convert`
+    layers: dict = {}  # noqa: RUF012
 
 
 CASES = {
@@ -53,6 +54,7 @@ CASES = {
     "one head of keys": Case("llama", sizes=HEADS | {"num_key_value_heads": 1}),
     "parts that do not join": Case("qwen2", "fp8_block(block = 128x64)"),
     "a plain part": Case("qwen2", skip=("*.k_proj", "*.mlp.*")),
+    "mixed precision": Case("qwen2_moe", layers={"*.v_proj": "mxfp8", "*.down_proj": "gguf_q5_0"}),
     "fused on disk": Case("phi3", "nvfp4_swizzled"),
     "transposed on disk": Case("gpt2", sizes=HEADS | {"activation_function": "gelu"}),
     "heads interleaved": Case("bloom"),
@@ -69,15 +71,14 @@ def write(case, folder):
     hf, auto = pytest.importorskip("qdsl.hf"), auto_class(case.name)
     format, inputs = qdsl.nn.linear.as_format(case.format), case.activations and qdsl.load(case.activations)
     save(build(case.name, **case.sizes), folder / "plain")
+    options = {"activations": inputs, "skip": case.skip, "layers": qdsl.nn.linear.as_formats(case.layers)}
     if case.saved:
-        config = hf.QdslConfig(format, inputs, skip=case.skip)
+        config = hf.QdslConfig(format, **options)
         auto.from_pretrained(folder / "plain", quantization_config=config).save_pretrained(
             folder / "quantized", max_shard_size="30KB"
         )
     else:
-        convert(
-            folder / "plain", format, folder / "quantized", kind="qdsl", activations=inputs, skip=case.skip
-        )
+        convert(folder / "plain", format, folder / "quantized", kind="qdsl", **options)
     dtype = getattr(torch, case.engine.get("dtype", "bfloat16"))
     model = auto.from_pretrained(folder / "quantized", dtype=dtype)
     save(auto.from_pretrained(folder / "quantized", dtype=dtype).dequantize(), folder / "decoded")
