@@ -10,6 +10,8 @@ import torch
 from harness import save, warm
 
 import qdsl
+from qdsl.model.numbers import BF16
+from qdsl.runtime.aot.kernel_sets import USUAL_WIDTH, usual_width
 from qdsl.timing.clocks import copy_bytes_per_us, device_us
 from qdsl.timing.workloads import TimedCall, Workload, activations, can_encode, needed_bytes, workload
 
@@ -61,6 +63,7 @@ def users_formats(count=60):
 def cases():
     """(group, spec, call, details)"""
     for group, specs in (("library", qdsl.formats()), ("users", users_formats())):
+        specs = (spec for spec in specs if usual_width(load(spec).definition.recipe(BF16)) == USUAL_WIDTH)
         for spec, verb in itertools.product(specs, ("quantize", "dequantize")):
             if verb == "dequantize" or can_encode(load(spec)):
                 yield group, spec, verb, ()

@@ -166,7 +166,9 @@ def variants(job):
 
     def call(rows, cols, tokens=1, **options):
         step = lcm(*(multiple for _, _, multiple, _ in job.multiples))
-        plain = dense_call(job, -(-rows // step) * step, -(-cols // step) * step)
+        rounded = (-(-size // step) * step for size in (rows, cols))
+        fixed = getattr(job, "fixed_shape", (None, None))  # an older checkout has none
+        plain = dense_call(job, *(own or size for own, size in zip(fixed, rounded, strict=True)))
         if job.product:
             plain = replace(plain, strides={"x": Strides(0, plain.cols, 1)}, tokens=tokens)
             options |= {"stacking": Stacking.BATCH, "matrices": 8} if job.product.grouped else {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,6 @@ from qdsl import api, lang
 from qdsl.codegen.targets import find_target
 from qdsl.errors import QdslError
 from qdsl.model.graph import Encode, walk
-from qdsl.model.grids import Split
 from qdsl.model.numbers import BF16, Mode
 
 if TYPE_CHECKING:
@@ -39,11 +37,14 @@ class Format:
         # On one line, since the ops carry it and Inductor copies their arguments into comments.
         self._text = " ".join(definition.export().splitlines())
         self._tensors = tuple(tensor.name for tensor in recipe.tensors)
+        self._of_stages = tuple(name for name in self._tensors if name in recipe.of_stages)
+        self._by_row = tuple(tensor.name for tensor in recipe.by_row)
         self._arrays = tuple(array.name for array in recipe.arrays)
-        self._parts = prod(step.parts for step in recipe.frame.steps if isinstance(step, Split))
+        self._parts = recipe.frame.parts
         self._buffers = {
             **{field.name: f"{field.name}.given" for field in recipe.fields},
             **{node.name: node.name for node in recipe.inputs},
+            **{table.name: table.name for table in recipe.tables},
             **{name: name for name in self._arrays},
         }
         nodes = walk(field.codes for field in recipe.fields)
@@ -71,11 +72,12 @@ class Format:
         batched: bool = False,
         counts: Tensor | None = None,
         offsets: Tensor | None = None,
+        rows: Tensor | None = None,
         backend: str | None = None,
         **given: Tensor | float | None,
     ) -> Quantized:
-        """Quantize `x`. Fields, inputs and arrays are given by name."""
-        return api.quantizing.single(self, x, given, out, seed, batched, counts, offsets, backend)
+        """Quantize `x`, or `x[rows]`. Fields, inputs and arrays are given by name."""
+        return api.quantizing.single(self, x, given, out, seed, batched, counts, offsets, backend, rows)
 
     def quantize_dual(
         self,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence
+from dataclasses import replace
+from math import prod
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from qdsl import api
 from qdsl.api.formats import Format, require_format
+from qdsl.api.rows import decodes_rows_apart, taken_into
 from qdsl.dispatch import memory, ops, requests
 from qdsl.dispatch.checks import check
 from qdsl.dispatch.requests import Request
@@ -17,7 +20,7 @@ from qdsl.dispatch.shapes import Shape
 from qdsl.dispatch.tasks import Task, Tensors, float_name, geometry_of, require_tensor, task_for
 from qdsl.dispatch.torch_private import pytree
 from qdsl.errors import QdslError
-from qdsl.model.calls import COUNTS, OFFSETS
+from qdsl.model.calls import COUNTS, OFFSETS, ROW_INDEX
 from qdsl.model.jobs import Job
 from qdsl.transforms.repacking import refusal
 
@@ -45,6 +48,8 @@ class Quantized:
 
     The constructor checks nothing: `Format.quantize` and `Format.wrap` are the ways to make one.
     """
+
+    _copied = ""  # a tensor of which `wrap` had to take a copy
 
     def __init__(
         self,
@@ -102,7 +107,7 @@ class Quantized:
 
     @property
     def device(self) -> torch.device:
-        return self._tensors[self.format._tensors[0]].device
+        return self._tensors[self.format._tensors[-1]].device
 
     @property
     def nbytes(self) -> int:
@@ -162,17 +167,42 @@ class Quantized:
         out: Tensor | None = None,
         counts: Tensor | None = None,
         offsets: Tensor | None = None,
+        rows: Tensor | None = None,
         backend: str | None = None,
     ) -> Tensor:
-        """The decoded values, rounded once to `dtype`. Counts and offsets default to the tensor's own."""
+        """The decoded values, or some `rows`, rounded once. Counts and offsets default to its own."""
         outs = {} if out is None else {"out": require_tensor("out", out).mT if self.grouped_columns else out}
         dtype = (self.dtype if out is None else require_tensor("out", out).dtype) if dtype is None else dtype
         request = self._request(requests.DEQUANTIZE, float_name("the dtype to dequantize to", dtype), backend)
         operands = self._operands()
         if counts is not None or offsets is not None:
             operands = operands | groups(counts, offsets)
+        if rows is not None:
+            if (
+                self.batched
+                or COUNTS in operands
+                or OFFSETS in operands
+                or not decodes_rows_apart(self.format._text)
+            ):
+                whole = self.dequantize(dtype, counts=counts, offsets=offsets, backend=backend)
+                return taken_into(out, whole.reshape(prod(whole.shape[:-1]), whole.shape[-1]), rows)
+            operands = operands | {ROW_INDEX: rows}
         values = ops.run(request, self._x_shape(), operands, outs, ("out",))["out"]
         return out if out is not None else values.mT.detach() if self.grouped_columns else values
+
+    def write(
+        self,
+        slots: Tensor,
+        x: Tensor,
+        /,
+        *,
+        out: Mapping[str, Tensor] | None = None,
+        seed: int | Tensor | None = None,
+        backend: str | None = None,
+        **given: Tensor | float | None,
+    ) -> None:
+        """Quantize row i of `x` into row `slots[i]`, in place. A slot that is out of range is skipped."""
+        api.quantizing.write(self, slots, x, given, out, seed, backend)
 
     def repack(self, other: Format, *, backend: str | None = None) -> Quantized:
         """The same values in another format's layout. Nothing is quantized again."""
@@ -208,7 +238,8 @@ class Quantized:
 
     def _task(self) -> Task:
         request = Request(*self._request(requests.DEQUANTIZE, "f32", None))
-        return task_for(request, self._x_shape(), self._operands())
+        task = task_for(request, self._x_shape(), self._operands())
+        return replace(task, sources={name: view for name, view in task.sources.items() if name in self})
 
     def _adopted(self) -> Quantized:
         """Itself, with each tensor checked and in its proper form. While tracing, only readers check."""
@@ -256,11 +287,15 @@ def wrap(
         if name not in names:
             raise UnknownTensor(name, format.name, names)
     for name in names:
-        if name not in stored:
+        if name not in stored and name not in format._of_stages:
             raise QdslError(f"{format.name} stores {', '.join(names)}, and '{name}' is missing")
-    tensors = {name: require_tensor(name, stored[name]) for name in names}
+    tensors = {name: require_tensor(name, stored[name]) for name in names if name in stored}
     dtype, batched = torch.bfloat16 if dtype is None else dtype, batched or counts is not None
-    return Quantized(format, torch.Size(shape), dtype, tensors, batched, counts, offsets)._adopted()
+    q = Quantized(format, torch.Size(shape), dtype, tensors, batched, counts, offsets)._adopted()
+    for name in () if ops.is_traced() else format._by_row:
+        if q[name].data_ptr() != tensors[name].data_ptr():
+            q._copied = name
+    return q
 
 
 def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:

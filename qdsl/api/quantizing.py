@@ -11,15 +11,16 @@ from qdsl.api import gradients
 from qdsl.api.formats import Format, require_format
 from qdsl.api.gradients import is_sharded
 from qdsl.api.quantized import Quantized, UnknownTensor, groups
+from qdsl.api.rows import taken
 from qdsl.dispatch import ops
-from qdsl.dispatch.requests import QUANTIZE, recipe_of
+from qdsl.dispatch.requests import QUANTIZE, WRITE, recipe_of
 from qdsl.dispatch.tasks import FLOATS, Operands, Tensors, require_tensor
 from qdsl.dispatch.torch_private import constant_result
 from qdsl.errors import QdslError
-from qdsl.model.calls import COUNTS, OFFSETS, SEED
+from qdsl.model.calls import COUNTS, OFFSETS, ROW_INDEX, SEED, SLOTS
 from qdsl.transforms.meanings import meaning
 
-_OPTIONS = "out", SEED, "batched", COUNTS, OFFSETS
+_OPTIONS = "out", SEED, "batched", COUNTS, OFFSETS, ROW_INDEX
 
 
 def single(
@@ -32,8 +33,12 @@ def single(
     counts: Tensor | None,
     offsets: Tensor | None,
     backend: str | None,
+    rows: Tensor | None = None,
 ) -> Quantized:
     operands: Operands = {"x": x}
+    if rows is not None:
+        operands[ROW_INDEX] = rows
+        _require_whole(x, "rows=")
     if given:
         operands |= _buffers(format, given)
     if counts is not None or offsets is not None:
@@ -47,6 +52,8 @@ def single(
     tensors = ops.run(request, shape, operands, {} if out is None else _outs(format, out), format._tensors)
     if format._arrays:
         tensors |= {name: operands[name] for name in format._arrays}
+    if rows is not None:
+        shape = torch.Size((rows.shape[0], *shape[1:]))
     shape = shape if format._parts == 1 else _narrowed(format, shape)
     return Quantized(format, shape, x.dtype, tensors, batched, counts, offsets)
 
@@ -91,7 +98,55 @@ def dual(
     )
 
 
+def write(
+    q: Quantized, slots: Tensor, x: Tensor, given: Operands, out: object, seed: object, backend: str | None
+) -> None:
+    format, stored = q.format, q._tensors
+    if q.batched or q.offsets is not None:
+        raise QdslError("write takes one matrix, and this quantized tensor holds several")
+    if q._copied:
+        raise QdslError(
+            f"wrap had to copy '{q._copied}', whose bytes were not in order, so a write would not reach it; "
+            "wrap memory that is in order, or write to this tensor's clone()"
+        )
+    _require_whole(x, "write")
+    operands: Operands = {"x": x, SLOTS: slots}
+    for name, value in _buffers(format, given).items():
+        if name in format._arrays and value is not stored[name]:
+            raise QdslError(f"write reads the array '{name}' from the quantized tensor; set it there")
+        operands[name] = value.float() if getattr(value, "dtype", None) == torch.float8_e8m0fnu else value
+    if seed is not None or format._stochastic:
+        operands[SEED] = _drawn_seed(require_tensor("x", x)) if seed is None else seed
+    outs = {} if out is None else _outs_of_stages(format, out)
+    request = q._request(WRITE, " ".join(outs), backend)
+    for name, tensor in stored.items():
+        if name not in format._of_stages and name not in format._by_row:
+            operands[name] = tensor
+    outs |= {name: stored[name] for name in format._by_row}
+    if not outs:
+        raise QdslError(f"cannot write rows of {format.name}: every field spans rows")
+    ops.run(request, q._x_shape(), operands, outs, list(outs))
+
+
+def _outs_of_stages(format: Format, out: object) -> Tensors:
+    if not isinstance(out, dict | Mapping):
+        raise QdslError(f"write's out= must be a dict of tensors by name, and not a {type(out).__name__}")
+    for name in out:
+        if name not in format._of_stages:
+            known = ", ".join(format._of_stages) or "nothing"
+            raise QdslError(f"write's out= is for what the stages store, which is {known}, and not '{name}'")
+    return {name: out[name] for name in format._of_stages if name in out}
+
+
+def _require_whole(x: Tensor, what: str) -> None:
+    if is_sharded(x):
+        raise QdslError(f"{what} takes a plain tensor, and x is a DTensor; pass x.to_local()")
+
+
 def fake(format: Format, x: Tensor, backend: str | None, options: Operands) -> Tensor:
+    if options.get(ROW_INDEX) is not None:  # autograd then scatters the gradient
+        x = taken(require_tensor("x", x), options[ROW_INDEX])
+        options = {name: value for name, value in options.items() if name != ROW_INDEX}
     given = {name: value for name, value in options.items() if name not in _OPTIONS}
     counts, offsets, seed = options.get(COUNTS), options.get(OFFSETS), options.get(SEED)
     operands: Operands = {"x": require_tensor("x", x), **_buffers(format, given), **groups(counts, offsets)}
@@ -148,7 +203,11 @@ def _outs(format: Format, out: object) -> Tensors:
         texts = format._text, out.format._text
         if texts[0] != texts[1] and not _mean_the_same(*texts, FLOATS[out.dtype], int(out.shape[-1])):
             raise QdslError(f"out= is in format {out.format.name}, which is not this {format.name}")
-        return {name: out[name] for name in format._tensors} if format._arrays else out._tensors
+        return (
+            {name: out[name] for name in format._tensors}
+            if format._arrays or format._of_stages
+            else out._tensors
+        )
     if out is None:
         return {}
     if not isinstance(out, dict | Mapping):

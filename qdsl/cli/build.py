@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from qdsl import lang
-from qdsl.cli.options import Specs, complete_dtype, complete_target, find_dtype
+from qdsl.cli.options import Indexed, Specs, complete_dtype, complete_target, find_dtype
 from qdsl.codegen.targets import TARGETS, find_target
 
-DEFAULT_TARGET, DEFAULT_DTYPE, DEFAULT_COLS = "sm_90", "bf16", 4096
+DEFAULT_TARGET, DEFAULT_DTYPE = "sm_90", "bf16"
 
 
 def command(
@@ -27,8 +27,10 @@ def command(
         typer.Option(help=f"bf16, f16 or f32. Default: {DEFAULT_DTYPE}.", autocompletion=complete_dtype),
     ] = None,
     cols: Annotated[
-        list[int] | None, typer.Option(min=1, max=2**40, help=f"The width of x. Default: {DEFAULT_COLS}.")
+        list[int] | None,
+        typer.Option(min=1, max=2**40, help="The width of x. Default: 4096, or the format's own."),
     ] = None,
+    indexed: Indexed = False,
     out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("generated"),
 ) -> None:
     """Render and compile the kernels to quantize and dequantize, and fill the cache.
@@ -38,7 +40,7 @@ def command(
     from rich.console import Console
     from rich.progress import track
 
-    from qdsl.runtime.aot.kernel_sets import kernel_sets
+    from qdsl.runtime.aot.kernel_sets import kernel_sets, usual_width
     from qdsl.runtime.aot.project import Project
     from qdsl.runtime.compile.cache import cache_dir
     from qdsl.runtime.gpu.hardware import machine_target
@@ -48,10 +50,13 @@ def command(
     )
     dtypes = [find_dtype(name) for name in dtype or [DEFAULT_DTYPE]]
     definitions = [definition for spec in specs for definition in lang.load_all(spec)]
-    cases = list(product(definitions, dtypes, cols or [DEFAULT_COLS], targets))
+    cases = list(product(definitions, dtypes, cols or [0], targets))
     console = Console(stderr=True)
     shown = track(cases, "Rendering", console=console, transient=True, disable=not console.is_terminal)
-    sets = (kernel_sets(format.recipe(type), type, width, gpu) for format, type, width, gpu in shown)
+    sets = (
+        kernel_sets(format.recipe(type), type, width or usual_width(format.recipe(type)), gpu, indexed)
+        for format, type, width, gpu in shown
+    )
     project = Project(chain.from_iterable(sets))
     project.build(out, lambda backup: typer.echo(f"Kept {backup}, which may hold your edits", err=True))
     print(f"{len(project.steps)} sets of kernels are in {out}, and in the cache at {cache_dir()}")

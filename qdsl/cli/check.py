@@ -9,7 +9,6 @@ from qdsl import lang
 from qdsl.cli import BAD_INPUT
 from qdsl.cli.options import Specs
 from qdsl.errors import QdslError
-from qdsl.model.grids import round_up
 from qdsl.model.numbers import BF16, DTYPES
 
 TYPICAL_SIDE, TYPICAL_TARGET = 4096, "sm_90"
@@ -55,10 +54,10 @@ def _slow_paths(definition: lang.Definition) -> Iterator[str]:
     from qdsl.codegen.targets import TARGETS
     from qdsl.runtime.aot.kernel_sets import dense_call, plain_jobs
     from qdsl.verify import deadlines
-    from qdsl.verify.cases import periods
+    from qdsl.verify.cases import nearest_shape
 
     for job in plain_jobs(definition.recipe(BF16), BF16):
-        rows, cols = (round_up(TYPICAL_SIDE, period) for period in periods(job))
+        rows, cols = nearest_shape(job, TYPICAL_SIDE, TYPICAL_SIDE)
         with deadlines.generating():
             program = generate(job, dense_call(job, rows, cols), TARGETS[TYPICAL_TARGET])
         if reason := program.general_because:

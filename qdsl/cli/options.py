@@ -77,6 +77,9 @@ def find_dtype(name: str) -> Float:
     raise QdslError(f"unknown dtype '{name}'; the dtypes are {', '.join(map(str, DTYPES))}")
 
 
+Indexed = Annotated[bool, typer.Option("--indexed", help="Also the kernels of write and of rows=.")]
+
+
 def parse_shape(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"\s*([0-9]{1,12})\s*[,x]\s*([0-9]{1,12})\s*", text)
     if not found:

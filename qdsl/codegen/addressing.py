@@ -1,13 +1,13 @@
 """Where each cell of a grid lies in its buffer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import gcd
 
 from qdsl.codegen.index import Index, index, symbol, total
-from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Grid, Split, ceil_div, round_up
+from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Block, Grid, Split, ceil_div, round_up
 from qdsl.model.layouts import Layout
-from qdsl.model.storage import Stored
+from qdsl.model.storage import Stored, extent
 
 Shape = tuple[Index, Index]
 
@@ -54,10 +54,16 @@ class Addressing:
     start: Index | int = 0  # in bits
     plane: int = 0  # its place among those of a record
     is_input: bool = False
+    first: int = 0  # the columns of cells before this one have no memory
+    # If a row map says where the grid's rows lie: the rows that share a cell of the digits. Otherwise 0.
+    mapped: int = 0
 
     def offset(self, cell: Shape) -> Index:
         """The address of a cell, in bits."""
         return total(digit.of(cell[digit.axis]) * digit.stride for digit in self.digits) + self.start
+
+    def along(self, axis: int) -> tuple[Digit, ...]:
+        return tuple(digit for digit in self.digits if digit.axis == axis)
 
     @property
     def code_alignment(self) -> int:
@@ -67,25 +73,29 @@ class Addressing:
 
 
 def of_plane(buffer: KernelBuffer, tensor: Stored, number: int, room: Shape) -> Addressing:
-    plane = tensor.planes[number]
-    arranged = tensor.extent(plane, *room)
-    digits, tile = tuple(_arrange(plane.layout, arranged, plane.bits)), _tile(plane.layout, plane.bits)
-    extent = round_up(arranged[ROWS], tile[ROWS]), round_up(arranged[COLS], tile[COLS])
-    if not tensor.record:
-        return Addressing(buffer, plane.grid, plane.bits, digits, extent, tile)
-    sizes = tensor.plane_bytes(*room)
-    down, across = tensor.grid.shape(*room)
-    records = (
-        Digit(ROWS, arranged[ROWS], down, total(sizes) * across * 8, leading=True),
-        Digit(COLS, arranged[COLS], across, total(sizes) * 8, leading=True),
-    )
-    cut = [axis for axis in AXES if tensor.record[axis] != WHOLE]
-    inner = (replace(digit, leading=digit.leading and digit.axis not in cut) for digit in digits)
-    digits = (*(records[axis] for axis in cut), *inner)
-    shape = plane.grid.shape(*room)
-    rows, cols = (shape[axis] if axis in cut else extent[axis] for axis in AXES)
-    start = total(sizes[:number]) * 8
-    return Addressing(buffer, plane.grid, plane.bits, digits, (rows, cols), tile, start, number)
+    plane, start = tensor.planes[number], index(0)
+    digits: list[Digit] = []
+    within: Block | None = None
+    for record, place in tensor.path(number):
+        sizes, (down, across) = record.member_bytes(*room), extent(record.grid, within, *room)
+        within, start = record.grid.block, start + total(sizes[:place]) * 8
+        cells = extent(plane.grid, within, *room)
+        steps = (
+            Digit(ROWS, cells[ROWS], down, total(sizes) * across * 8, leading=True),
+            Digit(COLS, cells[COLS], across, total(sizes) * 8, leading=True),
+        )
+        digits += _after(digits, (digit for digit in steps if within[digit.axis] != WHOLE))
+    arranged, tile = extent(plane.grid, within, *room), _tile(plane.layout, plane.bits)
+    shape, cut = plane.grid.shape(*room), {digit.axis for digit in digits}
+    rows, cols = (shape[axis] if axis in cut else round_up(arranged[axis], tile[axis]) for axis in AXES)
+    digits += _after(digits, _arrange(plane.layout, arranged, plane.bits))
+    return Addressing(buffer, plane.grid, plane.bits, tuple(digits), (rows, cols), tile, start, number)
+
+
+def _after(slower: list[Digit], digits: Iterable[Digit]) -> list[Digit]:
+    """The digits, of which none leads an axis that a slower one steps along."""
+    taken = {digit.axis for digit in slower}
+    return [replace(digit, leading=digit.leading and digit.axis not in taken) for digit in digits]
 
 
 def of_strides(buffer: KernelBuffer, grid: Grid, bits: int, strides: Shape, live: Shape) -> Addressing:
@@ -93,6 +103,16 @@ def of_strides(buffer: KernelBuffer, grid: Grid, bits: int, strides: Shape, live
     axes = (COLS, ROWS) if strides[ROWS] == 1 else AXES
     digits = (Digit(axis, index(1), shape[axis], strides[axis] * bits, leading=True) for axis in axes)
     return Addressing(buffer, grid, bits, tuple(digits), shape, is_input=True)
+
+
+def mapped(whole: Addressing, live: Shape) -> Addressing:
+    """The addressing of a grid that has a row for each that a row map chooses of `whole`."""
+    side, cols = whole.grid.block
+    if side == WHOLE:
+        return whole
+    grid = whole.grid.per(Block(1, cols))
+    extent = grid.shape(*live)[ROWS], whole.extent[COLS]
+    return replace(whole, grid=grid, extent=extent, tile=(1, whole.tile[COLS]), mapped=side)
 
 
 def transposed(whole: Addressing, grid: Grid) -> Addressing:
@@ -119,6 +139,39 @@ def part(whole: Addressing, grid: Grid, number: int, live: Shape) -> Addressing:
         digits.insert(0, Digit(COLS, run, shape[COLS] // run, run_bits * split.parts, leading=True))
     spliced = (*whole.digits[:place], *digits, *whole.digits[place + 1 :])
     return replace(whole, grid=grid, digits=spliced, extent=shape, start=run_bits * number + whole.start)
+
+
+def shifted(whole: Addressing, grid: Grid, cells: int, most: int | None) -> Addressing | None:
+    """The addressing on another grid of what lies so many cells further, for at `most` so many columns.
+
+    None if the shift cuts through the tiles of the layout.
+    """
+    place = next((k for k, digit in enumerate(whole.digits) if digit.axis == COLS), None)
+    if place is None or not (outer := whole.digits[place]).leading or outer.backwards:
+        return None
+    if not (step := outer.step.constant) or cells % step:
+        return None
+    first, across, size = (
+        max(whole.first - cells, 0),
+        whole.extent[COLS] + -cells,
+        outer.size + -cells // step,
+    )
+    if most is not None and (across.constant is None or across.constant > most):
+        across, size = index(most), index(ceil_div(most, step))
+    if (across.constant or 1) < 0:
+        across = size = index(0)
+    outer = replace(
+        outer, size=symbol(str(size), gcd(size.multiple, first // step))
+    )  # no vector crosses an end
+    return replace(
+        whole,
+        grid=grid,
+        digits=(*whole.digits[:place], outer, *whole.digits[place + 1 :]),
+        extent=(whole.extent[ROWS], across),
+        start=outer.stride * (cells // step) + whole.start,
+        is_input=whole.is_input and step == 1,
+        first=first,
+    )
 
 
 def _tile(layout: Layout, bits: int) -> tuple[int, int]:

@@ -177,4 +177,5 @@ def _host(unit: Unit, kernels: Sequence[_LaunchedKernel]) -> Host:
         tuple((name, str(value)) for name, value in buffers.dense_strides.items()),
         _assumptions(unit),
         tuple((tensor.name, str(tensor.nbytes(*unit.variant.room))) for tensor in stored),
+        tuple(buffers.free_sizes.items()),
     )

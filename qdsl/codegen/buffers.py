@@ -1,19 +1,22 @@
 """The buffers of a program, and the addressing of what they hold."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import gcd
 
 from qdsl.codegen import addressing
-from qdsl.codegen.addressing import Addressing, KernelBuffer
+from qdsl.codegen.addressing import Addressing, KernelBuffer, Shape
 from qdsl.codegen.index import Index, index, symbol
 from qdsl.codegen.names import Names
+from qdsl.codegen.row_map import INDEXED_ROWS, RowMap
 from qdsl.codegen.variant import Variant
 from qdsl.model.calls import SCRATCH, VECTOR_BYTES, Call, Stacking
 from qdsl.model.graph import Input
 from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Grid, round_up
+from qdsl.model.jobs import RowIndex
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import F32, Number
-from qdsl.model.storage import Stored, plain
+from qdsl.model.storage import Array, Stored, plain
 
 MATRIX, MATRICES = symbol("matrix"), symbol("matrices")
 
@@ -21,21 +24,30 @@ MATRIX, MATRICES = symbol("matrix"), symbol("matrices")
 class BufferTable:
     """The inputs, stored tensors and scratch memory that a source's kernels use."""
 
-    def __init__(self, variant: Variant, names: Names) -> None:
+    def __init__(self, variant: Variant, names: Names, row_index: RowIndex | None = None) -> None:
         self.variant = variant
         self.names = names
         self.tensors: dict[KernelBuffer, Stored] = {}
         self.sizes: dict[str, Callable[[Call], int]] = {}  # how the host finds each size parameter
         self.dense_strides: dict[str, Index] = {}
         self.stride_multiples: dict[str, int] = {}
+        self.free_sizes: dict[str, str] = {}  # the parameters that `rows` and `cols` do not decide, described
         self.scratch_bytes = index(0)
         self._by_key: dict[str, KernelBuffer] = {}
+        self._tables: dict[str, list[Index]] = {}
         self._inputs: dict[str, Addressing] = {}
+        self.row_map = self._row_map(row_index) if row_index else None
+
+    def room(self, tensor: Stored) -> Shape:
+        """The shape of the `x` for which a tensor is stored."""
+        rows, cols = self.variant.room
+        return self.row_map.count if self.row_map and tensor.indexed else rows, cols
 
     def plane(self, tensor: Stored, number: int) -> Addressing:
         if tensor.name not in self._by_key:
             self._by_key[tensor.name] = self._stored(tensor, tensor.name)
-        return addressing.of_plane(self._by_key[tensor.name], tensor, number, self.variant.room)
+        at = addressing.of_plane(self._by_key[tensor.name], tensor, number, self.room(tensor))
+        return addressing.mapped(at, self.variant.live) if tensor.indexed else at
 
     def scratch(self, name: str, grid: Grid, type: Number = F32, layout: Layout = LINEAR) -> Addressing:
         tensor = plain(name, type, grid, layout)
@@ -80,6 +92,18 @@ class BufferTable:
             self._inputs[node.name] = self._strided(node)
         return self._inputs[node.name]
 
+    def table_shape(self, table: Array) -> list[Index]:
+        """The shape of an indexed input, with a parameter for each size that the call decides."""
+
+        def size(axis: int) -> Index:
+            found = self.size(f"{table.name}_size{axis}", lambda call: call.tables[table.name][axis])
+            self.free_sizes[str(found)] = f"dimension {axis} of {table.name}"
+            return found
+
+        if table.name not in self._tables:
+            self._tables[table.name] = [index(n) if n else size(axis) for axis, n in enumerate(table.shape)]
+        return self._tables[table.name]
+
     def size(self, name: str, find: Callable[[Call], int], multiple: int = 1) -> Index:
         """A new parameter of the kernels."""
         name = self.names.fresh(name)
@@ -89,7 +113,14 @@ class BufferTable:
     def grain(self, buffer: KernelBuffer) -> int:
         """The bytes that are known to divide the addresses of both ends of a matrix."""
         tensor = self.tensors.get(buffer)
-        return gcd(buffer.alignment, tensor.nbytes(*self.variant.room).multiple) if tensor else 1
+        return gcd(buffer.alignment, tensor.nbytes(*self.room(tensor)).multiple) if tensor else 1
+
+    def _row_map(self, row_index: RowIndex) -> RowMap:
+        count, run = self.size(INDEXED_ROWS, lambda call: call.indexed_rows), index(1)
+        self.free_sizes[str(count)] = "the rows that the index chooses from"
+        if row_index.in_runs:
+            run = self.size("run", lambda call: call.run)
+        return RowMap(self.shared_by_all(row_index.name), row_index.type.bits // 8, count, run)
 
     def _alignment(self, key: str, advance: Index | int = 0) -> int:
         return gcd(dict(self.variant.alignment).get(key, VECTOR_BYTES), index(advance).multiple)
@@ -123,11 +154,13 @@ class BufferTable:
             else stride(("row", "col")[axis], dense[axis])
             for axis in AXES
         )
-        start = index(0) if self.variant.stacking is Stacking.SINGLE else stride("matrix", index(0)) * MATRIX
+        stacking = Stacking.SINGLE if node.indexed else self.variant.stacking
+        start = index(0) if stacking is Stacking.SINGLE else stride("matrix", index(0)) * MATRIX
         down = ROWS ^ node.grid.frame.flipped
-        if self.variant.stacking is Stacking.OFFSETS and node.grid.block[down] == 1:
+        if stacking is Stacking.OFFSETS and node.grid.block[down] == 1:
             start += symbol("group[0]") * (row, col)[down]
         advance, pointer = start * (node.type.bits // 8), self.names.fresh(f"{node.name}_ptr")
         strides = tuple(self.sizes)[known:]
         buffer = KernelBuffer(node.name, pointer, self._alignment(node.name, advance), advance, strides)
-        return addressing.of_strides(buffer, node.grid, node.type.bits, (row, col), self.variant.live)
+        at = addressing.of_strides(buffer, node.grid, node.type.bits, (row, col), self.variant.live)
+        return replace(at, mapped=1) if node.indexed else at

@@ -8,12 +8,15 @@ from qdsl.codegen import heuristics, ir
 from qdsl.codegen.addressing import KernelBuffer
 from qdsl.codegen.buffers import BufferTable
 from qdsl.codegen.codecs import Codecs
+from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import Index
 from qdsl.codegen.names import Names
 from qdsl.codegen.program import Repeat
 from qdsl.codegen.targets import Target
 from qdsl.codegen.variant import Variant
 from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.grids import ROWS
+from qdsl.model.jobs import RowIndex
 from qdsl.model.storage import Array
 
 
@@ -24,11 +27,11 @@ class UntiledError(Exception):
 class Unit:
     """What the kernels of one source share."""
 
-    def __init__(self, target: Target, variant: Variant) -> None:
+    def __init__(self, target: Target, variant: Variant, row_index: RowIndex | None = None) -> None:
         self.target = target
         self.variant = variant
         self.names = Names()
-        self.buffers = BufferTable(variant, self.names)
+        self.buffers = BufferTable(variant, self.names, row_index)
         self.codecs = Codecs(target, self.names)
         self.constants: dict[Array, str] = {}
         self.relies_on_width = False  # whether a kernel would be wrong for wider rows than the variant has
@@ -65,7 +68,7 @@ class Builder:
         self.live = unit.variant.live
         self.fresh = Names(unit.names).fresh
         self.shared_bytes = 0
-        self.sizes: list[Index] = []
+        self.sizes: list[Index] = unit.buffers.row_map.sizes if unit.buffers.row_map else []
         self._pointers: dict[KernelBuffer, bool] = {}
         self._numbers: dict[str, str] = {}
         self._statements: list[ir.Statement] = []
@@ -91,6 +94,18 @@ class Builder:
         """The parameter that points to a buffer."""
         self._pointers[buffer] = written or self._pointers.get(buffer, False)
         return buffer.pointer
+
+    def with_slot(self, place: Coordinates) -> Coordinates:
+        """The place, with its row of the indexed buffers if the job has any."""
+        row_map = self.unit.buffers.row_map
+        if place.slot or not row_map:
+            return place
+        self.pointer(row_map.buffer)
+        return replace(place, slot=row_map.slot(place.element[ROWS], self.unit.variant), slots=row_map.count)
+
+    def needs(self, *sizes: Index) -> None:
+        """Makes parameters of symbols that the host knows."""
+        self.sizes += [size for size in sizes if size not in self.sizes]
 
     def number(self, key: str) -> str:
         """The parameter that holds the bits of a number that is passed by value."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qdsl.codegen.addressing import Shape
+from qdsl.codegen.addressing import Addressing, Shape
 from qdsl.codegen.index import Index, index, lesser
-from qdsl.model.grids import AXES, WHOLE, Block, Grid
+from qdsl.model.grids import AXES, COLS, WHOLE, Block, Grid
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class Coordinates:
 
     element: Shape
     bounds: tuple[Index | None, Index | None] = (None, None)  # what each is known to be less than
+    slot: Index | None = None  # the row of the indexed buffers, in a job that has some
+    slots: Index | None = None  # how many there are
 
     @classmethod
     def of_cell(cls, grid: Grid, cell: Shape) -> "Coordinates":
@@ -38,6 +40,22 @@ class Coordinates:
             if grid.block[axis] != WHOLE
             and self.bounds[axis ^ grid.frame.flipped] != extent[axis] * grid.block[axis]
         ]
+
+    def in_memory(self, at: Addressing, axes: Sequence[int] = AXES) -> list[str]:
+        """The conditions for the cell here to have memory."""
+        after_first = [f"{self.cell(at.grid)[COLS]} >= {at.first}"] * (at.first > 0)
+        if at.mapped:
+            return [
+                f"{self.slot} < {self.slots}",
+                *after_first,
+                *self.inside(at.grid, at.extent, [COLS] * (COLS in axes)),
+            ]
+        return after_first + self.inside(at.grid, at.extent, axes)
+
+    def stored_cell(self, at: Addressing) -> Shape:
+        """The cell here, as the digits of an addressing number it."""
+        row, col = self.cell(at.grid)
+        return (self.slot // at.mapped if self.slot and at.mapped else row), col
 
     def window(self, grid: Grid, block: Block, live: Shape) -> tuple[Shape, Shape]:
         """The first of a grid's cells in the block around this place, and their number on each axis."""

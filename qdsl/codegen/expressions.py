@@ -8,7 +8,7 @@ from qdsl.codegen import ir
 from qdsl.codegen.addressing import Addressing
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.coordinates import Coordinates
-from qdsl.codegen.index import Index, greater, symbol, total
+from qdsl.codegen.index import Index, greater, index, symbol, total
 from qdsl.codegen.nodes import (
     DecodeMinusZero,
     DequantByTable,
@@ -20,6 +20,7 @@ from qdsl.codegen.nodes import (
     Ordinal,
     Read,
     Round,
+    Widen,
 )
 from qdsl.codegen.text import (
     ATOM,
@@ -81,7 +82,7 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
             height, width = place.window(node.grid.per(cell), node.grid.block, builder.live)[1]
             return call("float", height * width)
         case LaunchedTurn(repeat=repeat):
-            builder.sizes += [repeat.counter] * (repeat.counter not in builder.sizes)
+            builder.needs(repeat.counter)
             return call("float", repeat.counter)
         case graph.Input(name=name):
             return call("as_float", builder.number(name))
@@ -109,6 +110,8 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
         case DequantInt4(element=element, type=type):
             steps = _operation(Op.SUBTRACT, [call(codecs.decoder(element), args[0]), args[1]])
             return call(codecs.encoder(type, Mode.EVEN), _operation(Op.MULTIPLY, [steps, args[2]]))
+        case Widen():
+            return call("float", f"i64(u64({args[1]}) << 32 | {args[0].within(ATOM)})")
         case Invert():
             return call("invert_exponent", *args)
         case Join(lows=lows, bits=bits):
@@ -116,8 +119,12 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
                 arg.within(ATOM) + f" << {low}" * bool(low) for arg, low in zip(args, lows, strict=True)
             )
             return Text(f"({planes}) & {(1 << bits) - 1:#x}", BITWISE)
+        case graph.HasRow():
+            place = builder.with_slot(place)
+            return call("float", f"{place.slot} < {place.slots}")
         case Read(at=at):
-            return guarded(place.inside(at.grid, at.extent), _read(at, place, builder), "0u")
+            place = builder.with_slot(place) if at.mapped else place
+            return guarded(place.in_memory(at), _read(at, place, builder), "0u")
         case Ordinal(source=source, block=block):
             height, width = place.window(source, block, builder.live)[1]
             return call("clamp_index", *args, height * width)
@@ -172,18 +179,20 @@ def read_code(pointer: str, bits: int, alignment: int, offset: Index) -> Text:
 
 
 def _read(at: Addressing, place: Coordinates, builder: Builder) -> Text:
-    return read_code(builder.pointer(at.buffer), at.bits, at.code_alignment, at.offset(place.cell(at.grid)))
+    return read_code(builder.pointer(at.buffer), at.bits, at.code_alignment, at.offset(place.stored_cell(at)))
 
 
 def _lookup(node: graph.Lookup, args: Sequence[Text], builder: Builder) -> Text:
-    array = node.array
+    array, buffers = node.array, builder.unit.buffers
+    shape = buffers.table_shape(array) if array.is_input else list(map(index, array.shape))
     number = total(
-        symbol(call("clamp_index", arg, size).text) * prod(array.shape[axis + 1 :])
-        for axis, (arg, size) in enumerate(zip(args, array.shape, strict=True))
+        symbol(call("clamp_index", arg, size).text) * prod(shape[axis + 1 :], start=index(1))
+        for axis, (arg, size) in enumerate(zip(args, shape, strict=True))
     )
     if array.values is not None:
         return Text(f"{builder.unit.constant(array)}[{number}]")
-    buffer, bits = builder.unit.buffers.shared_by_all(array.name), array.type.bits
+    buffer, bits = buffers.shared_by_all(array.name), array.type.bits
+    builder.needs(*(size for size in shape if size.constant is None))
     code = read_code(builder.pointer(buffer), bits, 8 * buffer.alignment, number * bits)
     return call(builder.codecs.decoder(array.type), code)
 

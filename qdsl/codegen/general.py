@@ -1,15 +1,16 @@
 """The general path, for any job: a thread for each stored code or byte, and a launch for each reduction."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from qdsl.codegen import heuristics, ir
-from qdsl.codegen.addressing import Digit
+from qdsl.codegen.addressing import Addressing, Digit, Shape
 from qdsl.codegen.builder import Builder, KernelBody, Unit
 from qdsl.codegen.conversion import convert
 from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.expressions import across_32_lanes, each_turn, spell
 from qdsl.codegen.gemm import ROW, TOKEN, GemmOperands
-from qdsl.codegen.index import greater, index, symbol
+from qdsl.codegen.index import Index, greater, index, symbol, total
 from qdsl.codegen.layout import ORIGIN, Bit, Fragment, LinearLayout, Order, log2
 from qdsl.codegen.nodes import Write, c_type, captured, name_of, operands, outer_operands
 from qdsl.codegen.rewrites import ORDERED
@@ -27,11 +28,14 @@ from qdsl.model.graph import (
     Transpose,
     walk,
 )
-from qdsl.model.grids import AXES, COLS, TENSOR, ceil_div
+from qdsl.model.grids import AXES, COLS, ROWS, TENSOR, ceil_div
 from qdsl.model.jobs import Job
+from qdsl.model.storage import Stored, extent
 
 THREADS = heuristics.GENERAL_THREADS
 CELL = symbol("cell_row"), symbol("cell_col")
+
+_SLOT = symbol("own_slot")
 
 # Lanes that reduce together. Every target's warp has at least so many.
 _TEAM = 32
@@ -40,25 +44,25 @@ _TEAM = 32
 def scatter(write: Write, unit: Unit) -> KernelBody:
     """A kernel that stores a plane. Each thread undoes the layout to find the cells that its bytes hold."""
     builder, at, n = Builder(unit), write.at, symbol("n")
-    tensor = unit.buffers.tensors[at.buffer]
-    sizes = tensor.plane_bytes(*unit.variant.room)
-    step = 1 if at.bits % 8 else at.bits // 8
-    units = sizes[at.plane] // step
-    down, across = tensor.grid.shape(*unit.variant.room) if tensor.record else (index(1), index(1))
-    count, live = units * down * across, at.grid.shape(*builder.live)
-    first_byte = n // units * sum(sizes, index(0)) + n % units * step if tensor.record else n * step
+    step, live = 1 if at.bits % 8 else at.bits // 8, at.grid.shape(*builder.live)
+    if at.mapped:
+        count, first_byte, digits, row, destination = _pieces_of_rows(builder, at, step, n)
+    else:
+        count, first_byte = _pieces(unit.buffers.tensors[at.buffer], at.plane, step, unit.variant.room, n)
+        digits, row, destination = at.digits, index(0), symbol("first_byte")
 
     builder.emit(
         ir.let("u64", "n", _in_launch(THREADS)),
         ir.If([f"n >= {count}"], ir.Return()),
+        *(_find_slot(builder, row) if at.mapped else ()),
         ir.let("u64", "first_byte", first_byte),
         ir.variable("u32", "word", 0),
     )
     with builder.inside(ir.For("u32", "filled", 0, [f"filled < {8 * step}"], step=0)):
         # `rest` counts bits, down to those inside one code.
-        start = {"rest": "first_byte * 8 + filled", "cell_row": "0", "cell_col": "0", "digit": None}
+        start = {"rest": "first_byte * 8 + filled", "cell_row": str(row), "cell_col": "0", "digit": None}
         builder.emit(ir.Define("u64", start, mutable=True), ir.variable("bool", "inside", "true"))
-        for digit in at.digits:
+        for digit in digits:
             builder.emit(*_peeled(digit))
         with builder.inside(ir.If(["inside", *(f"{CELL[axis]} < {live[axis]}" for axis in AXES)])):
             codes = _compute(builder, write.codes, Coordinates.of_cell(at.grid, CELL))
@@ -66,10 +70,46 @@ def scatter(write: Write, unit: Unit) -> KernelBody:
             builder.emit(ir.Assign("word", f"({code}) >> rest << filled", "|"))
         builder.emit(ir.Assign("filled", f"{at.bits} - rest", "+"))
     plane = address(builder.pointer(at.buffer, written=True), index(at.start) // 8)
-    builder.emit(ir.Store(ir.Space.GLOBAL, f"{plane} + first_byte", "&word", step, 1))
+    builder.emit(ir.Store(ir.Space.GLOBAL, f"{plane} + {destination}", "&word", step, 1))
 
     summary = f"{write.name}: a thread for each {'byte' if at.bits % 8 else 'code'}"
     return builder.finish(write.name, summary, THREADS, ceil_div(count, THREADS))
+
+
+def _pieces(tensor: Stored, number: int, step: int, room: Shape, n: Index) -> tuple[Index, Index]:
+    """How many pieces of `step` bytes a plane has, and how far piece `n` lies from the plane's start."""
+    path = list(tensor.path(number))
+    if not path:
+        return tensor.nbytes(*room) // step, n * step
+    record, place = path[-1]
+    count = record.member_bytes(*room)[place] // step
+    offset, rest = n % count * step, n // count
+    for (record, _), outer in reversed(list(zip(path, [None, *(r.record for r, _ in path)], strict=False))):
+        down, across = extent(record.grid, outer, *room)
+        offset = (rest % (down * across) if outer else rest) * total(record.member_bytes(*room)) + offset
+        count, rest = count * down * across, rest // (down * across)
+    return count, offset
+
+
+def _pieces_of_rows(
+    builder: Builder, at: Addressing, step: int, n: Index
+) -> tuple[Index, Index, tuple[Digit, ...], Index, Index]:
+    """The same for the rows that a row map chooses, as if each lay alone and without gaps.
+
+    It also gives the digits of such a row, the row of piece `n`, and how far that truly lies from the start.
+    """
+    digits, stride, bit = [], index(at.bits), symbol("first_byte") * 8
+    offset = total(digit.of(_SLOT) * digit.stride for digit in at.along(ROWS)) + bit % at.bits
+    for digit in reversed(at.along(COLS)):
+        digits.append(replace(digit, stride=stride))
+        offset, stride = offset + bit // stride % digit.size * digit.stride, stride * digit.size
+    across = ceil_div(stride, 8) // step
+    return across * builder.live[ROWS], n % across * step, tuple(digits[::-1]), n // across, offset // 8
+
+
+def _find_slot(builder: Builder, row: Index) -> tuple[ir.Statement, ...]:
+    place = builder.with_slot(Coordinates((row, index(0))))
+    return ir.let("u64", str(_SLOT), str(place.slot)), ir.If([f"{_SLOT} >= {place.slots}"], ir.Return())
 
 
 def _peeled(digit: Digit) -> tuple[ir.Statement, ...]:

@@ -19,7 +19,7 @@ from qdsl.codegen.tiled.tile_limits import tile_limits
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import Variant, classify
 from qdsl.model.calls import Call
-from qdsl.model.graph import Decode, Encode, Node, Part, walk
+from qdsl.model.graph import Concat, Decode, Encode, Node, Part, Slice, walk
 from qdsl.model.grids import AXES, WHOLE
 from qdsl.model.jobs import Job, fitted
 
@@ -37,10 +37,10 @@ def _generate(job: Job, variant: Variant, target: Target, tuning: Tuning) -> Pro
     reason = "the matrix is empty" if variant.empty else "it was asked for"
     for limits in () if variant.empty or tuning.general else tile_limits(job, variant):
         try:
-            return _tiled(job, Unit(target, variant), limits, tuning)
+            return _tiled(job, Unit(target, variant, job.index), limits, tuning)
         except UntiledError as error:
             reason = str(error)
-    return _general(job, Unit(target, variant), reason)
+    return _general(job, Unit(target, variant, job.index), reason)
 
 
 def _tiled(job: Job, unit: Unit, limits: TileLimits, tuning: Tuning) -> Program:
@@ -60,7 +60,9 @@ def _tiled(job: Job, unit: Unit, limits: TileLimits, tuning: Tuning) -> Program:
         *(body for step in passes for body in kernels(step)),
         *([small_m(last, unit, tuning)] if job.product else _stores(last, late, unit, tuning)),
     ]
-    reads_elsewhere = any(isinstance(node, Gather | Part) for node in (*job.nodes, *last.nodes))
+    reads_elsewhere = any(
+        isinstance(node, Gather | Part | Slice | Concat) for node in (*job.nodes, *last.nodes)
+    )
     in_place = not (reads_elsewhere or job.product) and len(late) == len(writes)
     return assemble(job.name, unit, bodies, None, in_place)
 

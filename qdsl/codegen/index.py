@@ -27,7 +27,7 @@ _Coefficient = int | Fraction  # a Fraction is many times slower, so only a divi
 
 
 class Index:
-    """A sum of terms, none negative. A coefficient is a fraction only where the term stays whole."""
+    """A sum of terms that is not negative. A coefficient is a fraction only where the term stays whole."""
 
     def __init__(self, terms: Iterable[tuple[_Product, _Coefficient]]) -> None:
         total: dict[_Product, _Coefficient] = {}
@@ -104,11 +104,16 @@ class Index:
         return hash(frozenset(self._terms.items()))
 
     def __str__(self) -> str:
-        return " + ".join(_spell(*term) for term in self._terms.items()) or "0"
+        return " + ".join(_spell(*term) for term in self._terms.items()).replace("+ -", "- ") or "0"
 
     def _divisible_by(self, divisor: int) -> tuple[Index, Index]:
         whole = {factors: k for factors, k in self._terms.items() if _multiple(factors, k) % divisor == 0}
-        return Index(whole.items()), Index(term for term in self._terms.items() if term[0] not in whole)
+        rest = Index(term for term in self._terms.items() if term[0] not in whole)
+        # C would round the quotient of a negative number the other way.
+        borrowed = min(rest._terms.get((), 0) // divisor * divisor, 0)
+        return (
+            (Index(whole.items()) + borrowed, rest + -borrowed) if borrowed else (Index(whole.items()), rest)
+        )
 
     def _scaled(self, divisor: int) -> Index:
         terms = self._terms.items()

@@ -19,7 +19,7 @@ volatile wchar_t while xor xor_eq linux unix main
 _OURS = """
 rows cols all_rows row col tile_row tile_col thread workgroup matrix matrices i n seed seed_ptr counts offsets
 groups group next end word code filled rest inside digit cell cell_row cell_col member count share tree result
-begin first token sums partial wave
+begin first token sums partial wave own_slot
 """
 
 

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 
 from qdsl.codegen.addressing import Addressing
 from qdsl.codegen.program import Repeat
-from qdsl.model.graph import Apply, Broadcast, Decode, Encode, Loop, Node, Op, Reduction, Reinterpret
+from qdsl.model.graph import (
+    Apply,
+    Broadcast,
+    Butterfly,
+    Decode,
+    Encode,
+    Loop,
+    Node,
+    Op,
+    Reduction,
+    Reinterpret,
+)
 from qdsl.model.grids import Block, Grid
 from qdsl.model.numbers import Integer, Mode, Number
 
@@ -23,6 +34,21 @@ class Join(Node):
 
     lows: tuple[int, ...]
     bits: int
+
+
+@dataclass(frozen=True, eq=False)
+class Widen(Node):
+    """The value of an int64, from its low word and its high one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange(Butterfly):
+    """Elements (a, b), `stride` columns apart, become (b, a)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reframed(Broadcast):
+    """The argument, which has one value across its columns, in a frame with other columns."""
 
 
 @dataclass(frozen=True, eq=False)

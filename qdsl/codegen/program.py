@@ -62,6 +62,7 @@ class Host:
     strides: tuple[tuple[str, str], ...] = ()  # further names that they use, with the values for dense inputs
     assumes: tuple[str, ...] = ()  # conditions on which the kernels are right
     nbytes: tuple[tuple[str, str], ...] = ()  # the size of each stored tensor, read or written
+    sizes: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # more names that they use, described
 
 
 @dataclass(frozen=True)

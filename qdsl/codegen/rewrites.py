@@ -10,6 +10,7 @@ from qdsl.codegen.value_ranges import is_integer_within
 from qdsl.model.folding import fold_constants
 from qdsl.model.graph import (
     Apply,
+    Concat,
     Constant,
     Decode,
     Encode,
@@ -19,6 +20,7 @@ from qdsl.model.graph import (
     Reduce,
     Reduction,
     Reinterpret,
+    Slice,
     apply,
     rebuild,
 )
@@ -76,6 +78,14 @@ def subtract_while_decoding(node: Node) -> Node:
     return node
 
 
+def slice_of_concat(node: Node) -> Node:
+    """Gives a range what a stage yielded for the same range."""
+    match node:
+        case Slice(args=(Concat(args=parts),)):
+            return next((part for part in parts if part.grid == node.grid), node)
+    return node
+
+
 def first_position(node: Node) -> Node:
     """Turns the least `pos` of a block into the block's own position."""
     match node:
@@ -109,6 +119,7 @@ _REWRITES = (
     round_without_codes,
     keep_codes,
     subtract_while_decoding,
+    slice_of_concat,
     first_position,
     reduce_rows_first,
     drop_trivial_reduction,

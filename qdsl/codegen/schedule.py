@@ -5,17 +5,30 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
-from qdsl.codegen import addressing
+from qdsl.codegen import addressing, ranges
 from qdsl.codegen.addressing import Addressing, KernelBuffer
 from qdsl.codegen.buffers import BufferTable
+from qdsl.codegen.exchanges import as_exchange
 from qdsl.codegen.index import symbol
 from qdsl.codegen.layout import ceil_pow2
-from qdsl.codegen.nodes import Gather, Join, LaunchedTurn, Ordinal, Read, Total, Write, is_in_memory, operands
+from qdsl.codegen.nodes import (
+    Gather,
+    Join,
+    LaunchedTurn,
+    Ordinal,
+    Read,
+    Total,
+    Widen,
+    Write,
+    is_in_memory,
+    operands,
+)
 from qdsl.codegen.program import Repeat
 from qdsl.codegen.rewrites import ORDERED, drop_trivial_reduction, simplify
 from qdsl.model.graph import (
     Butterfly,
     Codes,
+    Concat,
     Constant,
     Decode,
     Encode,
@@ -28,15 +41,17 @@ from qdsl.model.graph import (
     Pick,
     Position,
     Reduce,
+    Slice,
     Transpose,
     apply,
     outer_args,
+    rebuild,
     walk,
 )
 from qdsl.model.grids import TENSOR, WHOLE, Block
 from qdsl.model.jobs import Job
 from qdsl.model.layouts import LINEAR, Axis, Layout
-from qdsl.model.numbers import F32, TYPES, Integer, Number
+from qdsl.model.numbers import F32, I64, TYPES, Integer, Number
 
 _DOWN, _ACROSS = (Axis("R"), Axis("r", 32)), (Axis("C"),)
 _BY_COLUMNS = Layout("by_columns", (_DOWN, _ACROSS), (_ACROSS, _DOWN))
@@ -67,7 +82,10 @@ class Pass:
 def schedule(job: Job, buffers: BufferTable, limits: TileLimits) -> tuple[list[Pass], Job]:
     """The passes that must come first, and the job as the last pass computes it."""
     cutter = _Cutter(buffers, limits)
-    lowered = job.with_roots(cutter.lowered(simplify(job.roots), {}))
+    roots = simplify(job.roots)
+    if limits.butterflies:
+        roots = rebuild(roots, lambda _, node: as_exchange(node, buffers.variant))
+    lowered = job.with_roots(cutter.lowered(roots, {}))
     return cutter.passes(), lowered
 
 
@@ -78,6 +96,7 @@ def storing(job: Job, buffers: BufferTable) -> Pass:
             Write(buffers.plane(output.tensor, number), codes, plane.field, plane.type.bits, plane.low)
             for output in job.outputs
             for number, (plane, codes) in enumerate(zip(output.tensor.planes, output.codes, strict=True))
+            if output.writes(plane)
         )
     )
 
@@ -198,6 +217,10 @@ class _Cutter:
 
     def _lower(self, node: Node) -> Node:
         match node:
+            case Input(type=type) if type == I64:
+                low = replace(self._buffers.input(node), bits=32)
+                words = (Read(node.grid, (), at, label=node.name) for at in (low, replace(low, start=32)))
+                return Widen(node.grid, tuple(words), label=node.name)
             case Input(type=type) if type:
                 read = Read(node.grid, (), self._buffers.input(node), label=node.name)
                 return Decode(node.grid, (read,), type, label=node.name)
@@ -205,6 +228,10 @@ class _Cutter:
                 return self._codes(node)
             case Part():
                 return self._part(node)
+            case Slice():
+                return ranges.lower_slice(node, lambda values: self._spill(values, values.label or "whole"))
+            case Concat():
+                return ranges.lower_concat(node, lambda values: self._spill(values, values.label or "range"))
             case Reduce() if (block := self._limits.block(node)) != node.grid.block:
                 parts = drop_trivial_reduction(replace(node, grid=node.grid.per(block), label=""))
                 if block != node.args[0].grid.block or needs_a_tile(walk([parts], operands)):

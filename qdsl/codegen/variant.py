@@ -73,6 +73,7 @@ def classify(job: Job, call: Call) -> Variant:
     by_columns = _stores_down_columns(job) or any(
         spacings[name].dense_axis == ROWS ^ node.grid.frame.flipped and is_per_element(node.grid)
         for name, node in tensors.items()
+        if not node.indexed
     )
     by_rows = (by_columns or job.product) and call.stacking is not Stacking.OFFSETS
     width = ceil_pow2(call.cols)
@@ -121,7 +122,7 @@ def _spacing(node: Input, strides: Strides, call: Call) -> Spacing:
 def _stores_down_columns(job: Job) -> bool:
     """Whether the number of rows decides where words, or even bytes, begin."""
     tensors = [*(output.tensor for output in job.outputs), *job.sources.values()]
-    planes = (plane for tensor in tensors for plane in tensor.planes)
+    planes = (plane for tensor in tensors if not tensor.indexed for plane in tensor.planes)
     return any(
         _last_open_axis(plane) == ROWS and (is_per_element(plane.grid) or plane.bits % 8) for plane in planes
     )

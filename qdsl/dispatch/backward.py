@@ -38,7 +38,7 @@ def gradients(request: Request, shape: Shape, operands: Operands, share: Share |
         step = request._replace(detail=step_name(request.detail, number)), operands | made
         own, given = share(*step) if share else step
         outputs = ops.run(own, shape, given, {}, [output.tensor.name for output in job.outputs])
-        made |= {value.name: _finished(value, outputs, geometry) for value in values}
+        made |= {value.name: _finished(value, outputs, geometry, operands) for value in values}
     found: Tensors = {}
     for buffer, grid, name in backward.terms:
         term = made[name]
@@ -62,14 +62,14 @@ def _results(request: Request, shape: Shape, operands: Operands) -> list[tuple[s
     ]
 
 
-def _finished(value: Value, outputs: Tensors, geometry: Geometry) -> Tensor:
+def _finished(value: Value, outputs: Tensors, geometry: Geometry, operands: Operands) -> Tensor:
     first, *places = (outputs[name] for name in value.outputs)
     if isinstance(value.node, Join):
         return first.view(FLOATS_BY_NAME[value.type.name])
     if not isinstance(value.node, Scatter):
         return first
     array = value.node.array
-    shape = array.shape if array else _shape_of(value.node.grid, geometry)
+    shape = operands[array.name].shape if array else _shape_of(value.node.grid, geometry)
     sizes = shape if array else (prod(shape[:-1]), shape[-1])
     if not all(sizes):
         return first.new_zeros(shape)

@@ -13,7 +13,7 @@ from qdsl.dispatch import memory, torch_private
 from qdsl.dispatch.backends import Backend, BackendName, Runner, find_backend, float_bits
 from qdsl.dispatch.broadcasting import broadcast
 from qdsl.dispatch.checks import check
-from qdsl.dispatch.shapes import Shape, row_major
+from qdsl.dispatch.shapes import Shape, View, row_major
 from qdsl.dispatch.tasks import READABLE, Operands, Task, display_name
 from qdsl.dispatch.tracing import SymbolicTensor, after, deferred
 from qdsl.errors import QdslError
@@ -43,6 +43,10 @@ def plan(task: Task, backend_name: BackendName, operands: Operands, outs: Tensor
         coincide = _lie_alike(task.job, reads.call, name, read)
         if not (coincide and outs[name].data_ptr() == reads.buffers[read].word):
             direct.pop(name, None)
+    # An output that is written in part starts as what the caller's holds.
+    for name in (o.tensor.name for o in task.job.outputs if o.tensor.indexed and o.tensor.name not in direct):
+        direct[name] = _rearranged(outs[name], task.results[name], home)
+        overlapping.discard(name)
     writes, runner = _launch(task, backend, reads, direct)
     if overlapping & direct.keys() and not runner.in_place:
         writes, runner = _launch(task, backend, reads, {n: direct[n] for n in direct.keys() - overlapping})
@@ -80,19 +84,26 @@ class Reads:
             if name in task.sources:
                 view = task.sources[name]
                 if value.device != home or not memory.is_stored(name, value, view):
-                    copy = deferred(memory.rearranged, value, view, home)
-                    value = SymbolicTensor(copy, value.dtype, home, view.shape, view.strides)
+                    value = _rearranged(value, view, home)
                 self._add(name, value, view.nbytes)
             elif not isinstance(value, SymbolicTensor):
                 self.buffers[name] = Buffer(deferred(_seed_bits if name == SEED else float_bits, value))
             elif name in job.inputs:
                 strides[name] = self._add_input(job.inputs[name], value, task)
+            elif job.index and name == job.index.name:
+                self._add(name, self._dense(value, value.dtype))
+            elif name in job.tables:
+                dtype = value.dtype if READABLE.get(value.dtype) == job.tables[name].type else torch.float32
+                self._add(name, self._dense(value, dtype))
             elif name in (COUNTS, OFFSETS):
                 self._add(name, self._dense(value, torch.int32))
             elif name == SEED or (job.product and name in ("x", BIAS)):
                 self._add(name, self._dense(value, value.dtype, aligned=True))
         self.call = replace(task.geometry.call, strides=strides, seed_by_value=SEED not in self.tensors)
-        self.call = replace(self.call, alignment=_alignment(self.tensors))
+        tables = {name: operands[name].shape for name in job.tables}
+        self.call = replace(self.call, alignment=_alignment(self.tensors), tables=tables)
+        if task.indexed:
+            self.call = replace(self.call, indexed_rows=task.indexed.rows, run=task.run)
         if job.product:
             *leading, depth = operands["x"].shape
             self.call = replace(self.call, tokens=prod(leading), strides={"x": Strides(0, depth, 1)})
@@ -102,7 +113,7 @@ class Reads:
         self.buffers[name] = Buffer(tensor.data_ptr(), memory.span(tensor) if nbytes is None else nbytes)
 
     def _add_input(self, node: Input, tensor: SymbolicTensor, task: Task) -> Strides:
-        expansion = broadcast(node.name, tensor.shape, node.grid, task.geometry)
+        expansion = broadcast(node.name, tensor.shape, node.grid, task.geometry_of(node))
         dtype = tensor.dtype if tensor.dtype in READABLE else torch.float32
         if tensor.dtype != dtype or tensor.is_neg() or tensor.device != self.home:
             tensor = self._copy(tensor, tensor.shape, tensor.shape, dtype)
@@ -124,6 +135,11 @@ class Reads:
     def _copy(self, tensor: SymbolicTensor, own: Shape, shape: Shape, dtype: torch.dtype) -> SymbolicTensor:
         copy = deferred(_dense_copy, tensor, own, shape, dtype, self.home)
         return SymbolicTensor(copy, dtype, self.home, shape, row_major(shape))
+
+
+def _rearranged(tensor: SymbolicTensor, view: View, home: torch.device) -> SymbolicTensor:
+    copy = deferred(memory.rearranged, tensor, view, home)
+    return SymbolicTensor(copy, tensor.dtype, home, view.shape, view.strides)
 
 
 def _alignment(tensors: Tensors) -> dict[str, int]:
@@ -157,7 +173,7 @@ def _overlaps(task: Task, outs: Tensors, reads: Reads) -> Iterator[tuple[str, st
 def _lie_alike(job: Job, call: Call, output: str, input: str) -> bool:
     """Whether the values of an output and of an input lie at the same offsets."""
     tensor = next(each.tensor for each in job.outputs if each.tensor.name == output)
-    if input not in call.strides or tensor.record:
+    if input not in call.strides or tensor.record or tensor.indexed or job.inputs[input].indexed:
         return False
     node, (plane,), (matrix, row, col) = job.inputs[input], tensor.planes, call.strides[input]
     down, across = node.grid.shape(call.rows, call.cols)

@@ -13,7 +13,9 @@ from qdsl.dispatch.tasks import Operands, Task, display_name, require_tensor
 from qdsl.dispatch.tracing import AnyTensor
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, Stacking
+from qdsl.model.grids import ROWS
 from qdsl.model.jobs import Job
+from qdsl.model.storage import Array
 from qdsl.model.symbols import value_of
 
 
@@ -21,6 +23,8 @@ def check(task: Task, operands: Operands, outs: Mapping[str, AnyTensor]) -> torc
     """The device of the tensors, if they fit."""
     _check_shape(task.job, task.geometry)
     device = common_device({**operands, **outs})
+    for name in task.job.sources.keys() - operands.keys() - outs.keys():
+        raise QdslError(f"{display_name(name)} is needed, and this quantized tensor was wrapped without it")
     for name, value in operands.items():
         if task.job.product and name not in task.sources:
             continue  # a GEMM checks its own
@@ -30,6 +34,10 @@ def check(task: Task, operands: Operands, outs: Mapping[str, AnyTensor]) -> torc
             _check_seed(value)
         elif name in (COUNTS, OFFSETS):
             _check_rows(name, require_tensor(name, value), task.geometry)
+        elif task.job.index and name == task.job.index.name:
+            continue  # the task was made from it
+        elif name in task.job.tables:
+            _check_table(task.job.tables[name], require_tensor(name, value), task)
         elif not isinstance(value_of(value), Real):
             _check_values(name, value, task)
     for name, out in outs.items():
@@ -50,6 +58,8 @@ def common_device(values: Mapping[str, object]) -> torch.device:
 
 def _check_shape(job: Job, geometry: Geometry) -> None:
     if geometry.stacking in (Stacking.COUNTS, Stacking.OFFSETS):
+        if job.fixed_shape[ROWS]:
+            raise QdslError(f"with {geometry.stacking}=, the column half cannot have a fixed width")
         for frame, axis, multiple, construct in job.multiples:
             # Padding may make a multiple of any count of rows; then it does so of one.
             if axis == frame.row_axis and frame.shape(1, geometry.cols)[axis] % multiple:
@@ -67,6 +77,19 @@ def _check_rows(name: str, rows: AnyTensor, geometry: Geometry) -> None:
         raise QdslError(f"'{name}' has {prod(rows.shape)} values, for {prod(geometry.batch)} matrices")
 
 
+def _check_table(table: Array, tensor: AnyTensor, task: Task) -> None:
+    _check_values(table.name, tensor, task)
+    name, shape = display_name(table.name), list(tensor.shape)
+    if len(shape) != len(table.shape) or any(
+        n and n != size for n, size in zip(table.shape, shape, strict=True)
+    ):
+        raise QdslError(
+            f"{name} must have shape [{', '.join(str(n or '_') for n in table.shape)}], and has {shape}"
+        )
+    if not all(shape) and all(task.geometry.shape):
+        raise QdslError(f"{name} has shape {shape}, so there is nothing for an index to find")
+
+
 def _check_seed(seed: object) -> None:
     if isinstance(seed, AnyTensor) and (seed.dtype != torch.int64 or prod(seed.shape) != 1):
         raise QdslError(f"a 'seed' tensor must be one int64, and is {seed.dtype} {list(seed.shape)}")
@@ -81,4 +104,4 @@ def _check_values(name: str, value: object, task: Task) -> None:
     if value.dtype.is_complex or value.dtype == torch.float4_e2m1fn_x2:
         raise QdslError(f"{display_name(name)} must hold one real number an element, and is {value.dtype}")
     if name in task.job.inputs:
-        broadcast(name, value.shape, task.job.inputs[name].grid, task.geometry)
+        broadcast(name, value.shape, task.job.inputs[name].grid, task.geometry_of(task.job.inputs[name]))

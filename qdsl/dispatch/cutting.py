@@ -61,7 +61,8 @@ def _gather_codes(request: Request, parts: Sequence[Part], shape: Shape, origins
     recipe, axis = request.recipe, origins.axis
     fields = {cutting.unpacked(field): field for field in recipe.fields}
     unpack, names = request._replace(verb=requests.UNPACK), [tensor.name for tensor in fields]
-    stored = ({tensor.name: part.tensors[tensor.name] for tensor in recipe.tensors} for part in parts)
+    own = {tensor.name for tensor in recipe.tensors}
+    stored = ({name: each for name, each in part.tensors.items() if name in own} for part in parts)
     unpacked = [
         ops.run(unpack, part.shape, each, {}, names) for part, each in zip(parts, stored, strict=True)
     ]

@@ -15,7 +15,7 @@ from qdsl.dispatch.shapes import array_view
 from qdsl.emulator.storage import pack, to_stream
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
 from qdsl.model.graph import Input
-from qdsl.model.grids import round_up
+from qdsl.model.grids import ROWS, round_up
 from qdsl.model.jobs import BIAS, Job
 from qdsl.model.numbers import Exponent, Mode, Number
 from qdsl.model.storage import Stored
@@ -27,6 +27,7 @@ _MOST_ELEMENTS = 1 << 20
 _MOST_MATRICES = 3
 _MOST_TOKENS = 70
 _ONE_HOT_ROUNDS = 4
+_INDEXED_ROWS = 128
 _RUN = 32  # neighbours that share a magnitude
 _SPECIALS = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1e-39, 3.4e38, -65504], np.float32)
 
@@ -58,6 +59,15 @@ def of(job: Job, call: Call) -> Iterator[Probe]:
 
 def shrunken(job: Job, call: Call) -> Call:
     """A small call for the same kernels. They specialise on the width, so that alone stays as it is."""
+    tables = {
+        name: tuple(
+            n or min(size, _MOST_TOKENS) for n, size in zip(job.tables[name].shape, shape, strict=True)
+        )
+        for name, shape in call.tables.items()
+    }
+    call = replace(call, tables=tables, indexed_rows=round_up(_INDEXED_ROWS, job.page_rows), run=1)
+    if job.fixed_shape[ROWS]:
+        return _with_rows(job, call, call.rows)
     period = lcm(*(n for frame, axis, n, _ in job.multiples if axis == frame.row_axis))
     variant = classify(job, call)
     for rows in (round_up(rows, period) for rows in (37, 48, 128)):
@@ -77,12 +87,17 @@ def _edge_cases(job: Job, call: Call) -> Iterator[Probe]:
         sizes |= {output.tensor.name: call.nbytes(output.tensor) for output in job.outputs}
         buffers: Buffers = {name: random.integers(0, 256, size, np.uint8) for name, size in sizes.items()}
         buffers |= {name: _input(node, call, random, extreme) for name, node in job.inputs.items()}
+        for name, table in job.tables.items():
+            buffers[name] = _encoded(table.type, _values(prod(call.tables[name]), random, extreme))
         seed = random.integers(1 << 63, size=1)
         buffers[SEED] = int(seed[0]) if call.seed_by_value else seed.view(np.uint8)
         ends = np.sort(random.integers(0, call.rows, call.matrices, np.int32, endpoint=True))
         ends[-1] = call.rows
         if call.stacking in (Stacking.COUNTS, Stacking.OFFSETS):
             buffers[COUNTS if call.stacking is Stacking.COUNTS else OFFSETS] = ends.view(np.uint8)
+        if job.index:  # no row twice, and a few out of range
+            entries = random.permutation(max(call.indexed_rows, call.all_rows) // call.run + 2) - 1
+            buffers[job.index.name] = entries.astype(f"i{job.index.type.bits // 8}").view(np.uint8)
         wanted = {output.tensor.name: buffers[output.tensor.name].copy() for output in job.outputs}
         emulator.run(job, call, buffers | wanted)
         yield Probe(buffers, wanted)
@@ -145,7 +160,12 @@ def _with_rows(job: Job, call: Call, rows: int) -> Call:
     strides = dict(call.strides)
     for name in strides.keys() & job.inputs.keys():
         own = strides[name]
-        down, across = (round_up(n, VECTOR_BYTES) for n in job.inputs[name].grid.shape(rows, call.cols))
+        down, across = (
+            round_up(n, VECTOR_BYTES)
+            for n in job.inputs[name].grid.shape(
+                max(rows, call.indexed_rows * job.inputs[name].indexed), call.cols
+            )
+        )
         # What is left over a whole vector decides which loads are aligned.
         enough = zip(own, (down * across, across, down), strict=True)
         strides[name] = Strides(*(min(stride, most + stride % VECTOR_BYTES) for stride, most in enough))
@@ -156,7 +176,11 @@ def _with_rows(job: Job, call: Call, rows: int) -> Call:
 def _input(node: Input, call: Call, random: np.random.Generator, extreme: bool) -> Any:
     if node.type is None:
         return 1.5
-    extents = call.matrices, *node.grid.shape(call.rows, call.cols)
+    extents = (
+        (1, call.indexed_rows, call.cols)
+        if node.indexed
+        else (call.matrices, *node.grid.shape(call.rows, call.cols))
+    )
     count = 1 + sum((n - 1) * stride for n, stride in zip(extents, call.strides[node.name], strict=True))
     return _encoded(node.type, _values(count, random, extreme))
 

@@ -1,19 +1,21 @@
 """What a caller asks for, in strings and flags that an op's schema can carry, and the job that does it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from qdsl import lang
 from qdsl.errors import QdslError
-from qdsl.model import jobs
+from qdsl.model import graph, jobs
 from qdsl.model.calls import OFFSETS
 from qdsl.model.grids import Flip, Frame
-from qdsl.model.jobs import BIAS, Job, Output, Product
+from qdsl.model.jobs import BIAS, Job, Output, Product, RowIndex
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import DTYPES, TYPES, Number
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import plain
+from qdsl.transforms import rows
 from qdsl.transforms.cutting import packing, unpacking
 from qdsl.transforms.given_fields import require_followed
 from qdsl.transforms.gradients import Backward, backward
@@ -23,6 +25,7 @@ from qdsl.transforms.sharding import shard
 QUANTIZE, DEQUANTIZE, VALUES, REPACK, PROVE_REPACK = "quantize", "dequantize", "values", "repack", "prove"
 UNPACK, PACK = "unpack", "pack"  # to and from a row-major grid of codes for each field
 MULTIPLY = "multiply"  # the generated GEMM, of `x` and the stored weights; a batch of them is grouped
+WRITE = "write"  # a quantization into some rows of stored tensors
 BACKWARD = "backward"  # the gradients of the operands of a quantization, from that of its decoded values
 
 _COLUMN_MAJOR = Layout("column_major", LINEAR.splits, LINEAR.dimensions[::-1])
@@ -33,8 +36,8 @@ class Request(NamedTuple):
 
     verb: str
     format: str  # as exported
-    # The column half's format, the result's type, the field, the format to repack to, or the buffers whose
-    # gradients are wanted.
+    # The column half's format, the result's type, the field, the format to repack to, the buffers whose
+    # gradients are wanted, or the tensors of stages that a write stores.
     detail: str
     dtype: str  # of `x`; empty when `x` is an operand
     batched: bool
@@ -71,6 +74,29 @@ def job_for(request: Request, types: Mapping[str, Number | None]) -> Job:
     """`types` has those of the given buffers. Equal requests share a job, and with it their kernels."""
     batched = request.batched and request.verb == MULTIPLY
     return _job(request._replace(batched=batched, backend=None), frozenset(types.items()))
+
+
+@lru_cache(maxsize=1024)
+def indexed_job(request: Request, types: frozenset[tuple[str, Number | None]], index: RowIndex) -> Job:
+    """The job of a request whose rows an index chooses. `types` has that of `x` too, for a write."""
+    if request.verb == DEQUANTIZE:
+        return rows.taking(request.recipe, TYPES[request.detail], index)
+    if request.verb == QUANTIZE:
+        return rows.gathering(job_for(request, dict(types)), index)
+    given = {**_given(dict(types), "")}
+    own, recipe = given.pop("x"), request.recipe
+    assert own
+    # What `quantize` would store for this `x`, unless that is not what the tensors hold.
+    fitting = recipe_of(request.format, own.name)
+    if fitting.by_row == recipe.by_row and _shared(fitting) == _shared(recipe):
+        recipe = fitting
+    job = rows.writing(recipe, given, index, request.detail.split())
+    return job.with_roots(graph.substitute(job.roots, {recipe.x: replace(recipe.x, type=own)}))
+
+
+def _shared(recipe: Recipe) -> list[object]:
+    spanning = rows.spanning_fields(recipe)
+    return [*recipe.arrays, *(field.codes.type for field in recipe.fields if field.name in spanning)]
 
 
 def backward_for(request: Request, types: Mapping[str, Number | None]) -> Backward:

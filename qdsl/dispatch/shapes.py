@@ -136,7 +136,7 @@ def _leads_with_rows(layout: Layout, axes: tuple[Axis, ...]) -> bool:
 def _matrix_view(tensor: Stored, rows: int, cols: int) -> View:
     down, across = tensor.grid.shape(rows, cols)
     if tensor.record:
-        return contiguous(BYTE, (down, across * sum(tensor.plane_bytes(rows, cols))))
+        return contiguous(BYTE, (down, across * sum(tensor.member_bytes(rows, cols))))
     (plane,) = tensor.planes
     dtype = dtype_of(plane.type) if plane.bits == plane.type.bits else _unsigned(plane.bits)
     if plane.layout.rows_start_on_bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from qdsl.dispatch.requests import Request
 from qdsl.dispatch.shapes import Geometry, Shape, View, array_view, contiguous, dtype_of, tensor_view
 from qdsl.dispatch.tracing import AnyTensor
 from qdsl.errors import QdslError
-from qdsl.model.calls import COUNTS, OFFSETS, SEED, Stacking
-from qdsl.model.jobs import BIAS, Job
-from qdsl.model.numbers import F32, I32, TYPES, Number
+from qdsl.model.calls import COUNTS, OFFSETS, ROW_INDEX, SEED, SLOTS, Stacking
+from qdsl.model.graph import Input
+from qdsl.model.jobs import BIAS, Job, RowIndex
+from qdsl.model.numbers import F32, I32, I64, TYPES, Number
 from qdsl.model.storage import Stored
 from qdsl.model.symbols import value_of
 from qdsl.transforms.adjoints import PREFIX
+from qdsl.transforms.rows import require_separate_bytes
 from qdsl.transforms.sharding import WHOLE_TENSOR
 
 # By buffer name: tensors, and numbers that are passed by value.
@@ -31,6 +34,7 @@ FLOATS_BY_NAME = {name: dtype for dtype, name in FLOATS.items()}
 READABLE: dict[torch.dtype, Number] = {
     **{dtype: TYPES[name] for dtype, name in FLOATS.items()},
     torch.int32: I32,
+    torch.int64: I64,
 }
 
 
@@ -41,12 +45,21 @@ class Task:
     defaults: dict[str, float]  # the inputs that the caller left out
     sources: dict[str, View]  # the operands that are stored tensors or arrays
     results: dict[str, View]
+    indexed: Geometry | None = None  # of the buffers whose rows an index chooses; `geometry` has the chosen
+    run: int = 1  # the rows that an entry of the index stands for
+
+    def geometry_of(self, node: Input) -> Geometry:
+        return self.indexed if self.indexed and node.indexed else self.geometry
 
 
 def task_for(request: Request, shape: Shape, operands: Operands) -> Task:
     """`shape` is that of the `x` that is, or was, quantized."""
     if request.verb == requests.MULTIPLY:
         return _multiplying(request, shape, operands)
+    if request.verb == requests.WRITE:
+        return _writing(request, shape, operands)
+    if request.verb == requests.DEQUANTIZE and ROW_INDEX in operands:
+        return _taking(request, shape, operands)
     if request.verb == requests.QUANTIZE:
         return _quantizing(request._replace(dtype=float_name("x", operands["x"].dtype)), shape, operands)
     if request.verb == requests.BACKWARD:
@@ -105,14 +118,27 @@ def geometry_of(shape: Shape, batched: bool, operands: Mapping[str, Any]) -> Geo
 def given_types(request: Request, operands: Operands) -> dict[str, Number | None]:
     """The type of each input and given field of a quantization or its backward pass; None for a number."""
     # Offsets change which sums a backward pass takes, so there they count.
-    others = {"x", SEED, COUNTS, *_given_arrays(request), *[OFFSETS] * (request.verb == requests.QUANTIZE)}
+    others = {
+        "x",
+        SEED,
+        COUNTS,
+        ROW_INDEX,
+        SLOTS,
+        *_given_arrays(request),
+        *[OFFSETS] * (request.verb == requests.QUANTIZE),
+    }
     types = {
         name: READABLE.get(value.dtype, F32) if isinstance(value, AnyTensor) else None
         for name, value in operands.items()
         if name not in others and not name.startswith((WHOLE_TENSOR, PREFIX))
     }
     # An input's default is a number like any other, so leaving it out needs no other kernel.
-    return dict.fromkeys(_defaults(request)) | types
+    tables = {
+        table.name + suffix for suffix, half in _halves(request).items() for table in half.recipe.tables
+    }
+    return (
+        dict.fromkeys(_defaults(request)) | types | {name: F32 for name in tables if types.get(name) == I64}
+    )
 
 
 def _halves(request: Request) -> dict[str, Request]:
@@ -132,14 +158,81 @@ def _defaults(request: Request) -> dict[str, float]:
 
 def _quantizing(request: Request, shape: Shape, operands: Operands) -> Task:
     """The task of a quantization, or of a step of its backward pass, which has the same operands and more."""
-    arrays, defaults = _given_arrays(request), _defaults(request)
-    job = requests.job_for(request, given_types(request, operands))
-    for name in (*job.inputs, *arrays):
+    types = given_types(request, operands)
+    if ROW_INDEX not in operands:
+        job, geometry = requests.job_for(request, types), geometry_of(shape, request.batched, operands)
+        return Task(
+            job, geometry, _left_out(request, job, operands), _given_arrays(request), _results(job, geometry)
+        )
+    if len(shape) < 2:
+        raise QdslError(f"with rows=, x needs 2 or more dimensions, and has {len(shape)}")
+    index, count = row_index(ROW_INDEX, operands, in_runs=len(shape) > 2)
+    job = requests.indexed_job(request._replace(backend=None), frozenset(types.items()), index)
+    geometry, left_out = (
+        geometry_of((count, *shape[1:]), request.batched, operands),
+        _left_out(request, job, operands),
+    )
+    return Task(
+        job,
+        geometry,
+        left_out,
+        _given_arrays(request),
+        _results(job, geometry),
+        Geometry(tuple(shape)),
+        prod(shape[1:-1]),
+    )
+
+
+def _left_out(request: Request, job: Job, operands: Operands) -> dict[str, float]:
+    """The defaults of the inputs that the caller has not given. One without a default is refused."""
+    defaults = _defaults(request)
+    for name in (*job.inputs, *job.tables, *_given_arrays(request)):
         if name not in operands and name not in defaults:
             raise QdslError(f"{display_name(name)} must be given to quantize to {request.recipe.name}")
-    geometry = geometry_of(shape, request.batched, operands)
-    left_out = {name: value for name, value in defaults.items() if name not in operands}
-    return Task(job, geometry, left_out, arrays, _results(job, geometry))
+    return {name: value for name, value in defaults.items() if name not in operands}
+
+
+def row_index(name: str, operands: Operands, in_runs: bool = False) -> tuple[RowIndex, int]:
+    """An index, and its length."""
+    tensor = require_tensor(name, operands[name])
+    if tensor.dtype not in (torch.int32, torch.int64) or len(tensor.shape) != 1:
+        found = f"{tensor.dtype} {list(tensor.shape)}"
+        raise QdslError(f"{display_name(name)} must be a vector of int32 or int64, and is {found}")
+    return RowIndex(name, READABLE[tensor.dtype], in_runs), tensor.shape[0]
+
+
+def _taking(request: Request, shape: Shape, operands: Operands) -> Task:
+    (index, count), whole = row_index(ROW_INDEX, operands), Geometry(tuple(shape))
+    job, geometry = (
+        requests.indexed_job(request._replace(backend=None), frozenset(), index),
+        Geometry((count, shape[-1])),
+    )
+    sources = _views(request.recipe.tensors, whole) | _arrays(request, "")
+    return Task(job, geometry, {}, sources, _dequantized(request, geometry), whole)
+
+
+def _writing(request: Request, shape: Shape, operands: Operands) -> Task:
+    """`shape` is the cache's. A slot takes a row of `x`, or an `x[i]` whose shape the cache's ends in."""
+    x, whole, recipe = require_tensor("x", operands["x"]), Geometry(tuple(shape)), request.recipe
+    if tuple(x.shape[-1:]) != tuple(shape[-1:]):
+        raise QdslError(f"x must have {shape[-1]} columns to be written here, and is {list(x.shape)}")
+    geometry, (_, count) = Geometry((*x.shape[:-1], shape[-1])), row_index(SLOTS, operands)
+    in_runs = (
+        len(x.shape) > 2 and x.shape[0] == count and tuple(x.shape[1:]) == tuple(shape[1 - len(x.shape) :])
+    )
+    if not in_runs and geometry.rows != count:
+        raise QdslError(f"'slots' has {count} values, for the {geometry.rows} rows of x")
+    sources = _views(recipe.tensors, whole) | _arrays(request, "")
+    types = given_types(request, {name: value for name, value in operands.items() if name not in sources})
+    types["x"] = TYPES[float_name("x", x.dtype)]
+    index = row_index(SLOTS, operands, in_runs)[0]
+    job = requests.indexed_job(request._replace(backend=None), frozenset(types.items()), index)
+    require_separate_bytes(job, whole.rows, whole.cols)
+    results = {
+        o.tensor.name: tensor_view(o.tensor, whole if o.tensor.indexed else geometry) for o in job.outputs
+    }
+    run = prod(x.shape[1:-1]) if in_runs else 1
+    return Task(job, geometry, _left_out(request, job, operands), sources, results, whole, run)
 
 
 def _multiplying(request: Request, shape: Shape, operands: Operands) -> Task:

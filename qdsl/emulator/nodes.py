@@ -12,9 +12,9 @@ from qdsl.emulator.arrays import Values, resize
 from qdsl.emulator.numbers import decode, encode
 from qdsl.emulator.rounding import draw_noise
 from qdsl.model import graph
-from qdsl.model.calls import SEED
+from qdsl.model.calls import ROW_INDEX, SEED
 from qdsl.model.graph import Node
-from qdsl.model.grids import Grid, Split
+from qdsl.model.grids import WHOLE, Grid, Split
 from qdsl.model.numbers import Mode
 
 
@@ -23,7 +23,7 @@ def evaluate(nodes: Sequence[Node], rows: int, cols: int, values: Mapping[str, A
     """The grid of each node when `x` is `rows` by `cols`. The results may be read-only views.
 
     `values` has, by name, what the graph reads: inputs that broadcast to their grids, the values of given
-    arrays, the codes of stored fields, and the seed.
+    arrays and indexed inputs, the codes of stored fields, the seed, and which rows an index finds.
     """
     order = graph.walk(nodes, graph.outer_args)
     return _Evaluation(rows, cols, values, {}).run(order, _last_uses(order, nodes), nodes)
@@ -94,6 +94,14 @@ class _Evaluation:
                 return blocks.pick(self.grids[source], source.grid, index, grid, node.block)
             case graph.Part() if isinstance(split := grid.frame.steps[-1], Split):
                 return blocks.part(self._elements(source), split, node.index)
+            case graph.Slice() if grid.block.cols == WHOLE:
+                return self.on(source.grid.per(grid.block), source)
+            case graph.Slice():
+                columns = self.on(source.grid.per(grid.block), source)[:, grid.frame.range.start :]
+                return resize(columns, self.shape(grid))
+            case graph.Concat():
+                parts = [self.on(part.grid.per(grid.block), part) for part in node.args]
+                return resize(np.concatenate(parts, axis=1), self.shape(grid))
             case graph.Resize():
                 return resize(self._elements(source), self.shape(grid))
             case graph.Transpose():
@@ -116,6 +124,8 @@ class _Evaluation:
                 return blocks.count(node.grid.frame.shape(self.rows, self.cols), node.cell, node.grid.block)
             case graph.Input():
                 return np.asarray(self.given[node.name], np.float32)
+            case graph.HasRow():
+                return np.asarray(self.given[ROW_INDEX], np.float32)[:, None]
             case graph.Codes():
                 return np.asarray(self.given[node.name])
         raise TypeError(f"the emulator does not know {node}")
@@ -137,6 +147,7 @@ class _Evaluation:
                 return blocks.butterfly(args[0], node.stride)
             case graph.Lookup(array=array):
                 entries = self.given[array.name] if array.values is None else array.values
-                indices = tuple(map(blocks.whole_index, args, array.shape))
-                return np.asarray(entries, np.float32).reshape(array.shape)[indices]
+                values = np.asarray(entries, np.float32)
+                values = values if array.is_input else values.reshape(array.shape)
+                return values[tuple(map(blocks.whole_index, args, values.shape))]
         raise TypeError(f"the emulator does not know {node}")

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from qdsl.emulator.arrays import Values, in_pieces, unsigned
 from qdsl.emulator.rounding import locate, round_rank, truncates
-from qdsl.model.numbers import Exponent, Float, Integer, Mode, Number, Specials, Table
+from qdsl.model.numbers import I64, Exponent, Float, Integer, Mode, Number, Specials, Table
 
 _EXPONENT_NAN = 255
 
@@ -15,6 +15,9 @@ _EXPONENT_NAN = 255
 @np.errstate(all="ignore")
 def encode(type: Number, values: ArrayLike, mode: Mode = Mode.EVEN, noise: Values | None = None) -> Values:
     """The codes of the values. Stochastic rounding takes `noise` of their shape, from `draw_noise`."""
+    if type == I64:
+        whole = np.clip(np.nan_to_num(np.rint(np.asarray(values, np.float32))), -(2.0**62), 2.0**62)
+        return np.asarray(whole.astype(np.int64).view(np.uint64))
     arrays = [np.asarray(values, np.float32), *([] if noise is None else [noise])]
     return in_pieces(partial(_encode, type, mode), unsigned(type.bits), *arrays)
 
@@ -60,6 +63,8 @@ def decode(type: Number, codes: ArrayLike) -> Values:
     codes = np.asarray(codes)
     if type.bits < 32:
         return in_pieces(_every_value(type).take, np.float32, codes)
+    if type == I64:
+        return codes.astype(np.uint64).view(np.int64).astype(np.float32)
     words = codes.astype(np.uint32)
     return words.view(np.float32) if isinstance(type, Float) else words.view(np.int32).astype(np.float32)
 

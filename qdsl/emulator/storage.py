@@ -1,14 +1,15 @@
 """Grids of codes to bytes and back: bit streams, layouts, planes and records."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from math import prod
 
 import numpy as np
 
 from qdsl.emulator.arrays import Values, resize, unsigned
-from qdsl.model.grids import ceil_div
+from qdsl.model.grids import Block, ceil_div
 from qdsl.model.layouts import Layout
-from qdsl.model.storage import Plane, Stored
+from qdsl.model.storage import Plane, Stored, extent
 
 Shape = tuple[int, int]
 
@@ -50,9 +51,11 @@ class _Arrangement:
         self.backwards = tuple(1 + i for i, axis in enumerate(layout.order) if axis.backwards)
         self.streams, self.length = shape if layout.rows_start_on_bytes else (1, prod(self.padded))
 
-    def pack(self, grids: Values, bits: int) -> Values:
+    def pack(self, grids: Values, bits: int, fills_rows: bool) -> Values:
         """The grids' bytes, a row for each."""
         count = len(grids)
+        if fills_rows and grids.size:
+            grids = np.pad(grids, ((0, 0), (0, 0), (0, self.padded[1] - grids.shape[2])), "edge")
         split = resize(grids, (count, *self.padded)).reshape(count, *self.split)
         ordered = np.flip(split.transpose(self.order), self.backwards)
         data = to_stream(ordered.reshape(count * self.streams, self.length), bits)
@@ -66,33 +69,59 @@ class _Arrangement:
         return resize(split.reshape(count, *self.padded), (count, *self.shape))
 
 
-def _records(tensor: Stored, rows: int, cols: int) -> Shape:
-    """How many records lie down and across. A tensor that is not made of records is like one of them."""
-    return tensor.grid.shape(rows, cols) if tensor.record else (1, 1)
+def pack(tensor: Stored, fields: Sequence[Values], rows: int, cols: int, fills_rows: bool = False) -> Values:
+    """A tensor's bytes, from the codes of each plane's field. Cells that the codes lack are padding.
+
+    With `fills_rows`, the padding after each row repeats its last code.
+    """
+    grids = (
+        resize(codes, plane.grid.shape(rows, cols))[None]
+        for plane, codes in zip(tensor.planes, fields, strict=True)
+    )
+    return _pack(tensor, list(grids), None, (rows, cols), fills_rows)[0]
 
 
-def pack(tensor: Stored, fields: Sequence[Values], rows: int, cols: int) -> Values:
-    """A tensor's bytes, from the codes of each plane's field. Cells that the codes lack are padding."""
-    down, across = _records(tensor, rows, cols)
-    parts = []
-    for plane, codes in zip(tensor.planes, fields, strict=True):
-        height, width = extent = tensor.extent(plane, rows, cols)
-        cut = resize(codes, (down * height, across * width)).reshape(down, height, across, width)
-        grids = cut.swapaxes(1, 2).reshape(down * across, height, width)
-        parts.append(_Arrangement(plane.layout, extent).pack(grids >> plane.low, plane.bits))
-    return np.concatenate(parts, axis=1).reshape(-1)
+def _pack(
+    tensor: Stored, fields: Sequence[Values], within: Block | None, size: Shape, fills_rows: bool
+) -> Values:
+    """A row of bytes for each block of the record around a tensor, from each plane's grid in each block."""
+    count, (down, across) = len(fields[0]), extent(tensor.grid, within, *size)
+    if not tensor.record:
+        (plane,), (codes,) = tensor.planes, fields
+        return _Arrangement(plane.layout, (down, across)).pack(codes >> plane.low, plane.bits, fills_rows)
+
+    def by_block(plane: Plane, codes: Values) -> Values:
+        height, width = extent(plane.grid, tensor.record, *size)
+        cut = resize(codes, (count, down * height, across * width)).reshape(
+            count, down, height, across, width
+        )
+        return cut.swapaxes(2, 3).reshape(count * down * across, height, width)
+
+    blocks = map(by_block, tensor.planes, fields)
+    parts = [
+        _pack(m, list(islice(blocks, len(m.planes))), tensor.record, size, fills_rows) for m in tensor.members
+    ]
+    return np.concatenate(parts, axis=1).reshape(count, tensor.nbytes(*size, within))
 
 
 def unpack(tensor: Stored, data: Values, rows: int, cols: int) -> list[tuple[Plane, Values]]:
     """Each plane's grid, with its bits where they lie in its field's codes."""
-    down, across = _records(tensor, rows, cols)
-    sizes = tensor.plane_bytes(rows, cols)
-    parts = np.split(data.reshape(down * across, sum(sizes)), np.cumsum(sizes)[:-1], axis=1)
-    planes = []
-    for plane, part in zip(tensor.planes, parts, strict=True):
-        height, width = extent = tensor.extent(plane, rows, cols)
-        grids = _Arrangement(plane.layout, extent).unpack(part, plane.bits)
-        joined = grids.reshape(down, across, height, width).swapaxes(1, 2)
-        codes = joined.reshape(down * height, across * width).astype(unsigned(plane.type.bits))
-        planes.append((plane, codes << plane.low & (1 << plane.type.bits) - 1))
-    return planes
+    return [
+        (plane, grid.astype(unsigned(plane.type.bits)) << plane.low & (1 << plane.type.bits) - 1)
+        for plane, (grid,) in zip(tensor.planes, _unpack(tensor, data[None], None, (rows, cols)), strict=True)
+    ]
+
+
+def _unpack(tensor: Stored, data: Values, within: Block | None, size: Shape) -> Iterator[Values]:
+    """The inverse of `_pack`."""
+    count, (down, across) = len(data), extent(tensor.grid, within, *size)
+    if not tensor.record:
+        yield _Arrangement(tensor.planes[0].layout, (down, across)).unpack(data, tensor.planes[0].bits)
+        return
+    sizes = tensor.member_bytes(*size)
+    parts = np.split(data.reshape(count * down * across, sum(sizes)), np.cumsum(sizes)[:-1], axis=1)
+    for member, part in zip(tensor.members, parts, strict=True):
+        for blocks in _unpack(member, part, tensor.record, size):
+            _, height, width = blocks.shape
+            joined = blocks.reshape(count, down, across, height, width).swapaxes(2, 3)
+            yield joined.reshape(count, down * height, across * width)

@@ -3,11 +3,12 @@
 from functools import partial
 
 from qdsl.lang import limits
-from qdsl.lang.context import MODES, NAMED_BLOCKS, Context, mode_of
+from qdsl.lang.context import MODES, NAMED_BLOCKS, Context, keyword_first, mode_of
 from qdsl.lang.diagnostics import Problem, Span
 from qdsl.lang.values import BuiltIn, Operand, Value
 from qdsl.model.graph import (
     Butterfly,
+    Constant,
     Count,
     Decode,
     Encode,
@@ -19,8 +20,9 @@ from qdsl.model.graph import (
     Reduce,
     Reduction,
     Reinterpret,
+    Slice,
 )
-from qdsl.model.grids import ELEMENT, TENSOR, Grid
+from qdsl.model.grids import ELEMENT, TENSOR, Block, Grid
 from qdsl.model.layouts import LINEAR
 from qdsl.model.numbers import TYPES, Integer, Mode, Number
 
@@ -34,7 +36,10 @@ def _where(context: Context, _: Span, condition: Operand, a: Operand, b: Operand
 
 
 def _given(context: Context, _: Span, field: Operand) -> Node:
-    match field.node():
+    node = field.node()
+    while isinstance(node, Slice):  # of a field outside the range
+        node = node.args[0]
+    match node:
         case Decode(args=(Encode(label=name),)) if name:
             flag = context.nodes.share(IsGiven(context.nodes.grid(TENSOR), (), 0.0, name))
             return context.nodes.apply(Op.UNEQUAL, flag, context.nodes.constant(0))
@@ -98,6 +103,8 @@ def _position(context: Context, _: Span, n: Operand) -> Node:
 
 
 def _pick(context: Context, _: Span, v: Operand, i: Operand, around: Operand) -> Node:
+    if isinstance(keyword_first(around, "a block").value, Constant):
+        around = Operand(around.at, Block(1, around.integer("a block's side", 1, limits.BLOCK_SIDE)))
     block, index = context.blocks.add(around), i.node()
     return context.nodes.share(
         Pick(context.nodes.grid(index.grid.block.finest(block)), (v.node(), index), block)

@@ -1,10 +1,9 @@
 """Whole declarations: formats become recipes, and the rest of a file is checked as far as it can be."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from qdsl.lang import syntax
+from qdsl.lang import ranges, syntax
 from qdsl.lang.chains import Resolver, procedure
 from qdsl.lang.context import Blocks, Context
 from qdsl.lang.diagnostics import Problem, Report, listing
@@ -16,9 +15,6 @@ from qdsl.model.graph import Encode, Input, Node
 from qdsl.model.grids import Frame, Grid
 from qdsl.model.numbers import DTYPES, Float
 from qdsl.model.recipe import Recipe
-
-# The statement that may come first, and the one that gives the result.
-_OWN_WORDS = {"format": ("pad", "decode"), "stage": ("split", "yield")}
 
 
 class Elaboration(NamedTuple):
@@ -69,13 +65,13 @@ def elaborate(entry: Entry, dtype: Float, report: Report) -> Elaboration:
     resolver.resolve(entry, {})
     x = Input(Grid(Frame()), (), "x", dtype, label="x")
     results: list[Node | Unknown] = []
-    frame = Frame()
+    frame, of_stages = Frame(), frozenset[str]()
     for scope, uses in resolver.steps:
         report.uses = uses
         declared, frame = procedure(scope.entry), evaluator.nodes.frame
-        statements = _well_placed(declared, report)
         scope.values["x"] = results[-1] if results else x
-        results.append(Body(evaluator, interface, scope).run(statements))
+        of_stages = frozenset(interface.places)
+        results.append(Body(evaluator, interface, scope).run(declared))
     report.uses = []
     recipe = None
     if results and UNKNOWN not in results and not report.problems:
@@ -96,43 +92,18 @@ def elaborate(entry: Entry, dtype: Float, report: Report) -> Elaboration:
             decode=decode,
             frame=frame,
             yields=tuple(yields),
+            tables=tuple(interface.tables),
+            of_stages=of_stages,
         )
-    return Elaboration(recipe, resolver.used, evaluator.uses_dtype, list(evaluator.nodes.remarks.values()))
-
-
-def _well_placed(declared: syntax.Procedure, report: Report) -> tuple[syntax.Statement, ...]:
-    """The statements that stand where they may. A misplaced `split` stays, as later ones need its names."""
-    wrong = set()
-    for problem in _misplaced(declared):
-        report.add(problem)
-        wrong.add(problem.at)
-    return tuple(
-        each for each in declared.statements if each.at not in wrong or isinstance(each, syntax.Split)
+        statements = (each for scope, _ in resolver.steps for each in procedure(scope.entry).statements)
+        if any(isinstance(each, syntax.Columns) for each in statements):
+            with report:
+                ranges.check_width(recipe, entry.declaration.at)
+            if report.problems:
+                return Elaboration(None, resolver.used, False, [])
+    return Elaboration(
+        recipe,
+        resolver.used,
+        evaluator.uses_dtype,
+        list(evaluator.nodes.remarks.values()),
     )
-
-
-def _misplaced(declared: syntax.Procedure) -> Iterator[Problem]:
-    kind, name, statements = declared.kind, declared.at.text, declared.statements
-    opener, closer = _OWN_WORDS[kind]
-    results = [statement.at for statement in statements if statement.at.text == closer]
-    for statement in statements:
-        at = statement.at
-        if not isinstance(statement, syntax.Split | syntax.Pad | syntax.Result):
-            continue
-        if at.text not in (opener, closer):
-            yield Problem(at, f"a {kind} cannot have '{at.text}'", f"it has '{opener}' and '{closer}'")
-        elif at.text == opener and statement is not statements[0]:
-            yield Problem(at, f"'{opener}' must come first in a {kind}", "move it up")
-        elif at.text == closer and at is not results[0]:
-            yield Problem(at, f"'{name}' already has a '{closer}'", f"the first is on line {results[0].line}")
-        elif at.text == "yield" and statement is not statements[-1] and len(results) == 1:
-            yield Problem(at, "'yield' must come last in a stage", "move it down")
-    if not any(isinstance(statement, syntax.Result) for statement in statements):
-        example = "decode = data * scale" if kind == "format" else "yield x * 2"
-        yield Problem(
-            declared.at, f"the {kind} '{name}' has no '{closer}'", f"end it with one, as in: {example}"
-        )
-    if kind == "format" and not any(isinstance(statement, syntax.Field) for statement in statements):
-        yield Problem(
-            declared.at, f"the format '{name}' stores nothing", "add a field, as in: data: e4m3 = x"
-        )

@@ -1,5 +1,6 @@
 """Expressions to graph nodes. Calls are expanded in place."""
 
+import re
 from math import inf, prod
 
 from qdsl.lang import builtins, limits, syntax
@@ -11,7 +12,7 @@ from qdsl.lang.nodes import Nodes, identity
 from qdsl.lang.scopes import Entry, Scope
 from qdsl.lang.values import UNKNOWN, BuiltIn, Operand, Value, integer, kind_of
 from qdsl.model.graph import CONNECTIVES, Extent, Lookup, Node, Op, finest
-from qdsl.model.grids import COLS, ROWS, TENSOR, Block
+from qdsl.model.grids import COLS, ROWS, TENSOR, WHOLE, Block
 from qdsl.model.numbers import Float, Number
 from qdsl.model.storage import Array
 
@@ -85,6 +86,8 @@ class Evaluator:
         if text == "dtype" and scope.entry.kind != "fn":
             self.uses_dtype = True
             return self.dtype
+        if re.fullmatch(r"allx\d+", text) and text not in scope.places and not scope.entry.find(name):
+            return _block(name.at)
         value = scope.lookup(name)
         return self.nodes.here(value) if isinstance(value, Node) else value
 
@@ -120,7 +123,9 @@ class Evaluator:
             message = (
                 f"'{indexed.at.text}' needs an index for each of its dimensions, and has {len(operands)}"
             )
-            raise Problem(indexed.at, message, f"its shape is {list(array.shape)}")
+            raise Problem(
+                indexed.at, message, f"its shape is [{', '.join(str(size or '_') for size in array.shape)}]"
+            )
         indices = tuple(operand.node() for operand in operands)
         return self.nodes.share(Lookup(finest(indices), indices, array))
 
@@ -163,8 +168,12 @@ class Evaluator:
 
 
 def _block(at: Span) -> Block:
+    sides = at.text.split("x")
     return Block(
-        *(integer(at, float(side), "a block's side", 1, limits.BLOCK_SIDE) for side in at.text.split("x"))
+        *(
+            WHOLE if n == "all" else integer(at, float(n), "a block's side", 1, limits.BLOCK_SIDE)
+            for n in sides
+        )
     )
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 from qdsl.lang.diagnostics import Problem, Span
 from qdsl.lang.values import to_float32
 from qdsl.model import graph
-from qdsl.model.graph import Constant, Encode, Input, IsGiven, Node, Op
+from qdsl.model.graph import Constant, Encode, Input, IsGiven, Lookup, Node, Op
 from qdsl.model.grids import TENSOR, Block, Frame, Grid
 from qdsl.model.numbers import Mode, Table
 from qdsl.model.storage import Array
@@ -70,6 +70,8 @@ class Nodes:
             return "seed"
         if isinstance(node, IsGiven):
             return "given"
+        if isinstance(node, Lookup) and node.array.is_input:
+            return node.array.name
         return node.name if isinstance(node, Input) else self._unstored.get(node)
 
     def labelled(self, roots: Sequence[Node]) -> list[Node]:

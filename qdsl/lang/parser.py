@@ -31,7 +31,7 @@ _OPERATORS = {"PLUS", "MINUS", "STAR", "SLASH", "COMPARISON", "AND", "OR", "LPAR
 # Where a group's first terminal is expected, its description stands for the whole group.
 _GROUPS = (
     ("STAR", "an operator", _OPERATORS),
-    ("LET", "a statement", {"NAME", "FOR", *map(str.upper, syntax.STATEMENT_WORDS)}),
+    ("LET", "a statement", {"NAME", "FOR", "COLUMNS", *map(str.upper, syntax.STATEMENT_WORDS)}),
     ("FORMAT", "a definition", {"$END", *map(str.upper, syntax.DEFINITION_WORDS)}),
 )
 _CHARACTER_HINTS = {

@@ -189,6 +189,12 @@ class Scope:
                 del self.values[name]
                 self._ended[name] = at
 
+    def hide(self, names: Iterable[str]) -> None:
+        """Takes names out of scope, though they stay taken."""
+        for name in names:
+            if self.values.pop(name, None) is not None and name in self.places:
+                self._ended[name] = self.places[name]
+
     def lookup(self, name: syntax.Name) -> Value:
         text = name.at.text
         if text in self.values:
@@ -196,6 +202,8 @@ class Scope:
             if value is UNKNOWN or not name.called:
                 return value
             return FUNCTIONS[text] if _calls_built_in(name, kind_of(value).partition(" ")[2]) else value
+        if text in self.places and not name.called:
+            raise self._unknown(name.at)
         if entry := self.entry.find(name):
             return entry.value
         if text in BUILT_IN:
@@ -206,7 +214,7 @@ class Scope:
         if at.text in _ABSENT:
             return Problem(at, f"'{at.text}' is not in scope here", _ABSENT[at.text])
         if at.text in self._ended:
-            hint = f"it is defined on line {self._ended[at.text].line}, for what encloses it there"
+            hint = f"it is defined on line {self._ended[at.text].line}, for another loop or other columns"
             return Problem(at, f"'{at.text}' is not in scope here", hint)
         declared, later = self.entry.declaration, self.entry.file.names.get(at.text)
         statements = declared.statements if isinstance(declared, syntax.Procedure | syntax.Function) else ()

@@ -3,27 +3,29 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
+from typing import cast
 
-from qdsl.lang import declarations, limits, syntax
+from qdsl.lang import declarations, limits, ranges, syntax
 from qdsl.lang.context import Blocks, block_of, mode_of, salt
 from qdsl.lang.diagnostics import Problem, Span, Undecided
 from qdsl.lang.expressions import Evaluator
 from qdsl.lang.lets import Lets
+from qdsl.lang.placement import well_placed
 from qdsl.lang.scopes import Scope
 from qdsl.lang.tensors import Tensors, check_words
-from qdsl.lang.values import UNKNOWN, Unknown, Value
-from qdsl.model.graph import Decode, Encode, Input, Node, Part, Resize
-from qdsl.model.grids import ELEMENT, Pad, Split
+from qdsl.lang.values import UNKNOWN, Operand, Unknown, Value
+from qdsl.model.graph import Concat, Decode, Encode, Input, Node, Part, Resize, Slice
+from qdsl.model.grids import COLS, ELEMENT, WHOLE, Block, Grid, Pad, Range, Split
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import F32, Mode
 from qdsl.model.recipe import Field
-from qdsl.model.storage import Array, Plane, Stored
+from qdsl.model.storage import ANY_SIZE, Array, Plane, Stored
 
 # Fields, inputs, arrays and tensors are passed by keyword, beside these.
 INTERFACE_NAMES = frozenset(
     {"out", "seed", "backend", "shape", "batched", "counts", "offsets", "colwise", "dtype", "self"}
 )
-_PUBLIC = syntax.Field | syntax.Input | syntax.GivenArray | syntax.Plane | syntax.Record
+_PUBLIC = syntax.Field | syntax.Input | syntax.IndexedInput | syntax.GivenArray | syntax.Plane | syntax.Record
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Interface:
     inputs: list[Input] = field(default_factory=list)
     defaults: dict[str, float] = field(default_factory=dict)
     arrays: list[Array] = field(default_factory=list)
+    tables: list[Array] = field(default_factory=list)
     fields: list[Field] = field(default_factory=list)
     tensors: list[Stored] = field(default_factory=list)
 
@@ -47,26 +50,42 @@ class Interface:
 
 
 class Body(Lets):
-    """One use of a format or a stage. Its parameters and `x` are already in its scope."""
+    """One use of a format or a stage, or a range of its `outer`. Its parameters and `x` are in its scope."""
 
-    def __init__(self, evaluator: Evaluator, interface: Interface, scope: Scope) -> None:
+    def __init__(
+        self, evaluator: Evaluator, interface: Interface, scope: Scope, outer: "Body | None" = None
+    ) -> None:
         super().__init__(evaluator, scope, Blocks())
-        self.interface, self.tensors = interface, Tensors()
-        self.result: Node | Unknown = UNKNOWN
+        self.interface = interface
+        self.tensors: Tensors = outer.tensors if outer else Tensors()
+        self._parameters: set[str] = outer._parameters if outer else set(scope.values) - {"x"}
+        self._ranges: dict[Span, Range | None] = {}
+        self._results: list[Node | Unknown] = []
 
-    def run(self, statements: tuple[syntax.Statement, ...]) -> Node | Unknown:
-        """Runs the statements, and returns the elements that they decode to or yield."""
+    def run(self, declared: syntax.Procedure) -> Node | Unknown:
+        """Runs a declaration's statements, and returns the elements that they decode to or yield."""
+        result = self._run_all(declared)
+        if self.tensors.is_complete:
+            for problem in self.tensors.missing_bits():
+                self.report.add(problem)
+        self.interface.tensors += self.tensors.stored.values()
+        return result
+
+    def _run_all(self, declared: syntax.Procedure | syntax.Columns) -> Node | Unknown:
+        statements = well_placed(self.scope.entry.kind, declared, self.report)
+        columns = [statement for statement in statements if isinstance(statement, syntax.Columns)]
+        self._ranges = dict.fromkeys(each.at for each in columns)
+        with self.report:
+            self._ranges.update(zip(list(self._ranges), ranges.bounds(self, columns), strict=True))
         for statement in statements:
             with self.report:
                 self.evaluator.spend(statement.at)
                 if not self.run_if_local(statement):
                     self._run(statement)
-        planes = [statement.at.text for statement in statements if isinstance(statement, syntax.Plane)]
-        if all(isinstance(self.scope.values.get(plane), Stored) for plane in planes):
-            for problem in self.tensors.missing_bits():
-                self.report.add(problem)
-        self.interface.tensors += self.tensors.stored.values()
-        return self.result
+        parts = tuple(result for result in self._results if isinstance(result, Node))
+        if len(parts) < max(len(columns), 1) or None in self._ranges.values():
+            return UNKNOWN
+        return self.nodes.share(Concat(self.nodes.grid(ELEMENT), parts)) if columns else parts[0]
 
     def _run(self, statement: syntax.Statement) -> None:
         match statement:
@@ -76,10 +95,13 @@ class Body(Lets):
                 self._split(statement)
             case syntax.Pad():
                 self._pad(statement)
+            case syntax.Columns():
+                self._columns(statement)
             case _:
                 value: Value = UNKNOWN
                 with self.report:
                     value = _DEFINERS[type(statement)](self, statement)
+                self.tensors.is_complete &= value is not UNKNOWN or not isinstance(statement, syntax.Plane)
                 self.scope.define(statement.at, value)
                 if isinstance(statement, _PUBLIC):
                     self.interface.claim(statement.at)
@@ -118,6 +140,19 @@ class Body(Lets):
         self.interface.inputs.append(Input(self.nodes.grid(context.known_block()), (), name, F32, label=name))
         return self.interface.inputs[-1]
 
+    def indexed_input(self, statement: syntax.IndexedInput) -> Array:
+        if len(statement.shape) > limits.ARRAY_AXES:
+            hint = f"the limit is {limits.ARRAY_AXES}"
+            raise Problem(statement.at, f"the input '{statement.at.text}' has too many dimensions", hint)
+        shape = (
+            ANY_SIZE
+            if isinstance(size, syntax.Name) and size.at.text == "_"
+            else self.operand(size).integer("an input's size", 1, limits.ARRAY_VALUES)
+            for size in statement.shape
+        )
+        self.interface.tables.append(Array(statement.at.text, F32, tuple(shape), is_input=True))
+        return self.interface.tables[-1]
+
     def given_array(self, statement: syntax.GivenArray) -> Array:
         type, sizes = self.operand(statement.type), [self.operand(size) for size in statement.shape]
         shape = tuple(size.integer("an array's size", 1, limits.ARRAY_VALUES) for size in sizes)
@@ -136,13 +171,33 @@ class Body(Lets):
         )
 
     def record(self, statement: syntax.Record) -> Stored:
-        block = self.blocks.add(self.operand(statement.block))
-        return self.tensors.add_record(
-            statement.at, block, [self._member(name) for name in statement.members]
-        )
+        written, frame = self.operand(statement.block), self.nodes.frame
+        block, members = block_of(written), [self._member(name) for name in statement.members]
+        width = self._width()
+        if self._ranges and block.cols not in (width, WHOLE):
+            hint = f"write per {block.rows}x{width}, or move the record into a range"
+            raise Problem(written.at, f"a record outside the ranges must span their {width} columns", hint)
+        is_known = block.cols == width
+        self.blocks.add(Operand(written.at, Block(block.rows, WHOLE)) if is_known else written)
+        return self.tensors.add_record(statement.at, Grid(frame, block), members, is_known)
+
+    def _width(self) -> int | None:
+        """The columns that the statements see, if ranges fix that."""
+        if self._ranges:
+            first = next(iter(self._ranges.values()))
+            if first is None:
+                raise Undecided
+            return first.width
+        frame = self.nodes.frame
+        return frame.shape(0, 0)[COLS] if any(isinstance(step, Range) for step in frame.steps) else None
 
     def _member(self, name: syntax.Name) -> Span:
-        if self.operand(name).value is UNKNOWN:
+        """A field, a plane or a record. Those of ranges are in scope for the records outside them."""
+        is_of_a_range = self._ranges and name.at.text in self.scope.places.keys() - self.scope.values
+        if is_of_a_range:
+            if self.report.problems and not self.tensors.has(name.at.text):
+                raise Undecided
+        elif self.operand(name).value is UNKNOWN:
             raise Undecided
         return name.at
 
@@ -157,7 +212,15 @@ class Body(Lets):
             through = "" if at.text in (source, "x") else f" depends on '{source}', which"
             hint = "'decode' has only the fields, and what follows from them"
             raise Problem(at, f"'{at.text}'{through} is not stored", hint)
-        self.result = self.nodes.broadcast(node, ELEMENT)
+        self._results.append(self.nodes.broadcast(node, ELEMENT))
+
+    def _columns(self, statement: syntax.Columns) -> None:
+        # Wrong bounds have been reported, and the range is checked in any others.
+        with ranges.inside(self, self._ranges[statement.at] or Range(0, 1, 1), self._parameters):
+            grid = self.nodes.grid(ELEMENT)
+            result = Body(self.evaluator, self.interface, self.scope, self)._run_all(statement)
+        is_padded = isinstance(result, Node) and result.grid != grid
+        self._results.append(self.nodes.share(Resize(grid, (cast(Node, result),))) if is_padded else result)
 
     def _split(self, statement: syntax.Split) -> None:
         parts: list[Value] = [UNKNOWN] * len(statement.parts)
@@ -185,6 +248,7 @@ class Body(Lets):
     def _pad(self, statement: syntax.Pad) -> None:
         block, x = block_of(self.operand(statement.block)), self.scope.values.get("x")
         self.nodes.frame = self.nodes.frame.then(Pad(block))
+        self.scope.hide([n for n, v in self.scope.values.items() if isinstance(v, Slice) and n != "x"])
         if isinstance(x, Node):
             self.scope.values["x"] = self.nodes.share(Resize(self.nodes.grid(ELEMENT), (x,)))
 
@@ -192,6 +256,7 @@ class Body(Lets):
 _DEFINERS: dict[type, Callable[..., Value]] = {
     syntax.Field: Body.field,
     syntax.Input: Body.input,
+    syntax.IndexedInput: Body.indexed_input,
     syntax.GivenArray: Body.given_array,
     syntax.ConstantArray: lambda _, statement: declarations.constant_array(statement),
     syntax.Plane: Body.plane,

@@ -106,6 +106,18 @@ class Input(NamedTuple):
     default: Expression | None
 
 
+class IndexedInput(NamedTuple):
+    at: Span
+    shape: tuple[Expression, ...]  # the name `_` stands for any size
+
+
+class Columns(NamedTuple):
+    at: Span
+    start: Expression
+    stop: Expression
+    statements: tuple[Statement, ...]
+
+
 class Result(NamedTuple):
     """A format's `decode`, or the `yield` of a stage or a fn. Only a fn's has several values."""
 
@@ -156,6 +168,8 @@ Statement = (
     | Assignment
     | Loop
     | Input
+    | IndexedInput
+    | Columns
     | Result
     | Record
     | Plane
@@ -249,14 +263,18 @@ def defined_by(part: Statement | Binding | Link) -> tuple[Span, ...]:
     match part:
         case Split(parts=names) | Let(names=names):
             return names
-        case Link() | Loop() | Assignment() | Result() | Pad():
+        case Link() | Loop() | Columns() | Assignment() | Result() | Pad():
             return ()
     return (part.at,)
 
 
 def _free_in_turn(parts: Iterable[Statement | Binding | Link], own: set[str]) -> Iterator[Name]:
     for part in parts:
-        yield from _free(part, own)
+        if isinstance(part, Columns):  # its names are unique in the declaration
+            yield from _free((part.start, part.stop), own)
+            yield from _free_in_turn(part.statements, own)
+        else:
+            yield from _free(part, own)
         own.update(at.text for at in defined_by(part))
 
 
@@ -270,6 +288,8 @@ def _free(tree: object, own: set[str]) -> Iterator[Name]:
             case Loop(counter=counter):
                 yield from _free(counter, own)
                 yield from _free_in_turn(tree.statements, own | {counter.at.text})
+            case IndexedInput(shape=shape):
+                stack.append((shape, own | {"_"}))
             case Search(counter=counter):
                 stack += [(counter, own), (tree.operands, own | {counter.at.text})]
             case tuple():

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from qdsl.lang.diagnostics import Problem, Span, suggest
-from qdsl.model.grids import AXES, COLS, TENSOR, WHOLE, Block
+from qdsl.lang import limits
+from qdsl.lang.diagnostics import Problem, Span, listing, suggest
+from qdsl.model.grids import AXES, COLS, TENSOR, WHOLE, Block, Frame, Grid
 from qdsl.model.layouts import LINEAR, Layout
-from qdsl.model.storage import Plane, Stored
+from qdsl.model.storage import Member, Plane, Stored
 
 
 class Tensors:
@@ -15,6 +16,7 @@ class Tensors:
 
     def __init__(self) -> None:
         self.stored: dict[str, Stored] = {}
+        self.is_complete = True  # or else a plane had a mistake, and its bits are missing
         self._fields: dict[str, Plane] = {}
         self._sliced: dict[str, tuple[Span, set[int]]] = {}
         self._records: dict[str, str] = {}  # the record that each member is in
@@ -42,22 +44,48 @@ class Tensors:
         self.stored[at.text] = Stored(at.text, (replace(whole, layout=layout, low=low, bits=high - low),))
         return self.stored[at.text]
 
-    def add_record(self, at: Span, block: Block, members: list[Span]) -> Stored:
-        planes = tuple(self._take(member, at.text, block) for member in members)
-        self.stored[at.text] = Stored(at.text, planes, block)
+    def add_record(self, at: Span, grid: Grid, names: list[Span], spans: bool) -> Stored:
+        """`spans` says that the block is known to be as wide as the frame."""
+        members, block = [self._take(name, at.text, grid.frame) for name in names], grid.block
+        if max(map(_depth, members)) >= limits.RECORD_NESTING:
+            raise Problem(at, "records are nested too deeply", f"the limit is {limits.RECORD_NESTING} levels")
+        widths = {member.width for member in members} - {None}
+        needs_rows = widths or any(_needs_whole_rows(member, block) for member in members)
+        if needs_rows and not spans and block.cols != WHOLE:
+            widths.add(block.cols)
+        block = Block(block.rows, WHOLE) if spans or needs_rows else block
+        if len(widths) > 1:
+            message = (
+                f"'{at.text}' and its members span rows of {listing(sorted(filter(None, widths)))} columns"
+            )
+            raise Problem(at, message, "give them one width")
+        for name, member in zip(names, members, strict=True):
+            _check_member(name, member, block)
+        nesting = tuple(Member(len(member.planes), member.record, member.nesting) for member in members)
+        planes = tuple(plane for member in members for plane in member.planes)
+        is_nested = any(member.record for member in members)
+        self.stored[at.text] = Stored(at.text, planes, block, nesting * is_nested, next(iter(widths), None))
         return self.stored[at.text]
 
-    def _take(self, member: Span, record: str, block: Block) -> Plane:
+    def has(self, name: str) -> bool:
+        return name in self.stored or name in self._fields or name in self._records
+
+    def _take(self, member: Span, record: str, frame: Frame) -> Stored:
         self._check_free(member)
         if member.text in self._sliced:
             raise Problem(member, f"'{member.text}' is stored as planes", "list the planes instead")
-        tensor = self.stored.get(member.text)
-        if not tensor or tensor.record:
-            hint = suggest(member.text, self.stored, "a record lists earlier fields and planes")
-            raise Problem(member, f"'{member.text}' is not a field or a plane", hint)
-        _check_member(member, tensor.planes[0], block)
+        if member.text not in self.stored:
+            hint = suggest(member.text, self.stored, "a record lists earlier fields, planes and records")
+            raise Problem(member, f"'{member.text}' is not a field, a plane or a record", hint)
+        own = self.stored[member.text].grid.frame.steps
+        if own[: len(frame.steps)] != frame.steps:
+            raise Problem(member, f"'{member.text}' is not of this range", "move the record out of the range")
+        if Frame(own[len(frame.steps) :]).pads_rows:
+            raise Problem(
+                member, f"'{member.text}' is of a range that pads its rows", "pad before the ranges"
+            )
         self._records[member.text] = record
-        return self.stored.pop(member.text).planes[0]
+        return self.stored.pop(member.text)
 
     def _check_free(self, at: Span) -> None:
         if at.text in self._records:
@@ -79,12 +107,25 @@ def check_words(at: Span, layout: Layout, bits: int) -> None:
         raise Problem(at, message, f"'as {layout.word}' needs a multiple of {layout.word.bits}")
 
 
-def _check_member(at: Span, plane: Plane, block: Block) -> None:
+def _depth(tensor: Stored) -> int:
+    return 1 + max(map(_depth, tensor.members)) if tensor.record else 0
+
+
+def _needs_whole_rows(member: Stored, block: Block) -> bool:
+    """Whether a member suits a record of several rows only if that spans their width."""
+    is_linear = not member.record and member.planes[0].layout == LINEAR
+    is_apart = is_linear and not _keeps_together(LINEAR, block, member.grid.cells(block))
+    return block.rows > 1 and (is_apart or member.grid.block.cols == WHOLE)
+
+
+def _check_member(at: Span, member: Stored, block: Block) -> None:
     """Refuses a record's member unless laying out one block alone is the same as cutting it from all."""
-    own, layout = plane.grid.block, plane.layout
-    if own.coarsest(block) != block:
+    own, (plane, *_), layout = member.grid.block, member.planes, member.planes[0].layout
+    if own.coarsest(block) != block or (block.rows != WHOLE and block.rows % own.rows):
         message = f"'{at.text}' is per {own}, which does not fit in the record's {block} block"
         raise Problem(at, message, "leave it out of the record")
+    if member.record:
+        return
     cells = plane.grid.cells(block)
     if not _keeps_together(layout, block, cells):
         message = f"the layout '{layout}' does not keep each {block} block of '{at.text}' together"

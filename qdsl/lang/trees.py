@@ -77,6 +77,8 @@ class Actions:
     counter = _node(syntax.Counter)
     assignment = _node(lambda target, value: syntax.Assignment(target.at, target, value))
     input = _node(syntax.Input)
+    indexed_input = _node(syntax.IndexedInput)
+    columns = _node(syntax.Columns)
     result = _node(lambda at, *values: syntax.Result(at, values))
     record = _node(lambda at, block, *members: syntax.Record(at, block, members))
     plane = _node(syntax.Plane)

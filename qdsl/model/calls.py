@@ -12,6 +12,11 @@ VECTOR_BYTES = 16
 
 # Buffers that no spec names: one int64, two int32 vectors (see Stacking), and the kernels' own bytes.
 SEED, COUNTS, OFFSETS, SCRATCH = "seed", "counts", "offsets", "scratch.bytes"
+# A vector that chooses rows: those to read, or those to write.
+ROW_INDEX, SLOTS = "rows", "slots.index"
+
+
+_SIZES = "rows", "cols", "matrices", "tokens", "indexed_rows", "run"
 
 
 class Stacking(StrEnum):
@@ -48,19 +53,29 @@ class Call:
     matrices: int = 1
     seed_by_value: bool = True  # or else SEED is memory
     tokens: int = 0  # the rows of `x` in a product, where `rows` and `cols` describe the weights
+    tables: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # the shape of each indexed input
+    indexed_rows: int = 0  # of the buffers whose rows an index chooses; `rows` counts the chosen
+    run: int = 1  # the consecutive rows that each entry of the index stands for
 
     def concrete(self) -> "Call":
         """The call, with the present values of its symbols."""
-        sizes = {name: value_of(getattr(self, name)) for name in ("rows", "cols", "matrices", "tokens")}
-        return replace(
-            self, strides={n: Strides(*map(value_of, s)) for n, s in self.strides.items()}, **sizes
-        )
+        sizes = {name: value_of(getattr(self, name)) for name in _SIZES}
+        strides = {name: Strides(*map(value_of, own)) for name, own in self.strides.items()}
+        tables = {name: tuple(map(value_of, shape)) for name, shape in self.tables.items()}
+        return replace(self, strides=strides, tables=tables, **sizes)
 
     def nbytes(self, tensor: Stored) -> int:
         """The size of a stored tensor's buffer."""
+        if tensor.indexed:
+            return tensor.nbytes(self.indexed_rows, self.cols)
         if self.stacking is Stacking.OFFSETS:
             rows = tensor.grouped_rows(self.rows, self.matrices)
             if rows is not None:
                 # A group without rows still takes bytes if a record spans the rows, and has a scale in it.
                 return tensor.nbytes(rows, self.cols) + (self.matrices - 1) * tensor.nbytes(0, self.cols)
         return self.matrices * tensor.nbytes(self.rows, self.cols)
+
+    @property
+    def all_rows(self) -> int:
+        """The rows of all the matrices together."""
+        return self.rows if self.stacking is Stacking.OFFSETS else self.rows * self.matrices

@@ -3,10 +3,12 @@
 import operator
 from collections.abc import Callable
 from math import frexp, isfinite, ldexp
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from qdsl.model.graph import Apply, Constant, Node, Op
+from qdsl.model.graph import COMPARISONS, Apply, Broadcast, Constant, Node, Op, Position, walk
 
 _FOLDS: dict[Op, Callable[..., float]] = {
     Op.ADD: operator.add,
@@ -27,3 +29,36 @@ def fold_constants(node: Node) -> Node:
         if isfinite(result):
             return Constant(node.grid, (), result)
     return node
+
+
+_BY_COLUMN: dict[Op, Callable[..., Any]] = {
+    **{op: _FOLDS[op] for op in (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE, Op.NEGATE)},
+    **dict(
+        zip(
+            COMPARISONS,
+            (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
+            strict=True,
+        )
+    ),
+    Op.FLOOR: np.floor,
+    Op.WHERE: np.where,
+}
+
+
+@np.errstate(all="ignore")
+def by_column(root: Node, count: int) -> NDArray[np.float32] | None:
+    """The values in the first `count` columns, if they are plain arithmetic on `pos` and constants."""
+    values: dict[Node, Any] = {}
+    for node in walk([root]):
+        match node:
+            case Constant():
+                values[node] = np.full(count, node.value, np.float32)
+            case Position() if node.grid.block.cols == 1:
+                values[node] = (np.arange(count) % node.period).astype(np.float32)
+            case Broadcast():
+                values[node] = values[node.args[0]]
+            case Apply() if node.op in _BY_COLUMN:
+                values[node] = _BY_COLUMN[node.op](*(values[arg] for arg in node.args))
+            case _:
+                return None
+    return np.asarray(values[root], np.float32)

@@ -119,6 +119,12 @@ class Input(Node):
 
     name: str
     type: Number | None
+    indexed: bool = False  # row r is the tensor's row that the job's index names, or else zeros
+
+
+@dataclass(frozen=True, eq=False)
+class HasRow(Node):
+    """1 where the job's index names a row that exists, and otherwise 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,6 +200,16 @@ class Part(Node):
     """Part `index` of the argument's elements. The last step of the node's frame is the split."""
 
     index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Node):
+    """The argument in the range that is the last step of the node's frame. Its block is 1 or all columns."""
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Node):
+    """The arguments side by side. Their frames are ranges of the node's, and their blocks are its own."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 ROWS, COLS = AXES = 0, 1
@@ -74,12 +75,24 @@ class Flip:
 
 
 @dataclass(frozen=True)
+class Range:
+    """The columns from `start` up to `stop`, of a matrix that must have `width`."""
+
+    start: int
+    stop: int
+    width: int
+
+
+Step = Split | Pad | Flip | Range
+
+
+@dataclass(frozen=True)
 class Frame:
     """The matrix that a statement sees: the caller's `x` after some changes of shape."""
 
-    steps: tuple[Split | Pad | Flip, ...] = ()
+    steps: tuple[Step, ...] = ()
 
-    def then(self, step: Split | Pad | Flip) -> Frame:
+    def then(self, step: Step) -> Frame:
         return Frame((*self.steps, step))
 
     @property
@@ -88,6 +101,18 @@ class Frame:
         step = self.steps[-1]
         assert isinstance(step, Split)
         return step
+
+    @property
+    def range(self) -> Range:
+        """The last step, for the frame of a range of columns."""
+        step = self.steps[-1]
+        assert isinstance(step, Range)
+        return step
+
+    @property
+    def parts(self) -> int:
+        """How many columns of `x` its splits have made into one."""
+        return prod(step.parts for step in self.steps if isinstance(step, Split))
 
     @property
     def pads_rows(self) -> bool:
@@ -111,6 +136,8 @@ class Frame:
                 case Pad(block):
                     rows = rows if block.rows == WHOLE else round_up(rows, block.rows)
                     cols = cols if block.cols == WHOLE else round_up(cols, block.cols)
+                case Range(start, stop):
+                    cols = cols * 0 + (stop - start)
                 case Flip():
                     rows, cols = cols, rows
         return rows, cols

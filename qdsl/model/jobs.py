@@ -7,6 +7,7 @@ Buffers go by name. A stored tensor, an input and a given array have their own; 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from math import lcm
 
 from qdsl.errors import QdslError
 from qdsl.model import graph
@@ -25,7 +26,7 @@ from qdsl.model.graph import (
     Resize,
     Transpose,
 )
-from qdsl.model.grids import AXES, COLS, WHOLE, Flip, Frame, Grid, Split
+from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Flip, Frame, Grid, Range, Split
 from qdsl.model.layouts import Alternative
 from qdsl.model.numbers import F32, Mode, Number
 from qdsl.model.recipe import Field, Recipe
@@ -37,11 +38,17 @@ Given = Mapping[str, Number | None]
 # A frame, an axis of it, what its size must be a multiple of, and the construct that needs that.
 Multiple = tuple[Frame, int, int, str]
 
+# A frame, the columns that it must have, and the construct that needs that.
+Width = tuple[Frame, int, str]
+
 
 @dataclass(frozen=True)
 class Output:
     tensor: Stored
     codes: tuple[Node, ...]  # for each plane, its field's
+
+    def writes(self, plane: Plane) -> bool:
+        return not self.tensor.indexed or plane.grid.block.rows == 1
 
 
 @dataclass(frozen=True)
@@ -63,12 +70,26 @@ class Product:
 BIAS = "bias.added"
 
 
+@dataclass(frozen=True)
+class RowIndex:
+    """A vector that says which row of the `indexed` inputs and tensors each row of the job is.
+
+    A row out of range reads as zero codes, and is not written. Only the chosen rows of an indexed output are
+    written, and only in its planes that have a code for each row.
+    """
+
+    name: str
+    type: Number
+    in_runs: bool = False  # whether `Call.run` may be more than 1
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     name: str
     outputs: tuple[Output, ...]
     product: Product | None = None
     decoding_needs: tuple[Multiple, ...] = ()  # of a quantization, whose result must decode
+    index: RowIndex | None = None
 
     @property
     def roots(self) -> list[Node]:
@@ -107,7 +128,12 @@ class Job:
     def arrays(self) -> dict[str, Array]:
         """The given arrays that the job reads."""
         arrays = (node.array for node in self.nodes if isinstance(node, Lookup))
-        return {array.name: array for array in arrays if array.values is None}
+        return {array.name: array for array in arrays if array.values is None and not array.is_input}
+
+    @cached_property
+    def tables(self) -> dict[str, Array]:
+        """The indexed inputs that the job reads."""
+        return {n.array.name: n.array for n in self.nodes if isinstance(n, Lookup) and n.array.is_input}
 
     @cached_property
     def needs_seed(self) -> bool:
@@ -127,16 +153,50 @@ class Job:
             if isinstance(node, Butterfly):
                 yield node.grid.frame, COLS, 2 * node.stride, "hadamard"
         for tensor in self.tensors:
-            for axis in AXES:
-                if tensor.record and 1 < tensor.record[axis] < WHOLE:
-                    yield tensor.grid.frame, axis, tensor.record[axis], f"record '{tensor.name}'"
+            yield from (need for need in _record_needs(tensor) if need[1] == COLS or not tensor.indexed)
+
+    @cached_property
+    def page_rows(self) -> int:
+        """What the rows of the indexed tensors must be a multiple of."""
+        needs = (need for tensor in self.tensors if tensor.indexed for need in _record_needs(tensor))
+        return lcm(*(multiple for _, axis, multiple, _ in needs if axis == ROWS))
+
+    @cached_property
+    def widths(self) -> list[Width]:
+        """The frames that must have exactly so many columns."""
+        frames = dict.fromkeys(node.grid.frame for node in self.nodes)
+        found = [
+            (Frame(frame.steps[:i]), step.width, "'columns'")
+            for frame in frames
+            for i, step in enumerate(frame.steps)
+            if isinstance(step, Range)
+        ]
+        found += [(t.grid.frame, t.width, f"record '{t.name}'") for t in self.tensors if t.width]
+        return list(dict.fromkeys(found))
+
+    @cached_property
+    def fixed_shape(self) -> tuple[int | None, int | None]:
+        """The rows and the columns of `x`, where the job takes only one number of them."""
+        sizes = {COLS ^ frame.flipped: width * frame.parts for frame, width, _ in reversed(self.widths)}
+        return sizes.get(ROWS), sizes.get(COLS)
 
     def check_shape(self, rows: int, cols: int) -> None:
+        for frame, width, construct in self.widths:
+            if (size := frame.shape(rows, cols)[COLS]) != width:
+                what = "rows" if frame.flipped else "columns"
+                raise QdslError(f"{construct} needs exactly {width} {what}, and has {size}")
         for frame, axis, multiple, construct in self.multiples:
             size = frame.shape(rows, cols)[axis]
             if size % multiple:
                 what = ("rows", "columns")[axis != frame.flipped]
                 raise QdslError(f"{construct} needs a multiple of {multiple} {what}, and has {size}")
+
+
+def _record_needs(tensor: Stored) -> Iterator[Multiple]:
+    for record in tensor.records:
+        for axis in AXES:
+            if 1 < record.grid.block[axis] < WHOLE:
+                yield record.grid.frame, axis, record.grid.block[axis], f"record '{record.name}'"
 
 
 def quantize(recipe: Recipe, given: Given) -> Job:
@@ -161,6 +221,10 @@ def with_given(roots: Sequence[Node], recipe: Recipe, given: Given) -> list[Node
                 return graph.constant(old.grid, float(name in given))
             case Apply(op=Op.WHERE, args=(Apply(args=(IsGiven(name=name), _)), _, _)):
                 return graph.broadcast(new.args[1 if name in given else 2], old.grid)
+            case Lookup(array=Array(is_input=True) as table):
+                return Lookup(
+                    old.grid, new.args, replace(table, type=given.get(table.name) or F32), label=old.label
+                )
         return typed.get(old, new)
 
     return graph.rebuild(roots, change)
@@ -216,7 +280,8 @@ def fitted(job: Job, call: Call) -> Job:
     if not job.alternatives:
         return job
     rows = None if call.stacking is Stacking.OFFSETS else call.rows
-    return _with_tensors(job, tuple(tensor.fitted(rows, call.cols) for tensor in job.tensors))
+    fit = (tensor.fitted(call.indexed_rows if tensor.indexed else rows, call.cols) for tensor in job.tensors)
+    return _with_tensors(job, tuple(fit))
 
 
 @lru_cache(maxsize=256)
@@ -246,4 +311,4 @@ def _storing(name: str, recipe: Recipe, codes: Mapping[str, Node]) -> Job:
 
 def _renamed(tensor: Stored, suffix: str, move: Callable[[Grid], Grid]) -> Stored:
     planes = tuple(replace(p, field=p.field + suffix, grid=move(p.grid)) for p in tensor.planes)
-    return Stored(tensor.name + suffix, planes, tensor.record)
+    return replace(tensor, name=tensor.name + suffix, planes=planes)

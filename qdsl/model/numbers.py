@@ -117,6 +117,7 @@ F32 = Float("f32", 8, 23, 127, Specials.IEEE, saturates=False)
 F16 = Float("f16", 5, 10, 15, Specials.IEEE, saturates=False)
 BF16 = Float("bf16", 8, 7, 127, Specials.IEEE, saturates=False)
 I32 = Integer("i32", 32, signed=True)
+I64 = Integer("i64", 64, signed=True)  # only of a caller's tensors, such as positions
 
 DTYPES = (BF16, F16, F32)
 

@@ -68,6 +68,7 @@ def operands(fmt: Format, x: Tensor, given: Collection[str] = ()) -> dict[str, A
         node.name: torch.randn(node.grid.shape(*shape), dtype=x.dtype, device=x.device) for node in needed
     }
     found |= {array.name: _random_array(array, x.device) for array in recipe.arrays}
+    found |= {t.name: torch.randn([n or 1024 for n in t.shape], device=x.device) for t in recipe.tables}
     for field in (field for field in recipe.fields if field.must_be_given):
         top = min(field.codes.type.largest, 1 << 16) if field.codes.type.bits <= 16 else 60
         found[field.name] = 1 + torch.rand(field.codes.grid.shape(*shape), device=x.device) * (top - 1)

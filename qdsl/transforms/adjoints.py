@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from qdsl.errors import QdslError
@@ -20,7 +20,7 @@ from qdsl.model.graph import (
     apply,
     broadcast,
 )
-from qdsl.model.grids import ROW, Frame, Grid
+from qdsl.model.grids import ROW, Block, Frame, Grid, Range
 from qdsl.model.numbers import F32, Exponent, Float, Integer, Number
 from qdsl.model.storage import Array
 from qdsl.transforms.unrolling import MOST_NODES, is_a_turn
@@ -117,11 +117,31 @@ def _pulled_back(node: Node, g: Node) -> Iterator[tuple[Node, Node]]:
             yield value, graph.Butterfly(node.grid, (g,), node.stride)
         case graph.Resize(args=(value,)):
             yield value, graph.Resize(Grid(value.grid.frame), (g,))
+        case graph.Concat():
+            yield from ((part, graph.Slice(part.grid, (g,))) for part in node.args)
+        case graph.Slice(args=(value,)):
+            yield value, _among_zeros(g, value.grid.frame)
         case Reduce(args=(value,)):
             yield value, _through_reduction(node, value, g)
         case graph.Pick(args=(value, index)):
             places = (graph.Pick(node.grid, (place, index), node.block) for place in _places(value.grid))
             yield value, Scatter(Grid(value.grid.frame), (g, *places))
+
+
+def _among_zeros(g: Node, frame: Frame) -> Node:
+    """A range's gradient in the whole frame. One value for all its columns goes to the first."""
+    columns, block = g.grid.frame.range, Block(g.grid.block.rows, 1)
+    if g.grid.block != block:
+        first = Position(g.grid.per(block), (), MOST_PLACES)
+        g = _only(apply(Op.EQUAL, first, graph.constant(g.grid, 0)), g)
+    sides = (
+        replace(columns, start=a, stop=b) for a, b in ((0, columns.start), (columns.stop, columns.width))
+    )
+    before, after = (
+        [broadcast(graph.constant(grid := Grid(frame.then(side), block), 0), grid)] * (side.start < side.stop)
+        for side in sides
+    )
+    return graph.Concat(Grid(frame, block), (*before, g, *after))
 
 
 def _through_operation(node: Apply, g: Node) -> list[Node]:
@@ -199,7 +219,8 @@ def _places(grid: Grid) -> tuple[Node, Node]:
 
 
 def _row_numbers(frame: Frame) -> str:
-    return f"{ROW_NUMBERS}{len(frame.steps)}"
+    starts = "".join(f"_{step.start}" for step in frame.steps if isinstance(step, Range))
+    return f"{ROW_NUMBERS}{len(frame.steps)}{starts}"
 
 
 def _chained(op: Op, g: Node, slope: Node) -> Node:

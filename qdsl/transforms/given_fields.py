@@ -8,6 +8,7 @@ import numpy as np
 from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
 from qdsl.model.graph import Decode, Final, Input, Node, Op, Reduce
+from qdsl.model.grids import Range
 from qdsl.model.numbers import F32
 from qdsl.model.recipe import Field, Recipe
 from qdsl.transforms import probes
@@ -26,6 +27,7 @@ def require_followed(recipe: Recipe, given: Collection[str]) -> None:
             for other in fields
             if other.name not in given
             and other.codes.grid.block.coarsest(block) == block != other.codes.grid.block
+            and not _in_other_ranges(field, other)
             and _measures_x(recipe, other)
         ]
         if finer and not _moves(recipe, given, field, finer):
@@ -33,6 +35,11 @@ def require_followed(recipe: Recipe, given: Collection[str]) -> None:
                 f"'{field.name}' cannot be given to {recipe.name}: '{finer[-1].name}' is computed without "
                 f"it, and would decode to other values. Compute it from '{field.name}', or give it too"
             )
+
+
+def _in_other_ranges(*fields: Field) -> bool:
+    steps = (step for field in fields for step in field.codes.grid.frame.steps)
+    return len({step for step in steps if isinstance(step, Range)}) > 1
 
 
 def _measures_x(recipe: Recipe, field: Field) -> bool:

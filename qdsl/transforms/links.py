@@ -9,7 +9,7 @@ import numpy as np
 
 from qdsl.model import graph
 from qdsl.model.graph import Apply, Broadcast, Butterfly, Constant, Input, Node, Op, Pick, Reduce, Reduction
-from qdsl.model.grids import Frame, Grid
+from qdsl.model.grids import Frame, Grid, Range
 from qdsl.model.numbers import F32
 from qdsl.model.recipe import Recipe
 from qdsl.transforms import probes
@@ -39,7 +39,8 @@ def _link(x: Node, result: Node) -> Link:
             return X
         if isinstance(old, graph.Resize):
             return new.args[0]
-        return replace(new, grid=Grid(Frame(), new.grid.block))
+        ranges = tuple(step for step in new.grid.frame.steps if isinstance(step, Range))
+        return replace(new, grid=Grid(Frame(ranges), new.grid.block))
 
     (result,) = graph.rebuild([result], flatten)
     result = unrounded([result])[result]
@@ -57,11 +58,12 @@ def _is_linear(node: Node, varying: set[Node]) -> bool:
         case (
             Butterfly()
             | Broadcast()
+            | graph.Slice()
             | Apply(op=Op.NEGATE)
             | Reduce(kind=Reduction.SUM | Reduction.SUM_IN_ORDER)
         ):
             return True
-        case Apply(op=Op.ADD | Op.SUBTRACT):
+        case Apply(op=Op.ADD | Op.SUBTRACT) | graph.Concat():
             return not offsets
         case Apply(op=Op.WHERE):
             return not offsets and not varies[0]
@@ -91,7 +93,11 @@ def _linear_part(result: Node, varying: set[Node]) -> Node:
         sources = [arg for arg in carriers(node) if arg in flowing]
         statistics = varying.intersection(node.args) - flowing
         kept = [arg for arg in sources if arg in mixed]
-        if _is_linear(node, varying) and not statistics and len({bases[arg] for arg in sources}) == 1:
+        if isinstance(node, graph.Concat):
+            own = (graph.broadcast(parts.get(arg) or _x_in(arg.grid.frame), arg.grid) for arg in node.args)
+            parts[node] = replace(node, args=tuple(own))
+            bases[node] = bases[sources[0]] if len({bases[arg] for arg in sources}) == 1 else node
+        elif _is_linear(node, varying) and not statistics and len({bases[arg] for arg in sources}) == 1:
             parts[node] = replace(node, args=tuple(parts.get(arg, arg) for arg in node.args))
             bases[node] = bases[sources[0]]
             kept += [node] * isinstance(node, Butterfly | Pick)
@@ -99,15 +105,22 @@ def _linear_part(result: Node, varying: set[Node]) -> Node:
             source = (kept or sources)[0]
             parts[node], bases[node] = parts[source], bases[source]
         else:
-            parts[node], bases[node] = X, node
+            parts[node], bases[node] = _x_in(node.grid.frame), node
         if kept:
             mixed.add(node)
     return graph.broadcast(parts.get(result, X), X.grid)
 
 
+def _x_in(frame: Frame) -> Node:
+    """X, or some range of it."""
+    return graph.Slice(Grid(frame), (_x_in(Frame(frame.steps[:-1])),)) if frame.steps else X
+
+
 @np.errstate(all="ignore")
 def _rotates(part: Node, alone: bool) -> bool:
     """Whether a linear map does more than scale each element. `alone` says that it is all of its link."""
+    if any(isinstance(node, graph.Lookup) and node.array.is_input for node in graph.walk([part])):
+        return False  # it turns each row by what the caller looks up, as a rotary embedding does
     cols = probes.width_for([part])
     (x, y), (other_x, other_y) = (probes.sample([X, part], cols, draw) for draw in "ab")
     if probes.agree(y * other_x, other_y * x):

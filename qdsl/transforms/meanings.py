@@ -10,11 +10,9 @@ from dataclasses import fields, is_dataclass, replace
 from enum import Enum
 from functools import lru_cache
 from hashlib import sha256
-from math import prod
 
 from qdsl.model import graph, jobs
 from qdsl.model.graph import Node
-from qdsl.model.grids import Split
 from qdsl.model.layouts import Layout
 from qdsl.model.recipe import Recipe
 from qdsl.transforms.quantizers import ideal
@@ -25,7 +23,7 @@ from qdsl.transforms.unrounding import unrounded
 @lru_cache(maxsize=256)
 def meaning(recipe: Recipe, cols: int) -> str:
     """For decoded values of `cols` columns. Formats that have the same read each other's bytes."""
-    cols *= prod(step.parts for step in recipe.frame.steps if isinstance(step, Split))
+    cols *= recipe.frame.parts
     recipe = replace(recipe, tensors=tuple(tensor.fitted(None, cols) for tensor in recipe.tensors))
     stored: dict[Node, Node] = {field.codes: jobs.stored_codes(recipe, field) for field in recipe.fields}
     roots = graph.substitute([recipe.decode], stored)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import lcm, prod
+from math import lcm
 from typing import Any
 from zlib import crc32
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from qdsl.model import graph
 from qdsl.model.calls import SEED
 from qdsl.model.graph import Butterfly, Input, Lookup, Node, Pick, Position, Resize
-from qdsl.model.grids import WHOLE, Frame, Grid, Pad, Split, ceil_div
+from qdsl.model.grids import WHOLE, Frame, Grid, Pad, Range, Split, ceil_div
 
 Values = NDArray[np.float64]
 
@@ -22,11 +22,13 @@ _WIDEST = 1 << 22
 
 
 def width_for(nodes: Sequence[Node]) -> int:
-    """A width of `x` in which every split, transform and pattern of places is whole."""
+    """A width of `x` in which every split, transform and pattern of places is whole, or that ranges fix."""
     width = 32
     for node in graph.walk(nodes):
         parts = 1
         for step in node.grid.frame.steps:
+            if isinstance(step, Range):
+                return parts * step.width
             if isinstance(step, Split):
                 parts *= step.parts
                 width = lcm(width, parts * (step.run or 1))
@@ -50,7 +52,9 @@ def sample(nodes: Sequence[Node], cols: int, draw: str = "") -> list[Values]:
             normal = 2 * random.normal(random.normal(0, 0.5, (shape[0], 1)), 1, shape)
             given[node.name] = normal if node.grid.block == (1, 1) else random.uniform(0.5, 1.5, shape)
         elif isinstance(node, Lookup) and node.array.values is None:
-            given[node.array.name] = _generator(node.array.name).normal(0, 2, prod(node.array.shape))
+            given[node.array.name] = _generator(node.array.name).normal(
+                0, 2, [n or 2 for n in node.array.shape]
+            )
     return [values.astype(np.float64) for values in emulator.evaluate(nodes, rows, cols, given)]
 
 

@@ -14,6 +14,7 @@ from qdsl.model import graph
 from qdsl.model.graph import (
     Apply,
     Butterfly,
+    Concat,
     Constant,
     Decode,
     Encode,
@@ -23,6 +24,7 @@ from qdsl.model.graph import (
     Op,
     Reinterpret,
     Resize,
+    Slice,
 )
 from qdsl.model.numbers import F32, Float
 from qdsl.model.recipe import Recipe
@@ -51,24 +53,41 @@ def find_quantizer(recipe: Recipe) -> Quantizer | None:
 
     The recipe must be unrolled.
     """
-    decode, x = recipe.decode, recipe.received
+    return _search(recipe.received, recipe.decode, {field.codes for field in recipe.fields})
+
+
+def _search(x: Node, decode: Node, fields: set[Node]) -> Quantizer | None:
     if x.grid != decode.grid:
         x = next((n for n in graph.walk([decode]) if isinstance(n, Resize)), Resize(decode.grid, (x,)))
     reached = downstream([x], [decode])
     if decode not in reached:
         return Quantizer(x, decode)  # its codes are given
-    starts, ends = _candidates(x, decode, {f.codes for f in recipe.fields if f.codes in reached})
+    starts, ends = _candidates(x, decode, fields & reached)
     unstaged: dict[Node, Node] = {x: Input(x.grid, (), "x", F32)}  # stages may yield values of any size
     for end in reversed(ends):
         errors = {start: _error(*graph.substitute([start, end], unstaged)) for start in starts}
         start = min(errors, key=errors.__getitem__)  # of equals, the first
         if errors[start] < np.inf:
             return Quantizer(start, end)
+    if isinstance(decode, Concat) and (by_range := _by_range(x, decode, fields)):
+        return by_range
     if decode in downstream([x], [decode], carriers):
         return None
     # The codes only index something that a probe cannot guess, such as a given codebook.
     rotated = any(isinstance(node, Butterfly) for node in downstream([x], starts) - {x})
     return Quantizer(starts[-1] if rotated else x, decode)
+
+
+def _by_range(x: Node, decode: Concat, fields: set[Node]) -> Quantizer | None:
+    """The ranges' own quantizers as one, if each ends its range. Some may start after a rotation."""
+    starts = []
+    for part in decode.args:
+        slices = (n for n in graph.walk([part]) if isinstance(n, Slice) and n.args == (x,))
+        found = _search(next(slices, Slice(part.grid, (x,))), part, fields)
+        if not found or found.end is not part:
+            return None
+        starts.append(found.start)
+    return Quantizer(Concat(decode.grid, tuple(starts)), decode)
 
 
 @lru_cache(maxsize=256)
@@ -138,14 +157,16 @@ def _error(start: Node, end: Node) -> float:
 
 
 def _is_refitted(slopes: probes.Values, wanted: probes.Values, found: probes.Values) -> bool:
-    """Whether the scales were fitted to the codes once those were chosen, as by least squares.
+    """Whether the scales were fitted to the codes once those were chosen.
 
-    A change then comes through a little larger in one block and smaller in another, and no row of the decoded
-    values would be closer for another factor.
+    A change then comes through a little larger in one block and smaller in another. Each row's decoded values
+    have a size between that of the least error and that of no bias.
     """
-    factors = (wanted * found).sum(1) / (found * found).sum(1)
-    scatter = slopes.size and 0 < slopes.min() < 1 - 2e-3 and slopes.max() > 1 + 2e-3
-    return bool(scatter and np.all(np.abs(factors - 1) < 0.1) and abs(factors.mean() - 1) < 0.02)
+    products = (wanted * found).sum(1)
+    least_error, no_bias = products / (found * found).sum(1), (wanted * wanted).sum(1) / products
+    excess = np.maximum(np.maximum(least_error - 1, 1 - no_bias), 0)
+    scatter = slopes.size and 0 < slopes.min() < slopes.max() - 2e-3
+    return bool(scatter and excess.max() < 0.1 and excess.mean() < 0.02 and np.all(no_bias < 2 * least_error))
 
 
 def _norm(values: probes.Values) -> float:

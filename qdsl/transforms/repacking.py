@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
+from itertools import dropwhile
 from typing import NamedTuple, NoReturn, cast
 
 from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
 from qdsl.model.folding import fold_constants
 from qdsl.model.graph import Apply, Codes, Constant, Decode, Encode, Lookup, Node, Op, Reduce, Reduction
-from qdsl.model.grids import TENSOR, Frame, Grid, Split
+from qdsl.model.grids import TENSOR, Frame, Grid, Range, Split, Step
 from qdsl.model.jobs import Job, Output
 from qdsl.model.numbers import F32, Integer
 from qdsl.model.recipe import Recipe
@@ -38,7 +39,10 @@ class Repacking(NamedTuple):
 @lru_cache(maxsize=256)
 def repacking(source: Recipe, target: Recipe) -> Repacking:
     frames = _unsplit(source.decode.grid.frame), _unsplit(target.decode.grid.frame)
-    source, target = reframed(source, lambda _: frames[1]), reframed(target, _unsplit)
+    source, target = (
+        reframed(source, lambda frame: Frame(frames[1].steps + _from_ranges(frame))),
+        reframed(target, _unsplit),
+    )
     pairing = _Pairing(source.name, target.name)
     pairing.match(_reading(source, ".from"), _reading(target, ""))
     for name in (*(f.name for f in target.fields), *(array.name for array in target.arrays)):
@@ -164,6 +168,11 @@ class _Pairing:
 
 def _unsplit(frame: Frame) -> Frame:
     return Frame(tuple(step for step in frame.steps if not isinstance(step, Split)))
+
+
+def _from_ranges(frame: Frame) -> tuple[Step, ...]:
+    """A frame's steps from its first range on."""
+    return tuple(dropwhile(lambda step: not isinstance(step, Range), frame.steps))
 
 
 def _reading(recipe: Recipe, suffix: str) -> Node:

@@ -21,7 +21,7 @@ from qdsl.model.graph import (
     Reduce,
     Reduction,
 )
-from qdsl.model.grids import AXES, COLS, ROWS, TENSOR, WHOLE, Block, Flip, Frame, Pad, Split
+from qdsl.model.grids import AXES, COLS, ROWS, TENSOR, WHOLE, Block, Flip, Frame, Pad, Range, Split
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import F32, Mode
 from qdsl.transforms.unrolling import unroll
@@ -137,6 +137,8 @@ class _Seen(NamedTuple):
                     seen = seen._replace(axis=AXES[not seen.axis])
                 case Pad(block) if block[seen.axis] != WHOLE:
                     seen.keep_whole(block[seen.axis], f"the {block} blocks that are padded")
+                case Range() if seen.axis == COLS:
+                    seen.refuse("its ranges of columns need the whole width")
                 case Split(parts, run) if seen.axis == COLS:
                     seen.keep_whole(parts * run if run else WHOLE, "the columns that split brings together")
                     seen = seen._replace(parts=seen.parts * parts)

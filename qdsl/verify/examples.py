@@ -12,6 +12,7 @@ from qdsl.lang import Definition
 from qdsl.model.calls import SEED, Stacking
 from qdsl.model.graph import Input
 from qdsl.model.numbers import DTYPES, F32, Float, Number
+from qdsl.model.storage import Array
 from qdsl.verify import footprints
 from qdsl.verify.cases import MOST_MATRICES, Case, Matrix, Setup, Verb
 from qdsl.verify.input_limits import Limits
@@ -28,6 +29,7 @@ def example(definition: Definition, setup: Setup, texture: Texture, limits: Limi
     case = Case(definition, setup, (), {}, int(maker.random.integers(1 << 64, dtype=np.uint64)))
     shared = {name: maker.codes(array.type, array.shape) for name, array in case.job.arrays.items()}
     shared |= {name: maker.number(case, node) for name, node in case.job.inputs.items() if not node.type}
+    shared |= {name: maker.table(table) for name, table in case.job.tables.items()}
     case = replace(case, shared=shared)
     fill = maker.stored if setup.verb is Verb.DEQUANTIZE else maker.inputs
     return replace(case, matrices=tuple(Matrix(rows, fill(case, rows)) for rows in maker.heights(setup)))
@@ -35,7 +37,8 @@ def example(definition: Definition, setup: Setup, texture: Texture, limits: Limi
 
 def operands(case: Case, grids: dict[str, Values]) -> dict[str, Any]:
     """What `emulator.evaluate` reads for one matrix."""
-    arrays = {name: emulator.decode(array.type, case.shared[name]) for name, array in case.job.arrays.items()}
+    given = case.job.arrays | case.job.tables
+    arrays = {name: emulator.decode(array.type, case.shared[name]) for name, array in given.items()}
     return {SEED: case.seed, **case.shared, **arrays, **grids}
 
 
@@ -59,6 +62,9 @@ class _Maker:
         if default is not None and (case.setup.is_plain or self.random.random() < 0.5):
             return np.array(default, np.float32)
         return self._operand(F32, (1, 1)).reshape(())
+
+    def table(self, table: Array) -> Values:
+        return self.codes(table.type, tuple(n or int(self.random.choice([1, 3, 20])) for n in table.shape))
 
     def inputs(self, case: Case, rows: int) -> dict[str, Values]:
         type, cols = case.setup.type, case.setup.cols

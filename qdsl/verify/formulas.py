@@ -118,6 +118,8 @@ class Formulas:
         options.append(f"pick({source}, {self.choices.of(other, first, '1')}, {around})")
         if block == ELEMENT:
             options.append(f"pick({first}, {self.choices.of('3 - pos(4)', 'pos(8) + 1')}, {around})")
+            half = self.choices.of(1, 8, 32)
+            options.append(f"pick({first}, mod(pos({2 * half}) + {half}, {2 * half}), {2 * half})")
             options.append(f"hadamard({first}, {self.choices.of(2, 4, 16, 32, 128)})")
         for name, axes in self.arrays.items():
             options += [f"{name}[{', '.join([first, other, '1'][:axes])}]"] * 4

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from qdsl.lang import Definition
 from qdsl.model.calls import Stacking
 from qdsl.verify import strategies
-from qdsl.verify.cases import Case, Memory, Setup, Verb
+from qdsl.verify.cases import Case, Indexing, Memory, Setup, Verb
 from qdsl.verify.evidence import conclusive
 from qdsl.verify.examples import example
 from qdsl.verify.input_limits import Limits
@@ -43,6 +43,7 @@ EXAMPLES = 140  # enough to go through all the kinds of shape
 _SHAPES = (*(RAGGED, BLOCKED, ALIGNED, TALL) * 4, *(TINY, LONG, WIDE) * 3, VERY_WIDE, EMPTY)
 _STACKINGS = (*(Stacking.SINGLE,) * 3, *Stacking)
 _MEMORIES = (*(Memory.CONTIGUOUS,) * 5, Memory.TRANSPOSED, Memory.RAGGED, *Memory)
+_INDEXINGS = (*(Indexing.NONE,) * 3, *Indexing)
 _MISALIGNMENTS = (*((False, False),) * 8, (True, False), (False, True))
 
 _ATTEMPTS = 4  # at a shape that the subject can afford, before a tiny one is taken
@@ -105,12 +106,13 @@ class _Dealer:
         """
         cards, passed_on = self._dealt(deck), list[Shapes]()
         stackings, memories = self._by_verb(_STACKINGS), self._by_verb(_MEMORIES)
-        misalignments = self._by_verb(_MISALIGNMENTS)
+        misalignments, indexings = self._by_verb(_MISALIGNMENTS), self._by_verb(_INDEXINGS)
         is_ordinary = least_footprint(self.definition).within(ORDINARY)  # or each attempt takes seconds
         waiting: dict[Verb, Stacking] = {}
         for verb, dtype in zip(cycle(self.limits.verbs), self._dealt(self.limits.dtypes)):
             stacking = waiting.pop(verb, None) or next(stackings[verb])
             dealt = Setup(0, 0, verb, dtype, stacking, next(memories[verb]), next(misalignments[verb]))
+            dealt = replace(dealt, indexing=next(indexings[verb]))
             offered, passed_on = passed_on[:1], []
             for shapes in islice(chain(offered, cards), len(offered) + _ATTEMPTS if is_ordinary else 1):
                 first, rest = self._cases(shapes, dealt)

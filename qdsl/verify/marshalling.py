@@ -1,9 +1,11 @@
 """A case as the call and the bytes that the emulator and the kernels take."""
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from qdsl import emulator
 from qdsl.emulator.arrays import Values, resize
@@ -13,7 +15,7 @@ from qdsl.model.graph import Input
 from qdsl.model.grids import round_up
 from qdsl.model.numbers import Integer, Number
 from qdsl.model.storage import Stored
-from qdsl.verify.cases import Case, Matrix, Memory
+from qdsl.verify.cases import Case, Indexing, Matrix, Memory, indexed_rows
 
 Buffers = dict[str, Any]
 
@@ -25,12 +27,13 @@ _UNUSED = 0x7B
 
 def lay_out(case: Case) -> tuple[Call, Buffers]:
     """The case's call and its buffers, with the outputs poisoned."""
-    job, setup = case.job, case.setup
+    job, setup, random = case.launched, case.setup, np.random.default_rng(case.seed)
     strides: dict[str, Strides] = {}
     alignment: dict[str, int] = {}
     call = Call(
         setup.rows, setup.cols, strides, alignment, setup.stacking, len(case.matrices), setup.seed_by_value
     )
+    call = replace(call, tables={name: case.shared[name].shape for name in job.tables})
     buffers: Buffers = {}
 
     def place(name: str, data: Values, word: int, misaligned: bool) -> None:
@@ -39,18 +42,31 @@ def lay_out(case: Case) -> tuple[Call, Buffers]:
         buffers[name] = at_address(data, alignment.get(name, 0))
 
     reads, writes = setup.misaligned
+    if job.index:
+        call = replace(call, indexed_rows=indexed_rows(job, setup))
+        entries, size = _entries(call, job.index.type, random), job.index.type.bits // 8
+        place(job.index.name, entries.view(np.uint8), size, reads)
     for name, node in job.inputs.items():
         if node.type:
-            data, strides[name] = _strided(case, node, codes_of(node.type, _stacked(case, node)))
+            values = _stacked(case, node)
+            values = _scattered(values, entries, call) if node.indexed else values
+            data, strides[name] = _strided(case, node, codes_of(node.type, values))
             place(name, data, node.type.bits // 8, reads)
         else:
             buffers[name] = float(case.shared[name])
     for name, tensor in job.sources.items():
-        parts = [_packed(case, tensor, matrix) for matrix in case.matrices]
+        is_cache = setup.indexing is Indexing.SLOTS
+        parts = (
+            [_cache(tensor, call, random)] if is_cache else [_packed(case, tensor, m) for m in case.matrices]
+        )
         place(name, resize(np.concatenate(parts), (call.nbytes(tensor),), _UNUSED), 1, reads)
     for name, array in job.arrays.items():
         place(name, to_stream(case.shared[name].reshape(1, -1), array.type.bits)[0], 1, reads)
-    for tensor in (output.tensor for output in job.outputs):
+    for name, table in job.tables.items():
+        place(
+            name, to_stream(case.shared[name].reshape(1, -1), table.type.bits)[0], table.type.bits // 8, reads
+        )
+    for tensor in (output.tensor for output in job.outputs if output.tensor.name not in job.sources):
         place(tensor.name, np.full(call.nbytes(tensor), POISON, np.uint8), 1, writes)
     if job.needs_seed:
         buffers[SEED] = case.seed if setup.seed_by_value else np.array([case.seed], np.uint64).view(np.uint8)
@@ -72,6 +88,36 @@ def codes_of(type: Number, values: Values) -> Values:
         return codes
     signed: Values = codes | np.signbit(values).astype(codes.dtype) << type.bits - 1
     return signed
+
+
+def _entries(call: Call, type: Number, random: Generator) -> Values:
+    """An index that names no row twice. About one entry in eight is out of range."""
+    top = 2 ** (type.bits - 1) - 1
+    beyond = random.choice([-1, -1, call.indexed_rows, -top, top, min(top, 2**32)], call.all_rows)
+    entries = np.where(
+        random.random(call.all_rows) < 1 / 8, beyond, random.permutation(call.indexed_rows)[: call.all_rows]
+    )
+    return entries.astype(f"i{type.bits // 8}")
+
+
+def _scattered(values: Values, entries: Values, call: Call) -> Values:
+    """One matrix that has each row of the matrices where its entry says, and huge values in the others."""
+    whole, exists = (
+        np.full((call.indexed_rows, call.cols), 6e4, np.float32),
+        (entries >= 0) & (entries < call.indexed_rows),
+    )
+    whole[entries[exists]] = values.reshape(len(entries), call.cols)[exists]
+    return whole[None]
+
+
+def _cache(tensor: Stored, call: Call, random: Generator) -> Values:
+    """A tensor that a write reads, with moderate values in all of its fields."""
+    shapes = (plane.grid.shape(call.indexed_rows, call.cols) for plane in tensor.planes)
+    codes = [
+        emulator.encode(p.type, 2 ** random.uniform(-3, 3, n))
+        for p, n in zip(tensor.planes, shapes, strict=True)
+    ]
+    return pack(tensor, codes, call.indexed_rows, call.cols)
 
 
 def _stacked(case: Case, node: Input) -> Values:
@@ -100,7 +146,7 @@ def _strided(case: Case, node: Input, codes: Values) -> tuple[Values, Strides]:
         Memory.RAGGED: (cols + 1, 1),
         Memory.STEPPED: (2 * cols, 2),
     }.get(case.setup.memory, (0 if repeated else cols, 1))
-    apart = case.setup.stacking is not Stacking.SINGLE and not _joins_rows(case, node)
+    apart = case.setup.stacking is not Stacking.SINGLE and not (_joins_rows(case, node) or node.indexed)
     # As in a call from torch, an axis of one value has stride 0.
     strides = Strides(max(rows * row, cols * col) * apart, row * (rows != 1), col * (cols != 1))
     last = sum((size - 1) * stride for size, stride in zip(codes.shape, strides, strict=True))

@@ -9,7 +9,7 @@ from qdsl.emulator.arrays import Values
 from qdsl.model.calls import Stacking
 from qdsl.model.graph import Codes, Encode, Input, Node, Reduce, walk
 from qdsl.model.grids import Grid
-from qdsl.verify.cases import Case, Memory, Verb
+from qdsl.verify.cases import Case, Indexing, Memory, Verb
 from qdsl.verify.examples import operands
 from qdsl.verify.marshalling import POISON
 from qdsl.verify.mismatches import Mismatch, WrongCode, WrongPadding
@@ -24,8 +24,9 @@ def report(mismatch: Mismatch) -> str:
         lines = list(_wrong_code(case, difference))
     elif isinstance(difference, WrongPadding):
         unwritten = ", which is what it held before" if difference.found == POISON else ""
+        role = "" if case.setup.indexing is Indexing.SLOTS else " is padding and"
         lines = [
-            f"byte {difference.offset} of '{difference.tensor}' is padding and must be "
+            f"byte {difference.offset} of '{difference.tensor}'{role} must be "
             f"{difference.expected:#04x}, but is {difference.found:#04x}{unwritten}"
         ]
     else:
@@ -64,6 +65,7 @@ def _call(case: Case) -> str:
     details = [
         f"{verb[setup.verb]} {setup.dtype} [{setup.rows}, {setup.cols}]",
         setup.stacking is not Stacking.SINGLE and f"{setup.stacking} with rows {heights}",
+        setup.indexing is not Indexing.NONE and f"{setup.indexing} by an {setup.index_type} index",
         setup.memory is not Memory.CONTIGUOUS and setup.memory,
         setup.misaligned[0] and "misaligned inputs",
         setup.misaligned[1] and "misaligned outputs",
@@ -87,8 +89,9 @@ def _wrong_code(case: Case, wrong: WrongCode) -> Iterator[str]:
     bits = f" (bits {plane.low} to {plane.low + plane.bits - 1})" if plane.bits < plane.type.bits else ""
     more = f", and {wrong.count - 1} more" if wrong.count > 1 else ""
     yield f"field '{plane.field}'{bits}, row {row}, column {col}{where}{more}"
-    steps = _steps(wrong.node)
-    whole, *values = _values_at(case, wrong, [wrong.node, *steps])
+    is_plain = case.setup.indexing is Indexing.NONE  # or else the cell's values lie in another row
+    steps = _steps(wrong.node) if is_plain else {}
+    whole, *values = _values_at(case, wrong, [wrong.node, *steps]) if is_plain else [wrong.expected]
     others = int(whole) & ~wrong.expected  # the bits in the field's other planes
     rows = [
         (who, f"code {code | others:#x} = {number(float(emulator.decode(plane.type, code | others)))}")

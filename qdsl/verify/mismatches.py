@@ -32,7 +32,7 @@ class WrongCode:
 
 @dataclass(frozen=True)
 class WrongPadding:
-    """The first byte of a tensor's padding that differs."""
+    """The first byte that differs in a tensor's padding, or anywhere in a cache."""
 
     tensor: str
     offset: int
@@ -52,7 +52,7 @@ class Mismatch:
 def compare(case: Case, subject: Subject) -> Mismatch | None:
     call, expected = lay_out(case)
     found = {name: _copy(value) for name, value in expected.items()}
-    emulator.run(case.job, call, expected)
+    emulator.run(case.launched, call, expected)
     try:
         subject.run(case, call, found)
     except Fault as fault:
@@ -70,11 +70,14 @@ def _differences(
 ) -> Iterator[WrongCode | WrongPadding | Fault]:
     """All that differs, in the spec's order, so a wrong scale comes before the codes that follow it."""
     wrong = [name for name, data in expected.items() if not _same(data, found[name])]
-    outputs = {output.tensor.name: output for output in case.job.outputs}
+    outputs = {output.tensor.name: output for output in case.launched.outputs}
+    caches = {name for name, output in outputs.items() if output.tensor.indexed}
     codes = (
-        _wrong_codes(case, outputs[name], expected[name], found[name]) for name in wrong if name in outputs
+        _wrong_codes(case, outputs[name], expected[name], found[name])
+        for name in wrong
+        if name in outputs.keys() - caches
     )
-    yield from sorted((c for cs in codes for c in cs), key=lambda code: case.job.nodes.index(code.node))
+    yield from sorted((c for cs in codes for c in cs), key=lambda code: case.launched.nodes.index(code.node))
     for name in wrong:
         if name not in outputs:
             yield Fault(f"'{name}' is only to be read, and was changed")

@@ -87,6 +87,7 @@ def _decoded(recipe: Recipe, x: Values) -> Values:
     ones: dict[str, Any] = dict.fromkeys((item.name for item in recipe.inputs), 1.0)
     ones |= {field.name: 1.0 for field in recipe.fields}
     ones |= {array.name: np.broadcast_to(np.float32(1), array.shape) for array in recipe.arrays}
+    ones |= {t.name: np.broadcast_to(np.float32(1), [n or 1 for n in t.shape]) for t in recipe.tables}
     rows, cols = x.shape
     (decoded,) = emulator.evaluate([recipe.decode], rows, cols, {**ones, **recipe.defaults, "x": x, SEED: 0})
     return decoded

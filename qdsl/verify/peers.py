@@ -11,6 +11,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
+from qdsl import emulator
 from qdsl.api.formats import Format
 from qdsl.dispatch.memory import torch_dtype
 from qdsl.dispatch.shapes import array_view, dtype_of
@@ -46,6 +47,10 @@ class Peer:
             if node.type and name != "x"
         }
         given |= {name: _array(case, name, buffers).to(self.device) for name in case.job.arrays}
+        for name, table in case.job.tables.items():
+            given[name] = tensor_of(table.type, emulator.decode(table.type, case.shared[name])).to(
+                self.device
+            )
         seed = {SEED: case.seed} if case.job.needs_seed else {}
         # For a format that only decodes, `x` gives no more than the shape.
         values = matrix.grids["x"] if "x" in case.job.inputs else np.zeros((call.rows, call.cols), np.float32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 from hypothesis import strategies as st
 
@@ -14,6 +15,8 @@ from qdsl.verify.random_types import Declarations
 # The sides of one format's blocks must nest.
 _ROW_SIDES = (1,), (1,), (1, 2, 4), (1, 4, 32), (1, 16, 128), (1, 3, 6)
 _COL_SIDES = (16, 32), (4, 32, 128), (2, 8, 64), (8, 16, 256), (32, 512), (3, 6, 24), (5, 40), (8, 48, 96)
+# Where ranges of columns end.
+_RANGES = (256, 320), (192, 256), (64, 128, 384), (32, 160), (24, 61, 96)
 
 
 def specs() -> st.SearchStrategy[str]:
@@ -31,8 +34,16 @@ def _is_valid(text: str) -> bool:
 
 def _spec(choices: Choices) -> str:
     declarations = Declarations(choices)
-    stages = [_Body(declarations, f"s{i}_").stage() for i in range(choices.of(0, 0, 0, 0, 1, 1, 2))]
-    format = _Body(declarations, "").format()
+    stops = choices.of(*[()] * 4 * len(_RANGES), *_RANGES)
+    stages = []
+    for i in range(choices.of(0, 0, 0, 0, 1, 1, 2) + bool(stops) * choices.of(0, 1)):
+        own = choices.of((), stops, stops, (stops[-1] // 2, stops[-1])) if stops else ()
+        body = _Body(declarations, f"s{i}_")
+        stages.append(body.ranges(own, _Body.stage) if own else body.stage(may_split=not stops))
+    body = _Body(declarations, "")
+    format = (
+        body.ranges(stops, _Body.format) if stops and not (stages and choices.one_in(4)) else body.format()
+    )
     links = [f"stage step{i} {body}" for i, body in enumerate(stages)]
     if links:
         chain = " | ".join([*(f"step{i}" for i in range(len(stages))), "last"])
@@ -43,19 +54,45 @@ def _spec(choices: Choices) -> str:
 class _Body:
     """The statements of one format or stage."""
 
-    def __init__(self, declarations: Declarations, prefix: str) -> None:
+    def __init__(self, declarations: Declarations, prefix: str, in_range: bool = False) -> None:
         self.declarations, self.prefix, self.choices = declarations, prefix, declarations.choices
         rows, cols = self.choices.of(*_ROW_SIDES), self.choices.of(*_COL_SIDES)
         tiles = [Block(down, across) for down in rows for across in (*cols, 1)]
-        self.blocks = [*(Block(1, across) for across in cols), *tiles, ROW, ROW, COLUMN, TENSOR]
+        self.blocks = [
+            *(Block(1, across) for across in cols),
+            *tiles,
+            ROW,
+            ROW,
+            COLUMN,
+            TENSOR,
+            Block(WHOLE, cols[0]),
+        ]
         self.formulas = Formulas(declarations.choices, declarations.cast, self.blocks, {"x": ELEMENT})
         self.fields: dict[str, Block] = {}
         self.tensors: dict[str, tuple[Block, int]] = {}  # those that may join a record, with their bits
+        self.in_range = in_range
         self.lets: list[str] = []
+        self.tables: list[str] = []
         self.lines: list[str] = []
 
-    def stage(self) -> str:
+    def ranges(self, stops: tuple[int, ...], fill: Callable[["_Body"], str]) -> str:
+        """A range up to each of `stops`, perhaps after a value that they share, and a record of them all."""
         if self.choices.one_in(3):
+            self.lines.append(f"let {self.prefix}shared per row = {self.formulas.any(ROW)}")
+        shared = {f"{self.prefix}shared": ROW} if self.lines else {}
+        tensors: dict[str, tuple[Block, int]] = {}
+        for number, (start, stop) in enumerate(pairwise((0, *stops))):
+            body = _Body(self.declarations, f"{self.prefix}r{number}_", in_range=True)
+            body.formulas.names |= shared
+            self.lines.append(f"columns[{start}:{stop}] {fill(body)}")
+            tensors |= body.tensors
+        self.tensors = tensors
+        if self.choices.of(True, True, False):
+            self._record(Block(1, stops[-1]), spans=True)
+        return self._closed()
+
+    def stage(self, may_split: bool = False) -> str:
+        if may_split and self.choices.one_in(3):
             parts = [self._name(f"part{i}") for i in range(self.choices.of(2, 2, 3, 4))]
             self.lines.append(
                 f"split {', '.join(parts)} = x{self.choices.of('', '', ' by 1', ' by 8', ' by 3')}"
@@ -66,21 +103,22 @@ class _Body:
         return self._closed(f"yield {self.formulas.around(first, ELEMENT)}")
 
     def format(self) -> str:
-        if self.choices.one_in(7):
+        if self.choices.one_in(7) and len(self.formulas.names) == 1:
             self.lines.append(f"pad {self.choices.of(*self.blocks)}")
         self._extras(self.choices.of(0, 0, 1, 2))
         decoded = self._scaled() if self.choices.of(True, True, False) else self._field(ELEMENT, "x")
         self._extras(self.choices.of(0, 0, 1, 2))
-        if self.choices.one_in(3):
-            self._record()
+        if self.choices.one_in(6 if self.in_range else 3):
+            self._record(self.choices.of(*self.blocks))
         self.formulas.names = dict(self.fields)
+        self.formulas.arrays = {n: axes for n, axes in self.formulas.arrays.items() if n not in self.tables}
         self.lets.clear()
         if self.choices.one_in(5):
             self.choices.of(self._let, self._loop)()
         return self._closed(f"decode = {self.formulas.around(decoded, ELEMENT)}")
 
-    def _closed(self, last: str) -> str:
-        return "\n  ".join(["{", *self.lines, last]) + "\n}"
+    def _closed(self, *last: str) -> str:
+        return "\n  ".join(["{", *self.lines, *last]) + "\n}"
 
     def _name(self, stem: str) -> str:
         return f"{self.prefix}{stem}{len(self.lines)}"
@@ -157,7 +195,10 @@ class _Body:
 
     def _array(self) -> None:
         name, shape = self._name("table"), self.choices.of([5], [16], [4, 8], [2, 3, 2])
-        if len(shape) == 1:
+        if self.choices.one_in(3):
+            self.lines.append(f"input {name}[{', '.join(self.choices.of('_', str(n)) for n in shape)}]")
+            self.tables.append(name)
+        elif len(shape) == 1:
             self.lines.append(f"array {name} = [{', '.join(self.formulas.numbers(shape[0]))}]")
         else:
             self.lines.append(f"array {name}: {self.declarations.type()}{shape}")
@@ -190,11 +231,19 @@ class _Body:
         self.tensors[tensor] = block, bits
         return ""
 
-    def _record(self) -> None:
-        block = self.choices.of(*self.blocks)
-        members = [name for name, (own, bits) in self.tensors.items() if _fits(own, bits, block)]
-        if members:
-            self.lines.append(f"record blocks per {block} = {', '.join(self.choices.shuffled(members))}")
+    def _record(self, block: Block, spans: bool = False) -> None:
+        """A record of the tensors that fit, perhaps inside a page that takes those that it leaves out."""
+        room = ROW if spans else block
+        members = self.choices.shuffled([name for name, each in self.tensors.items() if _fits(*each, room)])
+        if not members:
+            return
+        name, count = self._name("blocks"), self.choices.of(len(members), len(members) // 2 + 1)
+        self.lines.append(f"record {name} per {block} = {', '.join(members[:count])}")
+        if block.rows != WHOLE and (members[count:] or self.choices.one_in(3)):
+            page = Block(block.rows * self.choices.of(1, 4, 16), self.choices.of(block.cols, WHOLE))
+            inside = self.choices.shuffled([name, *members[count:]])
+            self.lines.append(f"record {self._name('page')} per {page} = {', '.join(inside)}")
+        self.tensors = {name: each for name, each in self.tensors.items() if name not in members}
 
 
 def _fits(own: Block, bits: int, record: Block) -> bool:

@@ -18,7 +18,7 @@ from qdsl.model.numbers import Number
 from qdsl.runtime.compile.builds import digest
 from qdsl.runtime.compile.cache import cache_dir, publish
 from qdsl.verify import footprints
-from qdsl.verify.cases import Case, Matrix, Memory, Setup, Verb, fitted
+from qdsl.verify.cases import Case, Indexing, Matrix, Memory, Setup, Verb, fitted
 
 _MOST = footprints.Footprint(1 << 26, 1 << 29)  # no run draws more
 
@@ -58,6 +58,7 @@ def _case(arrays: dict[str, Any]) -> Case:
 
     about = json.loads(str(arrays["about"]))
     kinds = {"verb": Verb, "stacking": Stacking, "memory": Memory, "misaligned": tuple, "given": tuple}
+    kinds |= {"indexing": Indexing} if "indexing" in about["setup"] else {}
     setup = Setup(**about["setup"] | {name: kind(about["setup"][name]) for name, kind in kinds.items()})
     matrices = tuple(Matrix(rows, under(f"{index}/")) for index, rows in enumerate(about["rows"]))
     return Case(lang.restore(about["spec"]), setup, matrices, under("shared/"), about["seed"])
@@ -86,7 +87,15 @@ def _is_whole(case: Case) -> bool:
     )
     arrays = (_holds(case.shared[name], array.shape, array.type) for name, array in job.arrays.items())
     scalars = (_holds(case.shared[name], (), None) for name, node in job.inputs.items() if not node.type)
-    return all(chain(grids, arrays, scalars))
+    tables = (
+        _holds(
+            own := case.shared[name],
+            tuple(n or m or 1 for n, m in zip(table.shape, own.shape, strict=True)),
+            table.type,
+        )
+        for name, table in job.tables.items()
+    )
+    return all(chain(grids, arrays, scalars, tables))
 
 
 def _holds(array: Values, shape: tuple[int, ...], codes_of: Number | None) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from qdsl.emulator.arrays import Values, resize
 from qdsl.model.calls import Stacking
 from qdsl.model.grids import AXES, ROWS, Grid, round_up
-from qdsl.verify.cases import Case, Matrix, Memory, Verb, fitted
+from qdsl.verify.cases import Case, Indexing, Matrix, Memory, Verb, fitted
 from qdsl.verify.evidence import Inconclusive
 from qdsl.verify.input_limits import Limits
 from qdsl.verify.mismatches import Mismatch, compare
@@ -121,10 +121,16 @@ def _plainer(case: Case) -> Iterator[Case]:
             yield replace(case.with_setup(stacking=Stacking.SINGLE, rows=matrix.rows), matrices=(matrix,))
     for index in range(len(case.matrices)) if len(case.matrices) > 1 else ():
         yield replace(case, matrices=case.matrices[:index] + case.matrices[index + 1 :])
-    plain = {"memory": Memory.CONTIGUOUS, "misaligned": (False, False), "as_if_large": False}
+    plain = {
+        "memory": Memory.CONTIGUOUS,
+        "misaligned": (False, False),
+        "as_if_large": False,
+        "indexing": Indexing.NONE,
+    }
     for name, value in (plain | {"verb": Verb.QUANTIZE} if setup.verb is Verb.DUAL else plain).items():
         if getattr(setup, name) != value:
-            yield case.with_setup(**{name: value})
+            plainer = case.with_setup(**{name: value})
+            yield from [plainer] * (fitted(case.definition, plainer.setup) == plainer.setup)
     if case.seed:
         yield replace(case, seed=0)
 

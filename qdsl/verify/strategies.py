@@ -59,7 +59,7 @@ LARGE = st.sampled_from([(257, 8192), (1025, 2048), (2064, 1024), (515, 4100), (
 
 shapes = st.one_of(TINY, RAGGED, BLOCKED, ALIGNED, TALL, LONG, EMPTY)
 
-_kinds = weighted((ABSENT, 4), ("f32", 3), (NUMBER, 2), ("bf16", 1), ("f16", 1), ("i32", 1))
+_kinds = weighted((ABSENT, 4), ("f32", 3), (NUMBER, 2), ("bf16", 1), ("f16", 1), ("i32", 1), ("i64", 1))
 
 # The fields of a setup that the fuzzer does not deal.
 details: st.SearchStrategy[dict[str, Any]] = st.builds(
@@ -69,6 +69,7 @@ details: st.SearchStrategy[dict[str, Any]] = st.builds(
     ),
     seed_by_value=st.booleans(),
     as_if_large=st.booleans(),
+    index_type=st.sampled_from(["i64", "i32"]),
 )
 
 textures = st.builds(

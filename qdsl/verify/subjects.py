@@ -95,7 +95,7 @@ class Kernels:
             self._run(program, call, buffers)
 
     def _program(self, case: Case, call: Call) -> Program:
-        job = jobs.fitted(case.job, call)
+        job = jobs.fitted(case.launched, call)
         if case.setup.as_if_large and call.rows:
             call = replace(call, rows=call.rows + FEW_ELEMENTS)
         with deadlines.generating():

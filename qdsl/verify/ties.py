@@ -13,7 +13,7 @@ from qdsl import emulator
 from qdsl.emulator.arrays import Values, resize
 from qdsl.emulator.blocks import spread
 from qdsl.model.graph import Apply, Encode, Input, Node, Op, walk
-from qdsl.model.grids import ELEMENT, Block, Grid, Split, ceil_div
+from qdsl.model.grids import ELEMENT, Block, Grid, Range, Split, ceil_div
 from qdsl.model.jobs import Job
 from qdsl.model.numbers import F32, I32, TYPES, Float, Mode, Number, Table
 from qdsl.verify.textures import rounded
@@ -102,5 +102,7 @@ def _on_elements(factors: Values, grid: Grid, shape: tuple[int, int]) -> Values:
     rows, cols = shape[::-1] if grid.frame.flipped else shape
     if any(isinstance(step, Split) for step in grid.frame.steps):
         elements = np.pad(elements, ((0, 0), (max(cols - elements.shape[1], 0), 0)), constant_values=1)
+    for step in (step for step in grid.frame.steps if isinstance(step, Range)):
+        elements = np.pad(elements, ((0, 0), (step.start, 0)), constant_values=1)
     elements = resize(elements, (rows, cols), 1)
     return elements.T if grid.frame.flipped else elements

@@ -51,7 +51,10 @@ template <int BYTES, int PIECE, int WIDE> DEVICE void load_around(u32* words, co
   UNROLL for (int i = 0; i < PIECES; i++)
     if (i * WIDE < skew + BYTES) load<WIDE, WIDE>(around + i * WIDE / 4, aligned + i * WIDE);
   UNROLL for (int step = WIDE / 8; step; step /= 2)
-    UNROLL for (int i = 0; i < WORDS; i++) around[i] = skew & 4 * step ? around[i + step] : around[i];
+    UNROLL for (int i = 0; i < WORDS; i++) {
+      const u32 own = around[i], later = around[i + step];  // a choice of addresses would put the array in memory
+      around[i] = skew & 4 * step ? later : own;
+    }
   UNROLL for (int i = 0; 4 * i < BYTES; i++) words[i] = prmt(around[i], around[i + 1], 0x3210 + skew % 4 * 0x1111);
 }
 
@@ -108,4 +111,19 @@ template <int COLUMNS> DEVICE u32 find_group(const u64* table, u32 count, u64 nu
 DEVICE u64 read_offset(const u8* vector, u64 number, u64 most) {
   const i32 entry = read_bytes<4, 4>(vector + 4 * number);
   return entry < 0 ? 0 : lesser(entry, most);
+}
+
+constexpr u64 NO_ROW = ~0ull;
+
+// Entry `number` of a vector of int32 or int64. A negative one is beyond any count of rows.
+template <int BYTES> DEVICE u64 read_row(const u8* vector, u64 number) {
+  u32 words[2] = {};
+  load<BYTES, BYTES>(words, vector + BYTES * number);
+  return BYTES == 4 ? u64(i64(i32(words[0]))) : u64(words[1]) << 32 | words[0];
+}
+
+// The same where each entry stands for a run of rows, of which there are `count`.
+template <int BYTES> DEVICE u64 read_row(const u8* vector, u64 row, u64 run, u64 count) {
+  const u64 entry = read_row<BYTES>(vector, row / run);
+  return entry < count / run ? entry * run + row % run : NO_ROW;
 }

@@ -10,7 +10,7 @@ import qdsl
 from qdsl.dispatch import ops, requests
 from qdsl.model.grids import WHOLE
 from qdsl.model.numbers import BF16
-from tests.support.operands import load, quantized, varied
+from tests.support.operands import fitting, load, quantized, varied
 from tests.support.tensors import bits, normal, stored
 
 # Between them: planes, records, padding, hidden padding, an alternative, picks, arrays and a tensor's scale.
@@ -31,17 +31,19 @@ def assert_holds(q, wanted):
 
 def block_side(name, dim):
     sides = (field.codes.grid.block[dim] for field in load(name).definition.recipe(BF16).fields)
-    return max([8 if dim else 1, *(side for side in sides if side != WHOLE)])
+    return max([8 if dim else fitting(name, 1, 256)[0], *(side for side in sides if side != WHOLE)])
 
 
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("name", LIBRARY)
 def test_every_layout_is_cut_between_blocks_and_joined_again(name, dim):
-    q, side = quantized(name, varied(*((384, 256), (24, 768))[dim])), block_side(name, dim)
+    q, side = quantized(name, varied(*fitting(name, *((384, 256), (24, 768))[dim]))), block_side(name, dim)
     if "act_order" in name and dim == 1:
         with pytest.raises(qdsl.QdslError, match="cuts through the row blocks from which `decode` picks"):
             q.narrow(1, 128, 128)
         return
+    if dim == 1 and (q.shape[1] != 768 or 2 * side > 768):
+        pytest.skip("the format has one width, or blocks that are wider than this")
     whole = values(q)
     bounds = 0, side, 2 * side, q.shape[dim]
     parts = [q.narrow(dim, start, end - start) for start, end in itertools.pairwise(bounds)]

@@ -7,7 +7,7 @@ import qdsl
 from qdsl.model.numbers import BF16
 from tests.support import stages
 from tests.support.library import hadamard
-from tests.support.operands import inputs_of, load
+from tests.support.operands import fitting, inputs_of, load
 from tests.support.tensors import normal
 
 F32 = torch.float32
@@ -90,11 +90,11 @@ def test_random_stages(seed, backend):
 
 
 def test_a_plain_format_passes_the_gradient_unchanged():
-    x, g = leaf(2, 256), normal(2, 256, dtype=F32, seed=1)
-    x.data[0, :128], x.data[1, 0] = 0, torch.inf
     for name in qdsl.formats():
-        recipe = load(name).definition.recipe(BF16)
-        if "hadamard" not in name and not recipe.arrays:
+        recipe, shape = load(name).definition.recipe(BF16), fitting(name, 2, 256)
+        x, g = leaf(*shape), normal(*shape, dtype=F32, seed=1)
+        x.data[0, :128], x.data[1, 0] = 0, torch.inf
+        if "hadamard" not in name and not recipe.arrays and "_imatrix" not in name:
             given = {field.name: 1 for field in recipe.fields if field.must_be_given} | inputs_of(name, x)
             assert torch.equal(torch.autograd.grad(load(name).fake_quantize(x, **given), x, g)[0], g), name
 

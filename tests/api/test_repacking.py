@@ -4,6 +4,7 @@ import torch
 import qdsl
 from qdsl.dispatch.shapes import Geometry, array_view, tensor_view
 from qdsl.model.numbers import F32
+from tests.support.operands import fitting
 from tests.support.tensors import bits, normal, stored
 
 W = normal(64, 256, dtype=torch.float16)
@@ -114,13 +115,13 @@ def test_paddings_must_agree_at_this_shape():
 def test_every_repack_in_the_library_keeps_arbitrary_codes_or_is_refused():
     library, random, kept = list(map(qdsl.load, qdsl.formats())), torch.Generator().manual_seed(0), 0
     for source in library:
-        recipe = source.definition.recipe(F32)
-        views = {tensor.name: tensor_view(tensor, Geometry((3, 256))) for tensor in recipe.tensors}
+        recipe, shape = source.definition.recipe(F32), fitting(source.name, 3, 256)
+        views = {tensor.name: tensor_view(tensor, Geometry(shape)) for tensor in recipe.tensors}
         views |= {array.name: array_view(array) for array in recipe.arrays}
         noise = {
             name: torch.randint(256, (view.nbytes,), generator=random).byte() for name, view in views.items()
         }
-        q = source.wrap((3, 256), dtype=torch.float32, **noise)
+        q = source.wrap(shape, dtype=torch.float32, **noise)
         expected = bits(q.dequantize())
         for target in library:
             try:

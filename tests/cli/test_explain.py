@@ -11,6 +11,7 @@ from qdsl.codegen.targets import TARGETS
 from qdsl.model.numbers import BF16
 from qdsl.runtime.aot.kernel_sets import dense_call, plain_jobs
 from qdsl.runtime.compile import tunings
+from tests.support.operands import fitting
 
 SPEC = """
 type levels = table(-2, 0, 0.5)
@@ -97,7 +98,7 @@ def test_the_plan_is_the_tuned_one(explain):
 @pytest.mark.full
 def test_every_library_format(explain):
     for name in qdsl.formats():
-        assert explain(name).startswith(f"{name} on bf16 [4096, 4096]: ")
+        assert explain(name).startswith(f"{name} on bf16 {list(fitting(name, 4096, 4096))}: ")
 
 
 @pytest.mark.parametrize(

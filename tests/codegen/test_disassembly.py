@@ -52,9 +52,9 @@ def kernels_of(program):
 
 
 def samples():
-    """`make test` gives every other format one target, in turn."""
+    """`make test` gives every third format one target, in turn."""
     for number, target in enumerate(TARGETS):
-        yield pytest.param(target, qdsl.formats()[2 * number :: 2 * len(TARGETS)], id=target)
+        yield pytest.param(target, qdsl.formats()[3 * number :: 3 * len(TARGETS)], id=target)
         yield pytest.param(target, qdsl.formats(), marks=pytest.mark.full, id=f"{target}-all")
 
 

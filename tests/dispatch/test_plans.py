@@ -74,6 +74,9 @@ CALLS = {
     "dual out": lambda x, n: TOKEN.quantize_dual(x, out=TOKEN.quantize_dual(-x)),
     "dequantize": lambda x, n: TOKEN.quantize(x).dequantize(torch.float32),
     "dequantize out": lambda x, n: TOKEN.quantize(x).dequantize(out=torch.empty(x.shape)),
+    "rows": lambda x, n: TMA.quantize(x, rows=torch.arange(n, 4 * n)),
+    "dequantize rows": lambda x, n: TOKEN.quantize(x).dequantize(rows=torch.arange(n, 4 * n)),
+    "write": lambda x, n: (q := TOKEN.quantize(x)).write(torch.arange(n, 3 * n), -x[: 2 * n]) or q,
 }
 
 

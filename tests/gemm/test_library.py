@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qdsl
-from tests.support.operands import check, quantized, ragged_depth, values, varied
+from tests.support.operands import check, fitting, quantized, ragged_depth, values, varied
 from tests.support.tensors import normal
 
 SIMULATORS = "sim:sm_90", "sim:gfx950", "sim:gfx1201"
@@ -39,7 +39,7 @@ def check_both(path, w, rows, dtype, device="cpu", backend=None):
 
 
 def weights(name):
-    return quantized(name, varied(37, ragged_depth(name)))
+    return quantized(name, varied(*fitting(name, 37, ragged_depth(name))))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -56,8 +56,8 @@ def test_the_skinny_kernel_in_the_simulators(name, backend, dtype, rows):
 @pytest.mark.parametrize("name", NAMES)
 def test_on_the_gpu(name):
     i = NAMES.index(name)
-    ragged, whole = weights(name).to("cuda"), quantized(name, varied(256, 1024)).to("cuda")
+    ragged, whole = weights(name).to("cuda"), quantized(name, varied(*fitting(name, 256, 1024))).to("cuda")
     check_both("skinny", ragged, ROWS[i % len(ROWS)], DTYPES[i % 3], "cuda")
     check_both("skinny", whole, ROWS[i % 2], torch.bfloat16, "cuda")
     check_both("decoded", whole, 19, torch.bfloat16, "cuda")
-    check(None, quantized(name, varied(40, 1024, seed=2)).to("cuda"), whole)
+    check(None, quantized(name, varied(*fitting(name, 40, 1024), seed=2)).to("cuda"), whole)

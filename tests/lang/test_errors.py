@@ -109,7 +109,11 @@ def check(marked, message, hint):
         ("record r per row = d, @d", "'d' is already in the record 'r'", "stored once"),
         ("s: f16 per row = 1 record r per 1x8 = @s, d", "'s' is per row, which does not fit", "leave it out"),
         ("s: u4 per 1x8 = 1 record r per 1x8 = @s, d", "a 1x8 block of 's' is not whole bytes", "wider"),
-        ("record r per 2x8 = @d", "the layout 'linear' does not keep each 2x8 block", "whole tiles"),
+        (
+            "e: u8 in by_group = x record r per 2x8 = @e",
+            "the layout 'by_group' does not keep each 2x8 block",
+            "whole tiles",
+        ),
         ("record r per row = d let a = @r", "'r' is a stored tensor, but a number is needed", "a field"),
     ],
 )

@@ -12,7 +12,7 @@ import pytest
 from qdsl import emulator, lang
 from qdsl.codegen.program import Address
 from qdsl.codegen.targets import TARGETS
-from qdsl.model.calls import SCRATCH, Call, Strides
+from qdsl.model.calls import SCRATCH, SLOTS, Call, Strides
 from qdsl.model.numbers import F32
 from qdsl.runtime.aot.c_header import APIS, c_header
 from qdsl.runtime.aot.kernel_sets import kernel_sets
@@ -59,6 +59,29 @@ int main(void) {
   if (LAUNCH(96, 1604) != 1 || LAUNCH(95, 1600) != 1) return 3;
   printf("%d %d %d\n", (int)kernels_errno_bytes(37, 96), (int)kernels_int_bytes(37, 96),
          (int)kernels_scratch_bytes(37, 96));
+}
+"""
+WRITTEN = """
+stage levelled {
+  input gains[_]
+  let level per tensor = 1
+  for i in range(5) { level = mean(abs(x - level)) * gains[i] }
+  yield x / level
+}
+format paged { data: i8 = x  decode = data  record page per 16x96 = data }
+format cache = levelled | paged
+"""
+WRITING = r"""
+#include "kernels.h"
+
+int main(void) {
+  int context = 0;
+  kernels k;
+  cuCtxSetCurrent(&context);
+  if (kernels_load(&k, "\177ELF")) return 1;
+#define WRITE(slots) \
+  kernels_launch(&k, 0, 37, 96, (void*)1600, (void*)2000, (void*)4000, slots, 11, (void*)6000, (void*)8000)
+  return WRITE(63) != 1 || WRITE(64);
 }
 """
 ON_THE_GPU = r"""
@@ -117,35 +140,44 @@ def run(folder, *command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize(("target", "language"), [("sm_90", "c++"), ("gfx950", "c")])
-def test_the_header_makes_the_launches_that_python_makes(tmp_path, library, target, language):
-    program, api = write_header(tmp_path, TARGETS[target]).program, APIS[TARGETS[target].family]
+def assert_launches_as_python(folder, library, language, kernels, engine, call, words, printed=()):
+    """Compiles an engine against the stand-in driver, which logs each launch. `words` are its arguments."""
+    program, api = kernels.program, APIS[kernels.program.source.target.family]
     declarations = DECLARATIONS.format(**api)
-    (tmp_path / api["header"]).parent.mkdir(exist_ok=True)
-    (tmp_path / api["header"]).write_text(
+    (folder / api["header"]).parent.mkdir(exist_ok=True)
+    (folder / api["header"]).write_text(
         f'extern "C" {{{declarations}}}' if language == "c++" else declarations
     )
-    (tmp_path / "engine").write_text(ON_THE_STAND_IN)
+    (folder / "engine").write_text(engine)
     warnings = "-Wall", "-Wextra", "-Wpedantic", "-Werror"
-    run(tmp_path, "c++", *warnings, "-I.", "-x", language, "engine", "-x", "none", library)
+    run(folder, "c++", *warnings, "-I.", "-x", language, "engine", "-x", "none", library)
 
-    words = {
-        "x": 1600,
-        "gain": 0x3F000000,
-        "stream": 2000,
-        "seed": 7,
-        "errno": 4000,
-        "int": 6000,
-        SCRATCH: 8000,
-    }
     expected, counts = ["load 0"], {}
-    for launch in program.launches(CALL):
+    for launch in program.launches(call):
         args = (words[arg.buffer] + arg.offset if isinstance(arg, Address) else arg for arg in launch.args)
         expected.append(" ".join(map(str, (launch.kernel, 0, 0, *launch.workgroups, launch.threads, *args))))
         counts[f"ARGS_OF_{launch.kernel}"] = str(len(launch.args))
     assert len(counts) > 1
-    log = run(tmp_path, "./a.out", env=os.environ | counts).decode().splitlines()
-    assert log == [*expected, f"4 {ROWS * COLS} {program.scratch_bytes(CALL)}"]
+    assert run(folder, "./a.out", env=os.environ | counts).decode().splitlines() == [*expected, *printed]
+
+
+@pytest.mark.parametrize(("target", "language"), [("sm_90", "c++"), ("gfx950", "c")])
+def test_the_header_makes_the_launches_that_python_makes(tmp_path, library, target, language):
+    kernels = write_header(tmp_path, TARGETS[target])
+    words = {"x": 1600, "gain": 0x3F000000, "stream": 2000, "seed": 7, "errno": 4000, "int": 6000}
+    sizes = f"4 {ROWS * COLS} {kernels.program.scratch_bytes(CALL)}"
+    arguments = kernels, ON_THE_STAND_IN, CALL, words | {SCRATCH: 8000}, [sizes]
+    assert_launches_as_python(tmp_path, library, language, *arguments)
+
+
+def test_so_does_that_of_a_write_with_a_table_and_a_loop_of_launches(tmp_path, library):
+    sets = kernel_sets(lang.parse(WRITTEN).recipe(F32), F32, COLS, TARGETS["sm_90"], indexed=True)
+    kernels = next(each for each in sets if each.name.startswith("write"))
+    (tmp_path / "kernels.h").write_text(c_header(kernels, "kernels", "binary"))
+    call = Call(ROWS, COLS, {"x": Strides(0, COLS, 1)}, tables={"gains": (11,)}, indexed_rows=64)
+    words = {"x": 1600, "gains": 2000, SLOTS: 4000, "page": 6000, SCRATCH: 8000}
+    assert len(kernels.program.launches(call)) > 5
+    assert_launches_as_python(tmp_path, library, "c", kernels, WRITING, call, words)
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import qdsl
 from qdsl.model.numbers import BF16
 from qdsl.transforms.given_fields import require_followed
 from tests.support.library import by_encoder, normal, quantize
-from tests.support.operands import inputs_of, load
+from tests.support.operands import fitting, inputs_of, load
 
 X = normal(8, 256, torch.float32)
 
@@ -17,13 +17,14 @@ def computed_scales(name):
     fields = load(name).definition.recipe(BF16).fields
     if any(field.must_be_given for field in fields) or "_tq" in name:  # three levels keep too little
         return []
-    return [f.name for f in fields if f.codes.grid.block.cols > 4 and not hasattr(f.codes.type, "lowest")]
+    coarse = (f.name for f in fields if f.codes.grid.block.cols > 4 and not hasattr(f.codes.type, "lowest"))
+    return [field for field in coarse if field not in ("zero", "biases", "norm")]
 
 
 @pytest.mark.parametrize("name", list(by_encoder(filter(computed_scales, qdsl.formats()))))
 def test_the_librarys_codes_follow_a_given_scale(name):
     """Codes that ignored it would decode to other values: too large by half, or a whole 1 too low."""
-    x = X * (torch.arange(256) % 2 if "2of4" in name else 1)
+    x = normal(*fitting(name, 8, 256), torch.float32) * (torch.arange(256) % 2 if "2of4" in name else 1)
     given = inputs_of(name, x) | {"seed": 0}
     own = quantize(name, x, **given)
     wanted = own.dequantize()
@@ -35,6 +36,15 @@ def test_the_librarys_codes_follow_a_given_scale(name):
             field
         )
         assert abs((found - wanted).mean()) < 0.1, field
+
+
+@pytest.mark.parametrize(
+    ("name", "field"), [("hqq", "zero"), ("mlx_affine", "biases"), ("turboquant_kv", "zero")]
+)
+def test_codes_follow_a_given_offset(name, field):
+    """Codes that ignored it would all be off by a whole step or more, and here few are clipped."""
+    found = quantize(name, X, **{field: quantize(name, X).values(field) + 1}).dequantize()
+    assert (found - X)[:, 128:].abs().median() < 0.15
 
 
 @pytest.mark.parametrize("name", ["gguf_tq1_0", "gguf_tq2_0"])
@@ -90,6 +100,7 @@ def test_other_fields_may_be_given(statements, given):
 def test_no_field_of_the_library_is_refused(name):
     recipe = load(name).definition.recipe(BF16)
     fields = recipe.fields[:1] if name == "gguf_tq1_0" else recipe.fields  # its codes are three fields
+    fields = [field for field in fields if field.name != "norm"]  # TurboQuant's codes are a direction
     assert [require_followed(recipe, [field.name]) for field in fields] == [None] * len(fields)
 
 

@@ -11,7 +11,7 @@ import qdsl
 from qdsl.model.numbers import BF16
 from tests.support import stages
 from tests.support.library import assert_same, decoded, hadamard, normal, quantize, varied
-from tests.support.operands import inputs_of, load
+from tests.support.operands import fitting, inputs_of, load
 
 ROOT = Path(__file__).parents[2]
 TEXT = "\n".join(file.read_text() for file in files("qdsl.specs").iterdir() if file.name.endswith(".qdsl"))
@@ -24,7 +24,8 @@ EXAMPLES = [
 
 
 def encodes(spec):
-    return not any(field.must_be_given for field in load(spec).definition.recipe(BF16).fields)
+    recipe = load(spec).definition.recipe(BF16)
+    return not recipe.arrays and not any(field.must_be_given for field in recipe.fields)
 
 
 SELF_CONTAINED = list(filter(encodes, qdsl.formats()))
@@ -41,11 +42,12 @@ def test_every_format_has_a_comment_and_a_place_in_the_manual():
     assert [name for name in commented if f"`{name}`" not in manual] == []
 
 
-def ordinary_data():
+def ordinary_data(height, width):
     """Matrices that real models hold, by kind."""
-    n, u = normal(8, 256, torch.float32), torch.rand(8, 256, generator=torch.Generator().manual_seed(0))
-    holes = n * (torch.arange(8)[:, None] % 2) * (torch.arange(256) >= 128)
-    rows = torch.tensor([1, -1, 0.3, 0, -3, 0.02, 11, -0.7])[:, None].expand(8, 256)
+    n = normal(height, width, torch.float32)
+    u = torch.rand(height, width, generator=torch.Generator().manual_seed(0))
+    holes = n * (torch.arange(height)[:, None] % 2) * (torch.arange(width) >= 128)
+    rows = torch.tensor([1, -1, 0.3, 0, -3, 0.02, 11, -0.7])[:, None].repeat(height // 8, width)
     return {
         "normal": n,
         "small": n * 2e-3,
@@ -66,14 +68,20 @@ def ordinary_data():
         *(pytest.param(each, marks=pytest.mark.full) for each in (torch.bfloat16, torch.float32)),
     ],
 )
-@pytest.mark.parametrize("name", SELF_CONTAINED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.full] * ("_imatrix" in name)) for name in SELF_CONTAINED]
+)
 def test_a_format_keeps_ordinary_data(name, dtype):
     """Each kind is a matrix of a batch, so it has its own scale for the tensor."""
-    data = ordinary_data()
+    data = ordinary_data(*fitting(name, 8, 256))
     if name == "fp4_four_or_six":  # its one e4m3 scale has no such range
         data |= {"small": data["small"] * 1.5, "tiny": data["small"] * 5, "large": data["large"] / 20}
     if re.match(r"gguf_(q\d_k|iq4)", name):  # as in llama.cpp, the unit of their scales is an f16
         data |= {"tiny": data["small"] * 2}
+    if name in ("fp4_ue5m3", "hqq"):  # the least of UE5M3 is 8e-6, and hqq takes a span of 1e-4 for none
+        data |= {"tiny": data["small"] / 5}
+    if "turboquant" in name:  # its norm is an f16, and its rotation gathers a row's mean into one element
+        data = {kind: data[kind] for kind in ("normal", "small", "tiny", "holes", "zero")}
     x = torch.stack(list(data.values())) * (torch.arange(256) % 2 if "2of4" in name else 1)
     found = quantize(name, x.to(dtype), batched=True, seed=0, **inputs_of(name, x)).dequantize().double()
     wanted = ROTATIONS.get(name, lambda x: x)(x.to(dtype).double())
@@ -82,7 +90,7 @@ def test_a_format_keeps_ordinary_data(name, dtype):
     # The standard's MX scale clips the top of a binade by an eighth, or for e2m1 by a quarter.
     bound = max(1.6 * errors[0], 0.12 if "mx" in name else 0.03)
     assert {kind: error.item() for kind, error in zip(data, errors, strict=True) if not error < bound} == {}
-    assert decoded(name, torch.ones(0, 256), seed=0, **inputs_of(name, x)).shape == (0, 256)
+    assert decoded(name, x[0, :0], seed=0, **inputs_of(name, x)).shape == x[0, :0].shape
 
 
 @pytest.mark.parametrize(

@@ -14,25 +14,37 @@ from qdsl.verify.cases import Verb
 from qdsl.verify.input_limits import Limits
 from tests.support.fuzzing import assert_clean
 from tests.support.library import assert_same, normal
-from tests.support.operands import inputs_of, load
+from tests.support.operands import fitting, inputs_of, load
+from tests.support.stages import cos_sin, rotated
 
-X, WEIGHT = normal(4, 512), normal(1, 512, seed=1)[0]
+X, WEIGHT, POSITION = normal(4, 512), normal(1, 512, seed=1)[0], torch.tensor([7, 0, 4999, 300])
 STAGES = {
     "rms_norm": {"weight": WEIGHT},
     "add_rms_norm": {"weight": WEIGHT, "residual": normal(4, 512, seed=2)},
     "silu_mul": {},
     "smooth": {"smoothing": WEIGHT.float()},
     "signed_hadamard": {},
+    "gemma_rms_norm": {"weight": WEIGHT},
+    "head_rms_norm": {"weight": WEIGHT[:128]},
+    "layer_norm": {"weight": WEIGHT, "bias": WEIGHT.flip(0)},
+    "gelu_mul": {},
+    "gelu_tanh_mul": {},
+    "clamped_swiglu": {},
+    "rope": {"position": POSITION, "cos_sin": cos_sin(5000, 128)},
 }
 # What the formats need that encode x but cannot find their own scales.
 GIVEN = {"scale": 0.05, "zero": 3, "scales": 0.25, "qzeros": 1, "g_idx": 1}
 
 
 @cache
+def exactly(stage):
+    """A format that stores what a stage passes on, as the field `y`."""
+    return qdsl.parse(f"format exact {{ y: f32 = x decode = y }} format chain = {stage} | exact")
+
+
+@cache
 def yielded(stage, dtype=torch.bfloat16):
-    """What a stage passes on, as the field `y`, and its own fields."""
-    text = f"format exact {{ y: f32 = x decode = y }} format chain = {stage} | exact"
-    return qdsl.parse(text).quantize(X.to(dtype), **STAGES[stage])
+    return exactly(stage).quantize(X.to(dtype), **STAGES[stage])
 
 
 def missing(name):
@@ -41,13 +53,20 @@ def missing(name):
 
 def test_every_stage_is_listed():
     texts = (file.read_text() for file in files("qdsl.specs").iterdir() if file.name.endswith(".qdsl"))
-    assert {name for text in texts for name in re.findall(r"^stage (\w+)", text, re.M)} == set(STAGES)
+    found = {name for text in texts for name in re.findall(r"^stage (\w+)", text, re.M)}
+    assert found == {*STAGES, "mla_norm_rope"}
 
 
-ENCODERS = [name for name in qdsl.formats() if missing(name) <= GIVEN.keys()]
+def takes_any_stage(name):
+    """Whether it needs no codebook, and none of the shapes of a cache."""
+    is_free = fitting(name, 4, 512) == (4, 512) and fitting(name, 4, 256) == (4, 256)
+    return is_free and missing(name) <= GIVEN.keys() and not load(name).definition.recipe(BF16).arrays
+
+
+ENCODERS = list(filter(takes_any_stage, qdsl.formats()))
 CHAINS = [f"{stage} | {name}" for name in ENCODERS for stage in STAGES]
 # The stages take turns.
-MANY_CHAINS, SOME_CHAINS = CHAINS[:: 2 * len(STAGES) + 1], CHAINS[:: 20 * len(STAGES) + 1]
+MANY_CHAINS, SOME_CHAINS = CHAINS[:: 3 * len(STAGES) + 1], CHAINS[:: 10 * len(STAGES) + 1]
 QUANTIZING = Limits(verbs=(Verb.QUANTIZE,))
 
 
@@ -104,3 +123,42 @@ def test_silu_mul():
 
 def test_smooth():
     assert_same(yielded("smooth")["y"], X.float() * WEIGHT.float())
+
+
+@pytest.mark.parametrize(
+    ("stage", "function"),
+    [
+        ("gemma_rms_norm", lambda x: functional.rms_norm(x, (512,), 1 + WEIGHT.double(), 1e-6)),
+        ("layer_norm", lambda x: functional.layer_norm(x, (512,), WEIGHT.double(), WEIGHT.flip(0).double())),
+        ("rope", lambda x: rotated(x, **STAGES["rope"])),
+    ],
+)
+def test_stages_that_round_once_to_dtype(stage, function):
+    assert_same(yielded(stage)["y"], function(X.double()).bfloat16().float())
+
+
+def test_each_head_is_normed_alone():
+    heads = functional.rms_norm(X.double().view(-1, 128), (128,), eps=1e-6).bfloat16() * WEIGHT[:128]
+    assert_same(yielded("head_rms_norm")["y"], heads.view_as(X).float())
+
+
+@pytest.mark.parametrize(("stage", "approximate"), [("gelu_mul", "none"), ("gelu_tanh_mul", "tanh")])
+def test_gelu(stage, approximate):
+    gate = torch.cat([torch.linspace(-5, 9, 1001), torch.tensor([-1e30, -30, 1e30])])[:, None]
+    found = exactly(stage).quantize(torch.cat([gate, torch.full_like(gate, 3)], 1))["y"]
+    wanted = 3 * functional.gelu(gate.double(), approximate=approximate)
+    torch.testing.assert_close(found.double(), wanted, rtol=4e-6, atol=1e-12)
+
+
+def test_clamped_swiglu():
+    gate, up = (5 * X).double()[:, ::2].clamp(max=7), (5 * X).double()[:, 1::2].clamp(-7, 7)
+    found = exactly("clamped_swiglu").quantize(5 * X)["y"].double()
+    torch.testing.assert_close(found, (up + 1) * gate * torch.sigmoid(1.702 * gate), rtol=3e-6, atol=0)
+
+
+def test_deepseeks_latent_is_normed_and_its_key_rotated_in_pairs():
+    x, given = normal(4, 576), {"position": POSITION, "cos_sin": cos_sin(5000, 64)}
+    latent = functional.rms_norm(x[:, :512].double(), (512,), eps=1e-6).bfloat16() * WEIGHT
+    key = rotated(x[:, 512:].double(), **given, in_pairs=True).bfloat16()
+    found = exactly("mla_norm_rope").quantize(x, weight=WEIGHT, **given)["y"]
+    assert_same(found, torch.cat([latent, key], 1).float())

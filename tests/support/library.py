@@ -10,11 +10,12 @@ BACKENDS = ["emulator", "sim:gfx950", "sim:gfx942", pytest.param("gpu", marks=py
 
 
 def by_encoder(names):
-    """The names as parameters. Of those that share their statements, all but the first are left to `full`."""
+    """The names as parameters. Those that repeat another's statements, or its search, are left to `full`."""
     first = {}
     for name in names:
         statements = load(name).definition.export().rpartition("{")[2].partition("}")[0]
-        yield pytest.param(name, marks=() if first.setdefault(statements, name) == name else pytest.mark.full)
+        is_new = first.setdefault(statements, name) == name and not name.endswith("_imatrix")
+        yield pytest.param(name, marks=() if is_new else pytest.mark.full)
 
 
 def normal(rows, cols, dtype=torch.bfloat16, seed=0):

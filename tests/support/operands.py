@@ -7,6 +7,7 @@ import torch
 import qdsl
 from qdsl.model import jobs
 from qdsl.model.numbers import BF16, Integer
+from qdsl.verify.cases import nearest_shape
 from tests.support.tensors import normal
 
 load = functools.cache(qdsl.load)
@@ -26,13 +27,19 @@ def inputs_of(spec, x):
     return dict.fromkeys(needed, torch.linspace(1, 2, x.shape[-1], device=x.device))
 
 
+def fitting(spec, rows, cols):
+    """This shape, or the nearest that a format of fixed width or with pages takes."""
+    return nearest_shape(jobs.dequantize(load(spec).definition.recipe(BF16), BF16), rows, cols)
+
+
 def ragged_depth(spec):
     """The most awkward K that a format takes."""
     job = jobs.dequantize(load(spec).definition.recipe(BF16), BF16)
     multiples = [multiple for _, axis, multiple, _ in job.multiples if axis == 1]
     # A stage may need 16 where the decoding needs nothing.
     multiples += [16] * ("hadamard" in spec)
-    return next(k for k in range(203, 1025) if all(k % multiple == 0 for multiple in multiples))
+    ragged = (k for k in range(203, 1025) if all(k % multiple == 0 for multiple in multiples))
+    return job.fixed_shape[1] or next(ragged)
 
 
 def quantized(spec, x, **options):

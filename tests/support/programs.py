@@ -33,7 +33,9 @@ def job_of(spec, verb="quantize", dtype=BF16):
 
 def program_of(job, target="sm_90", shape=LARGE):
     """The target is a Target, or the name of one in the table."""
-    return generate(job, dense_call(job, *shape), TARGETS.get(target, target))
+    return generate(
+        job, dense_call(job, shape[0], job.fixed_shape[1] or shape[1]), TARGETS.get(target, target)
+    )
 
 
 def gemm_call(shape, tokens):

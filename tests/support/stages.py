@@ -14,6 +14,29 @@ def _rms_norm(x, weight):
     return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, 1e-6)
 
 
+def cos_sin(positions, size):
+    """The table of a rotary embedding, as vLLM lays it out."""
+    angles = torch.arange(positions)[:, None] * 10000 ** -torch.arange(0, 1, 2 / size)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+def rotated(x, position, cos_sin, in_pairs=False):
+    """The rotary embedding of each head, as a product of complex numbers."""
+    turn = torch.complex(*cos_sin[position].to(x.dtype)[:, None].chunk(2, -1))
+    heads, side = x.unflatten(1, (-1, cos_sin.shape[1])), -1 if in_pairs else -2
+    turned = torch.complex(*heads.unflatten(2, (-1, 2) if in_pairs else (2, -1)).unbind(side)) * turn
+    return torch.stack([turned.real, turned.imag], side).flatten(1)
+
+
+def _gated(activation):
+    return lambda x: activation(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]
+
+
+def _clamped_swiglu(x):
+    gate, up = x[:, ::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
+    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
 # The library's: the block of each input, and the arithmetic.
 LIBRARY = {
     "rms_norm": ({"weight": "column"}, _rms_norm),
@@ -21,7 +44,15 @@ LIBRARY = {
         {"residual": "1x1", "weight": "column"},
         lambda x, residual, weight: _rms_norm(x + residual, weight),
     ),
-    "silu_mul": ({}, lambda x: torch.nn.functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]),
+    "silu_mul": ({}, _gated(torch.nn.functional.silu)),
+    "gelu_mul": ({}, _gated(torch.nn.functional.gelu)),
+    "gelu_tanh_mul": ({}, _gated(torch.nn.GELU("tanh"))),
+    "clamped_swiglu": ({}, _clamped_swiglu),
+    "gemma_rms_norm": ({"weight": "column"}, lambda x, weight: _rms_norm(x, 1 + weight)),
+    "layer_norm": (
+        {"weight": "column", "bias": "column"},
+        lambda x, weight, bias: torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias),
+    ),
     "smooth": ({"smoothing": "column"}, lambda x, smoothing: x * smoothing),
     "signed_hadamard": ({}, lambda x: hadamard(x * SIGNS.to(x).repeat(x.shape[-1] // 16), 16) / 4),
 }

@@ -1,7 +1,7 @@
 """The unrolled text of a spec whose statements each have a line, written from the manual's definition."""
 
 import re
-from itertools import count
+from itertools import accumulate, count
 
 _LOOP = re.compile(r"for (\w+) in range\((\d+)\) \{$")
 _SEARCH = re.compile(r" for (\w+) in range\((\d+)\)\)")
@@ -17,8 +17,7 @@ def _statements(lines, names, blocks, numbers):
     while lines:
         line, *lines = lines
         if loop := _LOOP.match(line):
-            depth = 1
-            end = next(n for n, each in enumerate(lines) if not (depth := depth + _opens(each)))
+            end = _closing(lines)
             for turn in range(int(loop[2])):
                 inner = names | {loop[1]: str(turn)}
                 yield from _statements(lines[:end], inner, blocks, numbers)
@@ -29,14 +28,17 @@ def _statements(lines, names, blocks, numbers):
             value = _renamed(let[4], names)
             names[let[2]] = f"{let[2]}_{next(numbers)}"
             yield f"let {names[let[2]]}{blocks[let[2]]} = {value}"
+        elif line.endswith("{"):  # a format, a stage or a range, whose names end with it
+            end = _closing(lines)
+            yield from (line, *_statements(lines[:end], dict(names), blocks, numbers), "}")
+            lines = lines[end + 1 :]
         else:
             yield _renamed(line, names)
-            if line == "}":
-                names.clear()
 
 
-def _opens(line):
-    return line.endswith("{") - (line == "}")
+def _closing(lines):
+    """The line that closes the braces in which these stand."""
+    return list(accumulate(line.endswith("{") - (line == "}") for line in lines)).index(-1)
 
 
 def _renamed(text, names):

@@ -53,7 +53,7 @@ def test_a_format_with_huge_arrays_is_not_run():
 
 
 def test_the_largest_formats_of_the_library_get_the_usual_count():
-    for name in ("aqlm_1x16", "marlin_int4", "primus_mxfp4_hadamard"):
+    for name in ("aqlm_1x16", "marlin_int4", "primus_mxfp4_hadamard", "deepseek_v4_kv"):
         assert fuzzing.default_count(lang.load(name), Kernels(SIMULATOR), Limits()) == fuzzing.EXAMPLES
 
 

@@ -46,22 +46,25 @@ def constructs(recipe):
         yield "record" if tensor.record else None
         yield from ("plane" for plane in tensor.planes if plane.low)
         yield from ("backwards" for plane in tensor.planes for axis in plane.layout.order if axis.backwards)
+        yield "nested record" if tensor.nesting else None
     yield from ("given array" for _ in recipe.arrays)
+    yield from ("indexed input" for _ in recipe.tables)
 
 
 def test_random_specs_use_the_whole_language():
     seen = Counter(c for seed in range(150) for c in constructs(random_spec(seed).recipe(BF16)))
     nodes = {kind for kind in graph.Node.__subclasses__() if kind.__module__ == graph.__name__}
-    nodes -= {graph.Transpose, graph.Codes}  # only jobs have these
+    nodes -= {graph.Transpose, graph.Codes, graph.HasRow}  # only jobs have these
     nodes = nodes - {graph.LoopVariable} | {graph.Turn, graph.Carried}
     expected = {*nodes, *graph.Op, *graph.Reduction, *Mode, Float, Exponent, Integer, Table, Pad, Split}
-    assert (expected | {"odd block", "record", "plane", "backwards", "given array"}) - set(seen) == set()
+    expected |= {"odd block", "record", "nested record", "plane", "backwards", "given array", "indexed input"}
+    assert expected - set(seen) == set()
 
 
 def test_any_division_into_groups_has_room():
     random = Random(0)
     jobs = (job_of(random_spec(seed), Setup(0, 0, Verb.DUAL)) for seed in range(150))
-    for job in (job for job in jobs if is_legal(job, 1, periods(job)[1])):
+    for job in (job for job in jobs if is_legal(job, 1, 3 * periods(job)[1])):
         for tensor, most in product((output.tensor for output in job.outputs), [0, 1, 2, 9, 70, 300]):
             sizes, cols = [random.randint(0, most) for _ in range(random.randint(1, 9))], 3 * periods(job)[1]
             room = Call(sum(sizes), cols, stacking=Stacking.OFFSETS, matrices=len(sizes)).nbytes(tensor)
@@ -69,7 +72,7 @@ def test_any_division_into_groups_has_room():
 
 
 def seeds(quick):
-    return [pytest.param(n, marks=() if n < quick else pytest.mark.full) for n in range(300)]
+    return [pytest.param(n, marks=() if n < quick else pytest.mark.full) for n in range(500)]
 
 
 @pytest.mark.parametrize("seed", seeds(quick=10))
@@ -87,6 +90,6 @@ def test_the_gpus_compilers_take_them(seed, target):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", seeds(quick=32))
 def test_on_the_gpu(seed):
     assert_random_spec_clean(seed, "gpu")

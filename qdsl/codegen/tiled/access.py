@@ -8,7 +8,7 @@ from math import gcd
 from qdsl.codegen import heuristics
 from qdsl.codegen.addressing import Addressing, Digit, column
 from qdsl.codegen.builder import UntiledError
-from qdsl.codegen.index import Index, index, weigh
+from qdsl.codegen.index import Index, index, symbol, weigh
 from qdsl.codegen.layout import LOOP, Bit, Order, is_pow2, leading, log2
 from qdsl.codegen.nodes import Gather, Read
 from qdsl.codegen.tiled.cursor import Cursor
@@ -16,7 +16,7 @@ from qdsl.codegen.values import Words
 from qdsl.codegen.variant import is_per_element
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Node
-from qdsl.model.grids import WHOLE, ceil_div
+from qdsl.model.grids import COLS, ROWS, WHOLE, Range, ceil_div
 
 # No tile spans more bits of an axis.
 _OPEN_BITS = 16
@@ -38,6 +38,9 @@ class Access:
     def weight(self) -> float:
         """The bits that it moves for each element, as a cost."""
         share = heuristics.GATHER_COST if self.gathered else 1
+        for step in self.at.grid.frame.steps:
+            if isinstance(step, Range):
+                share *= (step.stop - step.start) / step.width
         return self.at.bits / self.at.grid.block.rows / self.at.grid.block.cols * share
 
     @property
@@ -67,8 +70,12 @@ class Access:
     def byte_offset(self, cursor: Cursor, words: Words) -> Index:
         """The offset of vector `i`: a part for the thread, and one that unrolling makes constant."""
         first = cursor.place(words.order.only(self.order.flipped.__contains__), number=0)
-        steps = weigh(LOOP, [self.strides[bit] for bit in words.vectors.bits])
-        return self.at.offset(first.cell(self.at.grid)) // 8 + steps // 8
+        (row, col), strides = first.cell(self.at.grid), self.strides
+        if self.at.mapped:
+            row = cursor.place(words.vectors).stored_cell(self.at)[ROWS]
+            strides = {bit: index(0) if bit.axis == ROWS else stride for bit, stride in strides.items()}
+        steps = weigh(LOOP, [strides[bit] for bit in words.vectors.bits])
+        return self.at.offset((row, col)) // 8 + steps // 8
 
     def span(self, bits: Collection[Bit]) -> float:
         """The bytes of a run of neighbours, for one who holds `bits`."""
@@ -93,7 +100,7 @@ def analyse(at: Addressing, written: bool) -> Access:
     strides: dict[Bit, Index] = {}
     flipped: set[Bit] = set()
     adjacent = whole = 0
-    for digit in reversed(at.digits):
+    for digit in reversed(_with_rows_apart(at) if at.mapped else at.digits):
         bits = digit_bits(at, digit)
         if len(strides) == adjacent and digit.stride == at.bits << adjacent:
             divides = log2(gcd(digit.size.multiple, 1 << len(bits)))
@@ -105,6 +112,12 @@ def analyse(at: Addressing, written: bool) -> Access:
     if written and not _fills_bytes(access):
         raise UntiledError(f"the bytes of '{at.buffer.key}' do not hold the same cells in every tile")
     return access
+
+
+def _with_rows_apart(at: Addressing) -> tuple[Digit, ...]:
+    """The digits of an addressing whose rows may lie anywhere that the row map says."""
+    step = gcd(*(digit.stride.multiple for digit in at.along(ROWS) if digit.size != 1))
+    return Digit(ROWS, index(1), symbol("rows"), symbol("row_stride", step), leading=True), *at.along(COLS)
 
 
 def is_irregular(at: Addressing, written: bool) -> bool:
@@ -123,7 +136,7 @@ def reads_of(nodes: Iterable[Node]) -> dict[Node, Access]:
         match node:
             case Read(at=at) if not is_irregular(at, written=False):
                 reads[node] = analyse(at, written=False)
-            case Gather(args=(_, Read(at=at))):
+            case Gather(args=(_, Read(at=at))) if not at.mapped:
                 with suppress(UntiledError):
                     reads[node] = replace(analyse(column(at, node.grid), written=False), gathered=at)
     return reads

@@ -9,6 +9,8 @@ from qdsl.codegen.builder import Builder
 from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import Index, index, symbol
 from qdsl.codegen.layout import LOOP, THREAD, Fragment, LinearLayout, Order
+from qdsl.codegen.text import Text
+from qdsl.codegen.values import Value, define
 from qdsl.model.grids import AXES, ROWS, Block
 
 TILE_ROW, TILE_COL = symbol("tile_row"), symbol("tile_col")
@@ -43,6 +45,8 @@ class Cursor:
     bounds: Shape  # what every element's row and column are less than
     fragment: Fragment  # the tile's own, unless a conversion has changed it
     origin: Shape  # the element of the thread's first register
+    slots: Value | None = None  # in a job with a row map, what it gives for each of the thread's rows
+    slot_count: Index | None = None
 
     @classmethod
     def locate(cls, builder: Builder, tile: Tile, corner: Shape, bounds: Shape) -> "Cursor":
@@ -56,9 +60,18 @@ class Cursor:
             if value != 0:
                 builder.emit(ir.let("u64", name, value))
                 origin[axis] = symbol(name, gcd(value.multiple, self.tile.shape[axis]))
-        return replace(self, fragment=fragment, origin=(origin[0], origin[1]))
+        cursor = replace(self, fragment=fragment, origin=(origin[0], origin[1]), slots=None)
+        if not (row_map := builder.unit.buffers.row_map):
+            return cursor
+        # The index is read before anything is stored, so that its latency hides behind that of the loads.
+        rows = fragment.registers.only(lambda bit: bit.axis == ROWS)
+        slots = define(
+            builder, "slot", rows, lambda loop: Text(str(builder.with_slot(cursor.place(loop)).slot)), "u64"
+        )
+        return replace(cursor, slots=slots, slot_count=row_map.count)
 
     def place(self, loop: LinearLayout, number: Index | int = LOOP) -> Coordinates:
         """The element of an entry of a loop over registers."""
         row, col = (self.origin[axis] + loop.coordinate(axis, index(number)) for axis in AXES)
-        return Coordinates((row, col), self.bounds)
+        slot = symbol(self.slots.at(loop).text) if self.slots and number == LOOP else None
+        return Coordinates((row, col), self.bounds, slot, self.slot_count)

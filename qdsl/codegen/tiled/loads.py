@@ -33,7 +33,7 @@ def load(
         statement = ir.LoadAround(words.vector, aligned, offset % wide, words.nbytes, piece, wide)
     else:
         statement = ir.Load(ir.Space.GLOBAL, words.vector, f"{pointer} + {offset}", words.nbytes, piece)
-    conditions = place.inside(at.grid, at.extent, [ROWS] if columns else AXES)
+    conditions = place.in_memory(at, [ROWS] if columns else AXES)
     builder.emit(words.declaration, ir.Each(words.vectors.size, statement, conditions))
     return words
 

@@ -205,7 +205,9 @@ def _in_one_loop(node: Node, user: Node) -> bool:
 def _depends_on_place(node: Node) -> bool:
     if isinstance(node, graph.Encode):
         return node.mode is Mode.STOCHASTIC
-    return isinstance(node, graph.Position | graph.Count | graph.Resize | Read | Ordinal | Gather)
+    return isinstance(
+        node, graph.Position | graph.Count | graph.HasRow | graph.Resize | Read | Ordinal | Gather
+    )
 
 
 def _is_cropped(node: graph.Resize) -> bool:

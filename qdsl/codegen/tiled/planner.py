@@ -6,18 +6,21 @@ from types import UnionType
 from qdsl.codegen import heuristics
 from qdsl.codegen.builder import Unit, UntiledError
 from qdsl.codegen.layout import Bit, Fragment, Order, is_pow2, leading, log2
+from qdsl.codegen.nodes import Reframed, operands
+from qdsl.codegen.schedule import needs_a_tile
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Tile
 from qdsl.codegen.tuning import Tuning
 from qdsl.model.calls import VECTOR_BYTES
-from qdsl.model.graph import Butterfly, Node, Pick, Reduce, Reduction
-from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Block, Grid
+from qdsl.model.graph import Butterfly, Node, Pick, Reduce, Reduction, walk
+from qdsl.model.grids import AXES, COLS, ROW, ROWS, WHOLE, Block, Grid
 
 
 def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: Tuning) -> Tile:
     floor, heavy, target = lowest_bits(nodes), heaviest(accesses), unit.target
     picked, reduced, paired = (combined_bits(nodes, kind, unit) for kind in (Pick, Reduce, Butterfly))
+    reduced += _reframed_bits(nodes, unit)
     elements = log2(tuning.elements or _default_elements(heavy, unit))
     if serial := _serial_bits(nodes, unit):
         registers = _own_block(serial, heavy, elements, tuning)
@@ -73,6 +76,12 @@ def combined_bits(nodes: Sequence[Node], kind: type | UnionType, unit: Unit) -> 
             case Pick(block=block) | Reduce(grid=Grid(block=block)):
                 bits += _bits_within(node.args[0].grid, block, unit)
     return bits
+
+
+def _reframed_bits(nodes: Sequence[Node], unit: Unit) -> list[Bit]:
+    """The bits of a whole row, if a range's reduction is needed there. Only the first tile has the range."""
+    moved = [node for node in nodes if isinstance(node, Reframed) and needs_a_tile(walk([node], operands))]
+    return [bit for node in moved for bit in _bits_within(Grid(node.grid.frame), ROW, unit)]
 
 
 def _in_order_bits(nodes: Sequence[Node], unit: Unit) -> list[Bit]:

@@ -18,7 +18,7 @@ from qdsl.codegen.shared import SharedCodes
 from qdsl.codegen.tiled.access import Access, digit_bits
 from qdsl.codegen.tiled.cursor import Cursor, Tile
 from qdsl.codegen.values import Words
-from qdsl.model.grids import WHOLE, ceil_div
+from qdsl.model.grids import ROWS, WHOLE, ceil_div
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,19 @@ class RecordBuffer:
         outer, inner = self.at.digits[:2]
         cell, n = Coordinates(cursor.corner).cell(self.at.grid), symbol("n", self.piece)
         line = outer.of(cell[outer.axis]) + (n // self.line_bytes if self.lines > 1 else 0)
+        mapped = builder.with_slot(Coordinates((line, index(0)))).slot if self.at.mapped else None
+        line = symbol(builder.fresh("line")) if mapped else line
         byte = inner.of(cell[inner.axis]) * inner.stride // 8 + (n % self.line_bytes if self.lines > 1 else n)
         nbytes, stride = self.lines * self.line_bytes, cursor.fragment.threads.size * self.piece
+        lines = cursor.slot_count if mapped else outer.size
         address = f"{builder.pointer(self.at.buffer, written=True)} + {line * outer.stride // 8 + byte}"
-        inside = f"n < {nbytes}", f"{line} < {outer.size}", f"{byte} < {outer.stride // 8}"
+        inside = f"n < {nbytes}", f"{line} < {lines}", f"{byte} < {outer.stride // 8}"
 
         builder.emit(ir.BlankLine(), ir.Barrier())
         with builder.inside(ir.unrolled(ceil_div(nbytes, stride))):
             builder.emit(
                 ir.let("u32", "n", THREAD * self.piece + LOOP * stride),
+                *([ir.let("u64", str(line), mapped)] if mapped else []),
                 ir.Each(1, ir.CopyToGlobal(address, f"{self.name} + n", self.piece), inside),
             )
 
@@ -84,7 +88,9 @@ def buffer_for(
 
 def _has_lines(access: Access) -> bool:
     open_ended = [k for k, digit in enumerate(access.at.digits) if digit.leading]
-    return open_ended == [0, 1] and not access.is_clipped
+    outer = access.at.digits[0]
+    is_a_row = outer.axis == ROWS and outer.step == 1 and not outer.backwards
+    return open_ended == [0, 1] and not access.is_clipped and (is_a_row or not access.at.mapped)
 
 
 def _count(tile: Tile, at: Addressing, digit: Digit) -> int:

@@ -9,7 +9,7 @@ from qdsl.codegen.conversion import convert
 from qdsl.codegen.expressions import across_32_lanes, read_code
 from qdsl.codegen.index import Index, symbol, weigh
 from qdsl.codegen.layout import LOOP, ORIGIN, THREAD, Bit, Fragment, LinearLayout, Order, leading, log2
-from qdsl.codegen.nodes import Read, Total
+from qdsl.codegen.nodes import Exchange, Read, Total
 from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.text import Text, address, call, guarded
 from qdsl.codegen.tiled.cursor import Cursor
@@ -153,11 +153,13 @@ def total(builder: Builder, node: Total) -> Value:
 
 
 def butterfly(builder: Builder, fragment: Fragment, node: Butterfly, value: Value) -> Value:
-    """One level of `hadamard`, whose partner is in another register or another lane."""
+    """One level of `hadamard`, or an exchange, whose partner is in another register or another lane."""
     bit, order = Bit(COLS ^ node.grid.frame.flipped, log2(node.stride)), fragment.registers_for(node.grid)
-    source = arrange(builder, "hadamard_input", value, order)
+    source = arrange(builder, "paired" if isinstance(node, Exchange) else "hadamard_input", value, order)
     lane, register = fragment.threads.mask([bit]), order.mask([bit])
     partner = f"from_partner<{lane}>({source}[i])" if lane else f"{source}[i ^ {register}]"
+    if isinstance(node, Exchange):
+        return define(builder, node.label or "partner", order, lambda _: Text(partner))
     text = call("butterfly", f"{source}[i]", partner, f"thread & {lane}" if lane else f"i & {register}")
     return define(builder, node.label or f"hadamard{2 * node.stride}", order, lambda _: text)
 

@@ -64,7 +64,7 @@ def _put(builder: Builder, cursor: Cursor, access: Access, words: Words, conditi
     if access.is_clipped:
         room = ceil_div(at.extent[COLS] * at.bits, 8) - place.cell(at.grid)[COLS] * at.bits // 8
         statement = ir.StoreClipped(address, words.vector, words.nbytes, room)
-    builder.emit(ir.Each(words.vectors.size, statement, conditions + place.inside(at.grid, at.extent)))
+    builder.emit(ir.Each(words.vectors.size, statement, conditions + place.in_memory(at)))
 
 
 def _image(fragment: Fragment, access: Access) -> tuple[Order, int]:

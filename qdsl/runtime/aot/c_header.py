@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from qdsl.codegen.index import symbol
 from qdsl.codegen.names import Names
+from qdsl.codegen.row_map import INDEXED_ROWS
 from qdsl.codegen.targets import Family
 from qdsl.codegen.templates import render
 from qdsl.model.calls import SCRATCH, SEED, Call
-from qdsl.model.grids import ELEMENT
+from qdsl.model.grids import COLS, ELEMENT
 from qdsl.model.jobs import Job
 from qdsl.runtime.aot.kernel_sets import KernelSet
 
@@ -69,6 +70,11 @@ def c_header(kernels: KernelSet, name: str, binary: str) -> str:
         api=APIS[kernels.program.source.target.family],
         host=host,
         conditions=[*host.assumes, *_multiples(kernels.job), *_layouts(kernels.job, kernels.call)],
+        strides=[
+            (name, value if _is_gathered(kernels.job, name) else f"rows > 1 ? {value} : 0")
+            for name, value in host.strides
+        ],
+        requirements=list(_requirements(kernels)),
         sizes=[(names.fresh(f"{tensor}_bytes"), expression) for tensor, expression in sizes],
         parameters=_parameters(kernels, names),
         spell=lambda expression: re.sub(r"\b(lesser|greater)\(", r"qdsl_\1(", expression),
@@ -83,6 +89,7 @@ def _parameters(kernels: KernelSet, names: Names) -> dict[str, Parameter]:
         # A suffix keeps a spec's names clear of the system headers' macros.
         found[buffer] = Parameter(type, names.fresh(buffer + ("_at" if "*" in type else "_value")), note)
 
+    written = {output.tensor.name for output in job.outputs}
     given = (f"{field.name}.given" for field in recipe.fields)
     for name in ("x", *(node.name for node in recipe.inputs), *given):
         if node := job.inputs.get(name):
@@ -92,13 +99,22 @@ def _parameters(kernels: KernelSet, names: Names) -> dict[str, Parameter]:
                 *(("const void*", f"{node.type}, one per {block}") if node.type else ("float", "a number")),
             )
     for name in (*(tensor.name for tensor in recipe.tensors), *(array.name for array in recipe.arrays)):
-        if name in job.sources or name in job.arrays:
+        if (name in job.sources or name in job.arrays) and name not in written:
             add(name, "const void*", "as stored")
+    for name, table in job.tables.items():
+        add(name, "const void*", f"{table.type} [{', '.join(str(n or '_') for n in table.shape)}]")
+    if job.index:
+        add(job.index.name, "const void*", f"{job.index.type}, one for each of `rows`")
+    found |= {name: Parameter("uint64_t", name, note) for name, note in kernels.program.host.sizes}
     if job.needs_seed:
         type = "uint64_t" if kernels.call.seed_by_value else "const void*"
         add(SEED, type, "64 bits, for stochastic rounding")
     for output in job.outputs:
-        add(output.tensor.name, "void*", "written in full")
+        add(
+            output.tensor.name,
+            "void*",
+            "written in the chosen rows" if output.tensor.indexed else "written in full",
+        )
     found[SCRATCH] = Parameter("void*", "scratch", "needs no clearing, and may be NULL if it has no bytes")
     return found
 
@@ -107,11 +123,28 @@ def _multiples(job: Job) -> Iterator[str]:
     """The conditions of Job.check_shape."""
     for frame, axis, multiple, _ in job.multiples:
         yield f"({frame.shape(symbol('rows'), symbol('cols'))[axis]}) % {multiple} == 0"
+    for frame, width, _ in job.widths:
+        yield f"({frame.shape(symbol('rows'), symbol('cols'))[COLS]}) == {width}"
 
 
-def _layouts(job: Job, call: Call) -> Iterator[str]:
+def _requirements(kernels: KernelSet) -> Iterator[str]:
+    """The conditions on the launch's other sizes."""
+    job, call = kernels.job, kernels.call
+    yield from (f"{name} > 0" for name, _ in kernels.program.host.sizes)
+    if job.page_rows > 1:
+        yield f"{INDEXED_ROWS} % {job.page_rows} == 0"
+    yield from _layouts(job, call, indexed=True)
+
+
+def _is_gathered(job: Job, stride: str) -> bool:
+    return stride == "x_row_stride" and "x" in job.inputs and job.inputs["x"].indexed
+
+
+def _layouts(job: Job, call: Call, indexed: bool = False) -> Iterator[str]:
     """The conditions under which each layout with an alternative is the one that the call selects."""
-    for plane, alternative in job.alternatives:
-        tiles = plane.tiles(alternative.axis, symbol("rows"), symbol("cols"))
-        applies = alternative.applies(plane.tiles(alternative.axis, call.rows, call.cols))
+    planes = {plane for tensor in job.tensors if tensor.indexed == indexed for plane in tensor.planes}
+    name, rows = (INDEXED_ROWS, call.indexed_rows) if indexed else ("rows", call.rows)
+    for plane, alternative in (each for each in job.alternatives if each[0] in planes):
+        tiles = plane.tiles(alternative.axis, symbol(name), symbol("cols"))
+        applies = alternative.applies(plane.tiles(alternative.axis, rows, call.cols))
         yield f"{'' if applies else '!'}(({tiles}) {alternative.sign} {alternative.tiles})"
