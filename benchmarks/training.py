@@ -1,14 +1,17 @@
-"""Train one small transformer in bf16 and in quantized recipes, from the same seed, and compare the losses.
+"""Train one small transformer in bf16 and in quantized recipes, from the same seeds, and compare the losses.
+Then time a training step of a large MLP in bf16, in torchao's float8 and in `hybrid`.
 
-python benchmarks/training.py            # on a GPU, in under a minute
-python benchmarks/training.py --tiny     # anywhere, to see that it runs
+python benchmarks/training.py            # on a GPU, in two minutes; it needs torchao
+python benchmarks/training.py --tiny     # the losses alone, anywhere, to see that it runs
 """
 
 import argparse
 import math
+import statistics
 import sysconfig
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +22,7 @@ from torch.nn import functional
 import qdsl.nn
 
 BYTES, HEAD_WIDTH, POINTS, HELD_OUT_BATCHES = 256, 32, 10, 8
+TIMED, TIMED_TOKENS, TIMED_ROUNDS, TIMED_STEPS = ("bf16", "torchao", "hybrid"), 8192, 7, 5
 
 
 class Size(NamedTuple):
@@ -115,11 +119,77 @@ def train(recipe: str, size: Size, windows: Tensor, seed: int) -> tuple[Tensor, 
         return torch.stack(losses).cpu(), torch.stack([*map(model, held_out.split(size.batch))]).mean().item()
 
 
+def compare_losses(recipes: list[str], size: Size, seeds: list[int]) -> None:
+    windows = read_windows(size).to("cuda" if torch.cuda.is_available() else "cpu")
+    print(f"{size} on {torch.cuda.get_device_name() if windows.is_cuda else 'the CPU'}, seeds {seeds}")
+    print("Mean loss in nats a byte in each tenth of the steps, held out, and its gap to bf16 (by seed)\n")
+    baseline = None
+    for recipe in ("bf16", *recipes):
+        curves, ends = zip(*(train(recipe, size, windows, seed) for seed in seeds), strict=True)
+        held_out = torch.tensor(ends)
+        baseline = held_out if baseline is None else baseline
+        curve = " ".join(f"{part.mean():.3f}" for part in torch.stack(curves).tensor_split(POINTS, 1))
+        gaps = held_out / baseline - 1
+        each = " ".join(f"{gap:+.2%}" for gap in gaps)
+        print(f"{recipe:8}{curve} | {held_out.mean():.4f} {gaps.mean():+.2%} ({each})", flush=True)
+
+
+class Mlp(nn.Module):
+    """Of Llama-3-8B's sizes."""
+
+    def __init__(self, width: int = 4096, inner: int = 14336) -> None:
+        super().__init__()
+        self.gate, self.up = nn.Linear(width, inner, bias=False), nn.Linear(width, inner, bias=False)
+        self.down = nn.Linear(inner, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(functional.silu(self.gate(x)) * self.up(x))
+
+
+def warm_step(name: str, compiled: bool) -> Callable[[], object]:
+    """The MLP's forward and backward pass on TIMED_TOKENS, after a first run."""
+    with torch.device("cuda"):
+        mlp = Mlp().bfloat16()
+        x = torch.randn(TIMED_TOKENS, mlp.up.in_features, dtype=torch.bfloat16, requires_grad=True)
+    if name == "torchao":
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(mlp)
+    elif name != "bf16":
+        qdsl.nn.swap(mlp, qdsl.nn.recipe(name))
+    forward, gradient = torch.compile(mlp) if compiled else mlp, torch.randn_like(x)
+
+    def step() -> object:
+        return torch.autograd.grad(forward(x), [x, *mlp.parameters()], gradient)
+
+    step()
+    return step
+
+
+def compare_times(steps: dict[tuple[str, bool], Callable[[], object]]) -> None:
+    """The steps take turns, so that a GPU that slows as it warms favours none."""
+    times = {key: [] for key in steps}
+    for _ in range(TIMED_ROUNDS):
+        for key, step in steps.items():
+            step()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(TIMED_STEPS):
+                step()
+            torch.cuda.synchronize()
+            times[key].append((time.perf_counter() - start) / TIMED_STEPS * 1e3)
+    print(f"\nForward and backward of a gated MLP on {TIMED_TOKENS} tokens, median ms, eager and compiled")
+    for name in TIMED:
+        print(
+            f"{name:8}", *(f"{statistics.median(times[name, compiled]):6.2f}" for compiled in (False, True))
+        )
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="a model small enough for a CPU")
-    parser.add_argument("--recipes", nargs="+", default=["hybrid", "mxfp8"], help="to compare with bf16")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--recipes", nargs="+", default=["hybrid", "mxfp8", "nvfp4"], help="beside bf16")
+    parser.add_argument("--seeds", "--seed", type=int, nargs="+", help="default: 0 1 2, or 0 with --tiny")
     options = parser.parse_args(arguments)
     if not (options.tiny or torch.cuda.is_available()):
         parser.error("there is no GPU; pass --tiny to run on the CPU")
@@ -128,18 +198,11 @@ def main(arguments: list[str] | None = None) -> None:
             qdsl.nn.recipe(name)
     except qdsl.QdslError as error:
         parser.error(str(error))
-    size = TINY if options.tiny else SMALL
-    windows = read_windows(size).to("cuda" if torch.cuda.is_available() else "cpu")
-    print(f"{size} on {torch.cuda.get_device_name() if windows.is_cuda else 'the CPU'}")
-    print("Mean loss in nats a byte over each tenth of the steps, then held out, and its gap to bf16\n")
-    baseline = None
-    for recipe in ("bf16", *options.recipes):
-        start = time.perf_counter()
-        losses, held_out = train(recipe, size, windows, options.seed)
-        baseline = baseline or held_out
-        curve = " ".join(f"{part.mean():.3f}" for part in losses.tensor_split(POINTS))
-        gap, seconds = held_out / baseline - 1, time.perf_counter() - start
-        print(f"{recipe:8}{curve} | {held_out:.4f} {gap:+.2%} ({seconds:.1f} s)", flush=True)
+    if options.tiny:
+        compare_losses(options.recipes, TINY, options.seeds or [0])
+    else:
+        compare_losses(options.recipes, SMALL, options.seeds or [0, 1, 2])
+        compare_times({key: warm_step(*key) for key in product(TIMED, (False, True))})
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ class _Level(NamedTuple):
 def localize(asked: tuple[Any, ...], operands: Operands) -> tuple[Request, Operands]:
     """The request and operands with which this rank finishes alone."""
     request, x = Request(*asked), operands["x"]
+    own_seeds = isinstance(seed := operands.get(SEED), DTensor) and seed.numel() == seed.device_mesh.size()
     operands = {name: _local(name, value) for name, value in operands.items()}
     stacking = geometry_of(x.shape, request.batched, operands).stacking
     cuts, levels = _cuts(x, request.batched)
@@ -42,7 +43,7 @@ def localize(asked: tuple[Any, ...], operands: Operands) -> tuple[Request, Opera
         # In 64 bits with a sign, so that a tensor can add it.
         step = (seed_of_matrix(2**63, _first_matrix(x) if request.batched else 0)) - 2**63
         operands[SEED] = operands[SEED] + step
-    local = operands["x"]
+    local, cuts = operands["x"], {axis: cut._replace(own_seeds=own_seeds) for axis, cut in cuts.items()}
     if request.verb == BACKWARD:  # the forward pass took these cuts, and a gradient's sums may have any order
         cuts = dict.fromkeys(cuts, Cut(frozenset()))
     return shards.share(request, x.shape, operands, cuts, lambda p, run: _all_reduce(run(local), p, levels))

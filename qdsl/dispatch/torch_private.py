@@ -65,3 +65,8 @@ def int_mm(a: Tensor, b: Tensor) -> Tensor:
 
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, ends)
+
+
+def is_fsdp_managed(module: torch.nn.Module) -> bool:
+    """Whether `fully_shard` has taken the module's parameters."""
+    return getattr(module, "_is_fsdp_managed_module", False)

@@ -4,20 +4,30 @@ Blocks must run along the axis that a GEMM sums over, and each tensor is summed 
 turn. So each is quantized both ways in one pass, and only the column halves are kept for the backward pass.
 """
 
+from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from qdsl.api.quantized import Quantized, autocast
+from qdsl.api.formats import Format, parse
+from qdsl.api.gradients import is_sharded
+from qdsl.api.quantized import Outline, Quantized, autocast
 from qdsl.dispatch.tasks import require_tensor
+from qdsl.dispatch.torch_private import is_fsdp_managed
 from qdsl.errors import QdslError
 from qdsl.gemm import matmul
 from qdsl.gemm.ops import as_matrix, sum_rows
-from qdsl.nn.recipes import Operand, Recipe
+from qdsl.nn.recipes import GRADIENT, INPUT, WEIGHT, Operand, Recipe
+
+# A tensor and its transpose. Each is quantized, plain or, where no GEMM needs it, None.
+Halves = tuple[Any, Any]
+
+# The row half of a dual quantization of which only the column half is wanted.
+_NOTHING = parse("format nothing { zero: u8 per tensor = 0  decode = zero }")
 
 
 def training_matmul(
@@ -30,25 +40,7 @@ def training_matmul(
     backend: str | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` in the dtype of `x`. With `offsets`, `weight` is a stack of experts."""
-    _check(recipe)
-    x, weight = autocast(require_tensor("x", x)), require_tensor("weight", weight)
-    if weight.dim() != (2 if offsets is None else 3):
-        raise QdslError(
-            f"'weight' must be [N, K], or [experts, N, K] with offsets=, and is {list(weight.shape)}"
-        )
-    x = _staged(recipe.operands[0], x, offsets=offsets, backend=backend)
-    weight = _staged(recipe.operands[1], weight, batched=offsets is not None, backend=backend)
-    if x.shape[-1:] != weight.shape[-1:]:
-        shapes = f"'x' is {list(x.shape)} and 'weight' is {list(weight.shape)}"
-        raise QdslError(f"x @ weight.T needs equal last dimensions, but {shapes}")
-    sizes = *weight.shape[-2:], prod(list(x.shape[:-1]))
-    places, shape = None, (*x.shape[:-1], weight.shape[-2])
-    if recipe.order > 1 and (offsets is not None or any(size % recipe.order for size in sizes)):
-        x, weight, bias, offsets, places = _in_whole_runs(as_matrix(x), weight, bias, offsets, recipe.order)
-    wanted = torch.is_grad_enabled()
-    needs = wanted and x.requires_grad, wanted and weight.requires_grad
-    result: Tensor = _Gemms.apply(x, weight, bias, offsets, recipe, *needs, backend)  # type: ignore[no-untyped-call]
-    return result if places is None else result[:, : shape[-1]][places.view(shape[:-1])]
+    return _linear(x, weight, bias, offsets, _Settings(recipe, backend))
 
 
 class TrainingLinear(torch.nn.Linear):
@@ -60,27 +52,99 @@ class TrainingLinear(torch.nn.Linear):
         self.recipe, self.backend = recipe, backend
 
     def forward(self, input: Tensor) -> Tensor:
-        return training_matmul(input, self.weight, self.recipe, self.bias, backend=self.backend)
+        settings = _Settings(self.recipe, self.backend, keeps_weight=is_fsdp_managed(self))
+        return _linear(input, self.weight, self.bias, None, settings)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}"
 
 
-def _in_whole_runs(
-    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, order: int
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor]:
-    """The operands with each axis and group padded to a multiple of `order`, and where the rows of `x` went.
+class _Settings(NamedTuple):
+    recipe: Recipe
+    backend: str | None
+    # FSDP frees a weight between the passes, and a quantized copy would keep it all on every rank.
+    keeps_weight: bool = False
+    sharding: Any = None  # a parallel.Sharding, if the operands are this rank's shards
 
-    A rotation cancels only in whole runs.
+    def quantize(self, role: int, x: Tensor, rowwise: bool, colwise: bool, offsets: Tensor | None) -> Halves:
+        """One of the tensors as its GEMMs take it: itself, and its transpose, where each is wanted."""
+        operand = self.recipe.operands[role]
+        first, second = operand.rowwise if rowwise else None, operand.colwise if colwise else None
+        given: dict[str, Any] = {"batched": offsets is not None} if role == WEIGHT else {"offsets": offsets}
+        whole, given["backend"] = x, self.backend
+        if self.sharding is not None and (first is not None or second is not None):
+            whole, given["seed"] = self.sharding.distributed(role, x, [first, second])
+        rows: Any = x if rowwise else None
+        cols: Any = None if not colwise else x.mT if role == WEIGHT else as_matrix(x).T
+        if second is not None and operand.grouped and offsets is not None and role != WEIGHT:
+            rotation, rest = cast(tuple[Format, Format], operand.grouped)
+            rotated = rotation.fake_quantize(cols, backend=self.backend).T  # as each group starts on a run
+            cols = _NOTHING.quantize_dual(rotated, colwise=rest, **given)[1]
+        elif second is not None:
+            both = (_NOTHING if first is None else first).quantize_dual(whole, colwise=second, **given)
+            return rows if first is None else both[0], both[1]
+        return rows if first is None else first.quantize(whole, **given), cols
+
+
+def _linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, settings: _Settings
+) -> Tensor:
+    _check(recipe := settings.recipe)
+    x, weight = autocast(require_tensor("x", x)), require_tensor("weight", weight)
+    if weight.dim() != (2 if offsets is None else 3):
+        raise QdslError(
+            f"'weight' must be [N, K], or [experts, N, K] with offsets=, and is {list(weight.shape)}"
+        )
+    x = _staged(recipe.operands[INPUT], x, offsets=offsets, backend=settings.backend)
+    weight = _staged(recipe.operands[WEIGHT], weight, batched=offsets is not None, backend=settings.backend)
+    if x.shape[-1:] != weight.shape[-1:]:
+        shapes = f"'x' is {list(x.shape)} and 'weight' is {list(weight.shape)}"
+        raise QdslError(f"x @ weight.T needs equal last dimensions, but {shapes}")
+    if not (is_sharded(x) or is_sharded(weight)):
+        return _local(x, weight, bias, offsets, recipe.orders, settings)
+    import qdsl.nn.parallel as parallel
+
+    sharding, x, weight = parallel.localize(x, weight, offsets, recipe)
+    local = _local(x, weight, None, None, sharding.orders, settings._replace(sharding=sharding))
+    return sharding.result(local, bias)
+
+
+def _local(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    orders: Sequence[int],
+    settings: _Settings,
+) -> Tensor:
+    """`orders` has what the sizes that the three GEMMs sum over must be multiples of."""
+    sizes = weight.shape[-1], weight.shape[-2], prod(list(x.shape[:-1]))
+    places, shape = None, (*x.shape[:-1], weight.shape[-2])
+    is_ragged = any(size % order for size, order in zip(sizes, orders, strict=True))
+    if is_ragged or (offsets is not None and orders[2] > 1):
+        x, weight, bias, offsets, places = _in_whole_runs(as_matrix(x), weight, bias, offsets, orders)
+    wanted = torch.is_grad_enabled()
+    needs = wanted and x.requires_grad, wanted and weight.requires_grad
+    result: Tensor = _Gemms.apply(x, weight, bias, offsets, settings, *needs)  # type: ignore[no-untyped-call]
+    return result if places is None else result[:, : shape[-1]][places.view(shape[:-1])]
+
+
+def _in_whole_runs(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, orders: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor]:
+    """The operands with each axis and group padded to whole runs, and where the rows of `x` went.
+
+    A rotation cancels only in those.
     """
-    rows, (outputs, depth) = x.shape[0], weight.shape[-2:]
+    rows, (outputs, depth), order = x.shape[0], weight.shape[-2:], orders[2]
     if offsets is None:
         places, x = torch.arange(rows, device=x.device), _padded(x, -rows % order, 0)
     else:
         places, offsets = _aligned(offsets, rows, order)
-        x = x.new_zeros(rows + offsets.shape[0] * (order - 1), depth).index_copy(0, places, x)
-    x, weight = _padded(x, 0, -depth % order), _padded(weight, -outputs % order, -depth % order)
-    return x, weight, None if bias is None else pad(bias, (0, -outputs % order)), offsets, places
+        x = x.new_zeros((rows // order + offsets.shape[0] + 1) * order, depth).index_copy(0, places, x)
+    deeper, taller = -depth % orders[0], -outputs % orders[1]
+    bias = None if bias is None else pad(bias, (0, taller))
+    return _padded(x, 0, deeper), _padded(weight, taller, deeper), bias, offsets, places
 
 
 def _padded(matrix: Tensor, rows: int, cols: int) -> Tensor:
@@ -103,40 +167,41 @@ class _Gemms(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         offsets: Tensor | None,
-        recipe: Recipe,
+        settings: _Settings,
         for_x: bool,
         for_weight: bool,
-        backend: str | None,
     ) -> Tensor:
-        activations, weights, _ = recipe.operands
-        x_rows, x_cols = _halves(activations, x, for_weight, offsets=offsets, backend=backend)
-        w_rows, w_cols = _halves(weights, weight, for_x, batched=offsets is not None, backend=backend)
+        # An unquantized weight is kept as it is, and not as a copy in the dtype of `x`.
+        later = for_x and (settings.keeps_weight or settings.recipe.operands[WEIGHT].colwise is None)
+        x_rows, x_cols = settings.quantize(INPUT, x, True, for_weight, offsets)
+        w_rows, w_cols = settings.quantize(WEIGHT, weight, True, for_x and not later, offsets)
         # Autograd must hold the tensors itself, to free and offload them.
-        kept = [({}, None) if q is None else q.flatten() for q in (x_cols, w_cols)]
+        kept = [_flattened(each) for each in (x_cols, weight if later else w_cols)]
         ctx.save_for_backward(offsets, *[tensor for tensors, _ in kept for tensor in tensors.values()])
         ctx.outlines = [(list(tensors), outline) for tensors, outline in kept]
-        ctx.recipe, ctx.backend, ctx.dtypes = recipe, backend, (x.dtype, weight.dtype)
-        return matmul(x_rows, w_rows, bias, x.dtype, backend, offsets=offsets)
+        ctx.settings, ctx.later, ctx.dtypes = settings, later, (x.dtype, weight.dtype)
+        return matmul(x_rows, _as(w_rows, x.dtype), bias, x.dtype, settings.backend, offsets=offsets)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = list(ctx.saved_tensors)
-        offsets, operand, backend = saved.pop(0), ctx.recipe.operands[2], ctx.backend
+        offsets, settings, backend = saved.pop(0), ctx.settings, ctx.settings.backend
         x_cols, w_cols = [
-            None if outline is None else outline.unflatten({name: saved.pop(0) for name in names})
-            for names, outline in ctx.outlines
+            _unflattened({name: saved.pop(0) for name in names}, outline) for names, outline in ctx.outlines
         ]
-        staged = _staged(operand, gradient, offsets=offsets, backend=backend)
-        rows, cols = _halves(operand, staged, x_cols is not None, offsets=offsets, backend=backend)
+        if ctx.later:
+            w_cols = settings.quantize(WEIGHT, w_cols, False, True, offsets)[1]
+        staged = _staged(settings.recipe.operands[GRADIENT], gradient, offsets=offsets, backend=backend)
+        rows, cols = settings.quantize(GRADIENT, staged, w_cols is not None, x_cols is not None, offsets)
         of_x = of_weight = of_bias = None
-        if cols is not None and x_cols is not None:
+        if x_cols is not None:
             of_weight = matmul(cols, x_cols, None, ctx.dtypes[1], backend, offsets=offsets)
         if w_cols is not None:
-            of_x = matmul(rows, w_cols, None, ctx.dtypes[0], backend, offsets=offsets)
+            of_x = matmul(rows, _as(w_cols, ctx.dtypes[0]), None, ctx.dtypes[0], backend, offsets=offsets)
         if ctx.needs_input_grad[2]:
             of_bias = sum_rows(as_matrix(gradient), offsets)
-        return of_x, of_weight, of_bias, None, None, None, None, None
+        return of_x, of_weight, of_bias, None, None, None, None
 
 
 def _check(recipe: object) -> None:
@@ -148,6 +213,13 @@ def _staged(operand: Operand, x: Tensor, **options: Any) -> Tensor:
     return x if operand.stages is None else operand.stages.fake_quantize(x, **options)
 
 
-def _halves(operand: Operand, x: Tensor, both: bool, **options: Any) -> tuple[Quantized, Quantized | None]:
-    format = operand.format
-    return format.quantize_dual(x, **options) if both else (format.quantize(x, **options), None)
+def _as(weight: Any, dtype: torch.dtype) -> Any:
+    return weight if isinstance(weight, Quantized) else weight.to(dtype)
+
+
+def _flattened(half: Tensor | Quantized | None) -> tuple[dict[str, Tensor], Outline | None]:
+    return half.flatten() if isinstance(half, Quantized) else ({} if half is None else {"plain": half}, None)
+
+
+def _unflattened(tensors: dict[str, Tensor], outline: Outline | None) -> Any:
+    return tensors.get("plain") if outline is None else outline.unflatten(tensors)

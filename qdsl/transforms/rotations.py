@@ -41,7 +41,7 @@ def cancel(a: Recipe | None, w: Recipe | None, width: int | None = None) -> bool
     return any(_keep_products(_composed(a, every), _composed(w, every), width) for every in (True, False))
 
 
-def are_exact(a: Recipe, w: Recipe) -> bool:
+def are_exact(a: Recipe | None, w: Recipe | None) -> bool:
     """Whether the product of the decoded operands stands for that of the operands themselves."""
     if not all(link.is_linear for link in (*links(a), *links(w))):
         return False

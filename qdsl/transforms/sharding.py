@@ -35,6 +35,7 @@ class Cut(NamedTuple):
 
     lengths: frozenset[int]
     interleaved: bool = False  # a shard is several runs, as when a folded dimension but the first is cut
+    own_seeds: bool = False  # each shard draws its own random bits, which are not the whole tensor's
 
 
 class Partial(NamedTuple):
@@ -155,7 +156,7 @@ class _Seen(NamedTuple):
                 self.keep_whole(2 * stride, "the elements that hadamard mixes")
             case Position(period=period) if self.axis == COLS:
                 self.keep_whole(period, f"the runs that pos({period}) counts")
-            case Encode(mode=Mode.STOCHASTIC) if side != WHOLE:
+            case Encode(mode=Mode.STOCHASTIC) if side != WHOLE and not self.cut.own_seeds:
                 self.refuse("stochastic rounding draws its bits from each value's place in the whole tensor")
             case Reduce(kind=Reduction.SUM_IN_ORDER) if _spans(node, self.axis):
                 self.refuse("sum_in_order adds one value at a time, which shards cannot share")

@@ -53,6 +53,56 @@ def test_each_expert_trains_as_it_would_alone(name, device):
     torch.testing.assert_close(found, (y, *torch.autograd.grad(y, (x, w, bias), g)), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_gemm_may_have_its_own_formats_or_none(device):
+    first, second, third = map(load, ("mxfp8", "nvfp4", "nf4"))
+    x, w = leaves((48, 64), (32, 64), device=device)
+    g = varied(48, 32, dtype=F32).to(device)
+    for own, dgrad, wgrad in (
+        (Recipe(first, second, third, wgrad=None), (third, second), (None, None)),
+        (
+            Recipe(fprop=(first, second), dgrad=(None, third), wgrad=(second, None)),
+            (None, third),
+            (second, None),
+        ),
+        (Recipe(first, second, dgrad=None, wgrad=[third, second]), (None, None), (third, second)),
+    ):
+        y = training_matmul(x, w, own)
+        found = y, *torch.autograd.grad(y, (x, w), g)
+        wanted = ((first, second), dgrad, wgrad), ((x, w), (g, w.T), (g.T, x.T))
+        for result, formats, tensors in zip(found, *wanted, strict=True):
+            pairs = zip(formats, map(torch.detach, tensors), strict=True)
+            assert_product(result, *(format.quantize(each) if format else each for format, each in pairs))
+
+
+@pytest.mark.parametrize("offsets", [None, torch.tensor([5, 24], dtype=torch.int32)])
+def test_weight_only_training_passes_straight_through_the_rounding(offsets):
+    format = load("gguf_q4_0")
+    x, w = leaves((24, 64), (40, 64) if offsets is None else (2, 40, 64))
+    rounded, g = format.quantize(w.detach()).dequantize().requires_grad_(), normal(24, 40, dtype=F32)
+    y = training_matmul(x, w, Recipe(weights=format), offsets=offsets)
+    wanted = x @ rounded.T if offsets is None else torch.cat([x[:5] @ rounded[0].T, x[5:] @ rounded[1].T])
+    torch.testing.assert_close(
+        (y, *torch.autograd.grad(y, (x, w), g)), (wanted, *torch.autograd.grad(wanted, (x, rounded), g))
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_nvfp4_is_nvidias_recipe(device, monkeypatch):
+    """Tiles for the weight, stochastic rounding for gradients alone, and a rotation in the weight's GEMM."""
+    monkeypatch.setattr(qdsl.api.quantizing, "_drawn_seed", lambda _: 5)
+    x, w = leaves((48, 64), (32, 64), device=device)
+    g = varied(48, 32, dtype=F32).to(device)
+    y = training_matmul(x, w, recipe("nvfp4"))
+    y.backward(g)
+    tiles, stochastic = load("te_nvfp4_2d"), "te_nvfp4(mode = stochastic)"
+    assert torch.equal(tiles.fake_quantize(w).T, tiles.fake_quantize(w.T))
+    rows, cols = load(stochastic).quantize_dual(g, colwise=load(f"signed_hadamard | {stochastic}"), seed=5)
+    assert_product(y, load("te_nvfp4").quantize(x), tiles.quantize(w))
+    assert_product(x.grad, rows, tiles.quantize(w.T))
+    assert_product(w.grad, cols, load("te_nvfp4_hadamard").quantize(x.T))
+
+
 def test_stochastic_gradients_follow_torchs_seed_and_average_out():
     own = Recipe(load("mxfp8"), load("mxfp8"), recipe("mxfp4").gradients)
     x, g = leaves((4, 32))[0], normal(4, 32, dtype=F32, seed=5)
@@ -130,14 +180,16 @@ def test_gradients_pass_through_stages_and_rotations(chains, shape, depth, funct
     assert_trains_as(lambda x, w, b: function(x, w) + b, recipe_of(*chains), (shape, (24, depth), (24,)))
 
 
-@pytest.mark.parametrize("first", ["rotates", "norm | rotates"])
+@pytest.mark.parametrize("first", ["rotates", "norm | rotates", TURNED])
 def test_rotations_cancel_in_groups_of_any_size(first):
     def function(x, w, b):
         x = norm(x) if "norm" in first else x
         return torch.cat([x[:21] @ w[0].T + b[0], x[21:26] @ w[2].T + b[2], torch.zeros(2, 24)])
 
     shapes, offsets = ((28, 32), (3, 24, 32), (3, 24)), torch.tensor([21, 21, 26], dtype=torch.int32)
-    assert_trains_as(function, recipe_of(first, "rotates", "rotates"), shapes, offsets=offsets)
+    assert_trains_as(
+        function, recipe_of(first, *[first.removeprefix("norm | ")] * 2), shapes, offsets=offsets
+    )
 
 
 def test_stages_and_rotations_compile_whole():
@@ -146,6 +198,20 @@ def test_stages_and_rotations_compile_whole():
         torch.compile(training_matmul, backend="aot_eager", fullgraph=True),
     )
     assert_trains_as(lambda x, w, b: norm(x) @ w.T + b, own, ((10, 32), (24, 32), (24,)), compiled)
+
+
+@pytest.mark.parametrize("offsets", [None, torch.tensor([21], dtype=torch.int32)])
+def test_a_gemms_own_rotation_is_padded_and_compiles_beside_plain_operands(offsets):
+    turned, compiled = (
+        qdsl.parse(STAGES % TURNED),
+        torch.compile(training_matmul, backend="aot_eager", fullgraph=True),
+    )
+    own, lead = (
+        Recipe(fprop=(None, load("int8_per_token")), dgrad=None, wgrad=(turned, turned)),
+        () if offsets is None else (1,),
+    )
+    shapes, multiply = ((21, 40), (*lead, 24, 40), (*lead, 24)), training_matmul if lead else compiled
+    assert_trains_as(lambda x, w, b: x @ w.view(24, 40).T + b, own, shapes, multiply, offsets=offsets)
 
 
 def test_a_stage_on_the_gradients_changes_them():
@@ -209,7 +275,7 @@ def test_the_layer_compiles_whole_under_autocast(device):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: recipe("fp6"), "the recipes are e4m3, e5m2, hybrid, mxfp8, mxfp4"),
+        (lambda: recipe("fp6"), "the recipes are e4m3, e5m2, hybrid, mxfp8, mxfp4, nvfp4"),
         (lambda: recipe("hybrid", "tpu"), "unknown target"),
         (lambda: Recipe("mxfp8", load("mxfp8"), load("mxfp8")), "activations must be a Format"),
         (lambda: recipe_of(TURNED, "fine", TURNED), "do not cancel"),
@@ -220,6 +286,10 @@ def test_the_layer_compiles_whole_under_autocast(device):
             lambda: training_matmul(normal(2, 20), normal(3, 30), recipe_of(*[TURNED] * 3)),
             "equal last dimensions",
         ),
+        (lambda: Recipe(wgrad=load("mxfp8")), "wgrad must be a pair"),
+        (lambda: Recipe(dgrad=(load("te_nvfp4_hadamard"), None)), "do not cancel"),
+        (lambda: Recipe(weights=load("te_nvfp4_hadamard")), "do not cancel"),
+        (lambda: Recipe(dgrad=(qdsl.parse(STAGES % "norm | fine"), None)), "a stage of a tensor's format"),
         (lambda: TrainingLinear(4, 4, recipe="hybrid"), "must be a Recipe"),
         (lambda: training_matmul(normal(2, 4), normal(2, 3, 4), recipe("hybrid")), "with offsets="),
         (lambda: training_matmul(normal(2, 4), normal(3, 5), recipe("hybrid")), "equal last dimensions"),
@@ -234,6 +304,6 @@ def test_the_benchmark_learns_in_every_recipe(capsys):
     script = runpy.run_path(Path(__file__).parents[2] / "benchmarks/training.py")
     script["main"](["--tiny"])
     rows = re.findall(r"^(\w+) +([\d.]+) .* \| ([\d.]+) ([-+][\d.]+)%", capsys.readouterr().out, re.MULTILINE)
-    assert [name for name, *_ in rows] == ["bf16", "hybrid", "mxfp8"]
+    assert [name for name, *_ in rows] == ["bf16", "hybrid", "mxfp8", "nvfp4"]
     for _, first, held_out, gap in rows:
         assert float(held_out) < float(first) - 0.25 and abs(float(gap)) < 1
