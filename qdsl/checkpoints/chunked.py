@@ -40,9 +40,9 @@ class Shared(NamedTuple):
     operands: Operands
 
 
-def quantize_weight(format: Format, weight: Tensor) -> Quantized:
+def quantize_weight(format: Format, weight: Tensor, given: Operands | None = None) -> Quantized:
     """`weight` is [outputs, inputs]. The seed is fixed, so that every run and rank gives the same codes."""
-    q = format.quantize(weight.detach(), seed=0)
+    q = format.quantize(weight.detach(), seed=0, **given or {})
     if q.shape != weight.shape:
         raise QdslError("a stage of the format changes the shape")
     return q
@@ -68,16 +68,23 @@ def quantize_as(
     return _repacked(q, target)
 
 
-def share_reductions(format: Format, matrices: Sequence[Tensor]) -> Shared:
+def unshared(format: Format, given: Operands | None = None) -> Shared:
+    """What a matrix is quantized with when it stands alone. `given` has inputs of the format."""
+    return Shared(Request(QUANTIZE, format.definition.export(), "", "", False, False, None, ""), given or {})
+
+
+def share_reductions(format: Format, matrices: Sequence[Tensor], given: Operands | None = None) -> Shared:
     """The format's reductions down the rows, of matrices of one width that are taken for one tensor."""
     strips = [strip for matrix in matrices for strip in matrix.split(_strip_height(matrix))]
 
     def reduce(partial: Partial, run: Callable[[Tensor], Tensor]) -> Tensor:
         return shards.down_columns(partial.kind, torch.cat([run(strip) for strip in strips]))
 
-    request = Request(QUANTIZE, format.definition.export(), "", "", False, False, None, "")
+    request, operands = unshared(format, given)
     whole = sum(map(len, matrices)), matrices[0].shape[1]
-    request, operands = shards.share(request, whole, {"x": strips[0], SEED: 0}, {ROWS: None}, reduce)
+    request, operands = shards.share(
+        request, whole, {**operands, "x": strips[0], SEED: 0}, {ROWS: None}, reduce
+    )
     return Shared(request, {name: value for name, value in operands.items() if name != "x"})
 
 
@@ -104,7 +111,7 @@ def _recipe(format: Format, weight: Tensor) -> Recipe:
 def _in_strips(
     format: Format, weight: Tensor, target: Format, height: int, shared: Shared | None, inspect: Inspector
 ) -> Quantized:
-    request = Request(QUANTIZE, format.definition.export(), "", "", False, False, None, "")
+    request = unshared(format).request
     check_cuts(task_for(request, weight.shape, {"x": weight}).job, {ROWS: Cut(frozenset({height}))})
     tensors = _recipe(target, weight).tensors
     slots = {tensor.name: _slot(tensor, weight, height) for tensor in tensors}

@@ -4,16 +4,19 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from qdsl.api.formats import Format, require_format
+from qdsl.checkpoints.calibrated import CannotStart, Method, StagedLayers, as_calibration, unreached_note
 from qdsl.checkpoints.chunked import Shared
-from qdsl.checkpoints.destinations import Destination
+from qdsl.checkpoints.destinations import CALIBRATED, Destination
 from qdsl.checkpoints.disk import json_bytes, open_tensors
 from qdsl.checkpoints.files import ROUNDED_KEY, STAMP_KEY, Contents, read_metadata
 from qdsl.checkpoints.gguf_conversion import GgufConversion, convert_gguf
 from qdsl.checkpoints.gguf_files import SUFFIX, is_gguf
-from qdsl.checkpoints.outputs import Output
+from qdsl.checkpoints.outputs import Output, Quantizeds
 from qdsl.checkpoints.plans import Conversion, make_plan
 from qdsl.checkpoints.ranks import Rank
 from qdsl.checkpoints.sources import Reader, open_source
@@ -36,6 +39,7 @@ def convert(
     activations: Format | None = None,
     skip: Sequence[str] = (),
     layers: Mapping[str, Format] | None = None,
+    calibrate: Method = None,
     overwrite: bool = False,
     rank: Rank = _ALONE,
     progress: Progress = lambda *_: None,
@@ -43,12 +47,18 @@ def convert(
     """Write `model` to `out` with its layers' weights in `format`, or resume doing so.
 
     A folder becomes a folder, and a GGUF file a GGUF file. `layers` has other formats, by globs of names.
+    `calibrate` is "gptq", or its settings.
     """
     require_format("format", format)
     globs = {glob: require_format(f"the format for '{glob}'", each) for glob, each in (layers or {}).items()}
+    calibration = as_calibration(calibrate)
     if is_gguf(Path(model)):
         if kind or activations or rank.count > 1:
             raise QdslError("a GGUF file is converted by one process, without --as or --activations")
+        if calibration:
+            raise QdslError(
+                "calibration runs the model in transformers, and so needs its folder, not a GGUF file"
+            )
         return convert_gguf(Path(model), format, Path(out), skip, globs, overwrite, rank.device, progress)
     if Path(out).suffix.lower() == SUFFIX:
         raise QdslError(f"{out} needs a GGUF file as its model; llama.cpp's convert_hf_to_gguf.py writes one")
@@ -56,7 +66,9 @@ def convert(
     if Path(out).resolve() == source.folder.resolve():
         raise QdslError(f"{out} is the model's own folder; choose another for the output")
     inputs = activations and require_format("activations", activations)
-    plan = make_plan(source, format, inputs, kind, skip, globs)
+    plan = make_plan(source, format, inputs, kind, skip, globs, calibration)
+    if calibration:
+        _calibration().check_calibration(plan.formats)
     copies = {name: source.folder / name for name in source.side_files(Path(out))}
     destination = Destination(Path(out), plan.manifest, copies, plan.config)
     if not overwrite:
@@ -64,14 +76,19 @@ def convert(
     rank.wait_for_all()
     # No second run could get past a ruined layer, so its work is not kept, unless other ranks are at it.
     with (
-        destination.building(hopeless=(Ruined,) if rank.count == 1 else ())
+        destination.building(hopeless=(Ruined, CannotStart) if rank.count == 1 else ())
         if rank.index == 0
         else nullcontext()
     ):
+        folder = destination.staging / CALIBRATED
+        if calibration and rank.index == 0:
+            unreached = _calibration().calibrate_source(plan, calibration, folder, rank.device, progress)
+            plan = replace(plan, notes=[*plan.notes, *unreached_note([layer.name for layer in unreached])])
         rank.wait_for_all()
+        calibrated = StagedLayers(folder, plan.chosen)
         for name, outputs in _by_shard(plan)[rank.index :: rank.count]:
             if not destination.has_staged(name):
-                contents, twice = _convert_shard(plan, name, outputs, rank, progress)
+                contents, twice = _convert_shard(plan, name, outputs, calibrated, rank, progress)
                 notes = {STAMP_KEY: destination.stamp(name), ROUNDED_KEY: str(twice)}
                 contents.write(destination.staging / name, notes)
                 del contents  # or two shards would be in memory at once
@@ -86,6 +103,11 @@ def convert(
     return plan
 
 
+def _calibration() -> Any:
+    """The package that runs models, which builds on this one."""
+    return import_module("qdsl.calibration")
+
+
 def _by_shard(plan: Conversion) -> list[tuple[str, list[Output]]]:
     homes = {
         key: name for name, keys in zip(plan.shards, plan.source.shards.values(), strict=True) for key in keys
@@ -97,7 +119,7 @@ def _by_shard(plan: Conversion) -> list[tuple[str, list[Output]]]:
 
 
 def _convert_shard(
-    plan: Conversion, name: str, outputs: list[Output], rank: Rank, progress: Progress
+    plan: Conversion, name: str, outputs: list[Output], calibrated: Quantizeds, rank: Rank, progress: Progress
 ) -> tuple[Contents, int]:
     """A shard's contents, and how many of its weights were quantized a second time."""
     contents, device, twice = Contents(), rank.device, 0
@@ -109,6 +131,9 @@ def _convert_shard(
                 contents.add(output.key, plain(weight).clone())
             elif (q := plan.repack(format, weight, device)) is not None:
                 plan.add(contents, output, q)
+            elif output.layer in calibrated:
+                plan.add(contents, output, plan.in_scheme(output.taken_from(calibrated).to(device)))
+                twice += isinstance(weight, StandIn)
             else:
                 if (group := plan.outputs.fused[output]) not in scales:
                     matrices = (plain(each.make(reader.read).to(device)) for each in group)

@@ -22,7 +22,7 @@ from qdsl.errors import QdslError
 from qdsl.runtime.compile.builds import file_hash
 
 # Beside the staged files. REPLACED is the manifest of the checkpoint that they replace.
-LOCK, REPLACED = ".lock", ".replaced.json"
+LOCK, REPLACED, CALIBRATED = ".lock", ".replaced.json", ".calibrated"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Destination:
         except filelock.Timeout:
             raise QdslError(f"another conversion is writing to {self.folder}") from None
         with lock:
-            self._sweep(keep=[MANIFEST, *self.manifest["shards"]] if self._resumes() else [])
+            self._sweep(keep=[MANIFEST, CALIBRATED, *self.manifest["shards"]] if self._resumes() else [])
             write_json(self.staging / MANIFEST, self.manifest)
             try:
                 yield

@@ -3,10 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from qdsl.api.cutting import gather
 from qdsl.api.formats import Format
+from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import modules
 from qdsl.checkpoints.inventory import Inventory
 from qdsl.checkpoints.layers import Layer, fused
@@ -17,6 +22,9 @@ from qdsl.checkpoints.sources import SourceModel
 from qdsl.checkpoints.standins import StandIn
 from qdsl.model.numbers import BF16
 
+# The parts of each layer's quantized weight.
+Quantizeds = Mapping[Layer, Sequence[Quantized]]
+
 
 @dataclass(frozen=True, eq=False)
 class Output:
@@ -26,6 +34,12 @@ class Output:
     sources: Sequence[str]  # it goes to the shard of the first
     make: Callable[[Read], Tensor]  # as [outputs, inputs], if it is quantized
     layer: Layer | None = None  # that it is a weight of, if it is quantized
+    cut: Callable[[Quantizeds], Quantized] | None = None  # takes it from layers, unless it is all of its own
+
+    def taken_from(self, layers: Quantizeds) -> Quantized:
+        """The weight, from the model's layers when those are quantized first."""
+        assert self.layer
+        return self.cut(layers) if self.cut else layers[self.layer][0]
 
     @property
     def name(self) -> str:
@@ -56,7 +70,10 @@ def list_outputs(
         as_stored = cut_by_hosts(source, inventory, alike) if is_by_rows(format, scheme) else set()
         for layer in as_stored:
             if (route := inventory.routes[layer.key]).target == layer.key:
-                groups |= {(_kept(key, layer),): format for key in route.keys}
+                cuts = (partial(_stored_rows, source, route, as_stored, key) for key in route.keys)
+                groups |= {
+                    (_kept(key, layer, cut),): format for key, cut in zip(route.keys, cuts, strict=True)
+                }
         layers += (others := [layer for layer in alike if layer not in as_stored])
         groups |= dict.fromkeys(_fused_outputs(inventory, others, scheme), format)
     made = {output.key: output for group in groups for output in group}
@@ -114,15 +131,31 @@ def _fused_outputs(
         if not group[0].is_stack:
             yield tuple(_whole(inventory, layer) for layer in group)
         elif parts := inventory.parts.get(group[0].key):
-            yield from (tuple(_kept(key, group[0]) for key in keys) for keys in zip(*parts, strict=True))
+            for expert, keys in enumerate(zip(*parts, strict=True)):
+                cuts = (partial(_of_expert, group[0], expert, part) for part in range(len(keys)))
+                yield tuple(map(_kept, keys, repeat(group[0]), cuts))
         elif scheme and is_split(inventory, group[0]):
             yield from _split(inventory, group[0], quantized=True)
         else:
             yield (_whole(inventory, group[0]),)
 
 
-def _kept(key: str, layer: Layer | None = None, flips: bool = False) -> Output:
-    return Output(key, [key], lambda read: read(key).mT if flips else read(key), layer)
+def _kept(key: str, layer: Layer | None = None, cut: Any = None, flips: bool = False) -> Output:
+    return Output(key, [key], lambda read: read(key).mT if flips else read(key), layer, cut)
+
+
+def _of_expert(layer: Layer, expert: int, part: int, layers: Quantizeds) -> Quantized:
+    return layers[layer][part][expert]
+
+
+def _stored_rows(
+    source: SourceModel, route: Route, cut: set[Layer], key: str, layers: Quantizeds
+) -> Quantized:
+    """A stored matrix, from the layers that hosts cut out of it and its siblings."""
+    by_key, rows = {layer.key: layer for layer in cut}, route.rows(source.tensors)
+    heights = [len(source.tensors[each]) for each in route.keys]
+    picks = torch.cat(list(rows.values())).argsort().split(heights)[route.keys.index(key)]
+    return gather([layers[by_key[each]][0] for each in rows], 0, picks.numpy())
 
 
 def _whole(inventory: Inventory, layer: Layer) -> Output:
@@ -146,6 +179,7 @@ def _split(inventory: Inventory, layer: Layer, quantized: bool) -> Iterator[tupl
             whole.sources,
             lambda read: whole.make(read)[expert].chunk(len(names))[part],
             layer if quantized else None,
+            partial(_of_expert, layer, expert, part),
         )
 
     for expert in range(layer.shape[0]):

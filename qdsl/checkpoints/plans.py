@@ -11,12 +11,14 @@ from torch import Tensor
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import hosts, layers, vllm, weights
-from qdsl.checkpoints.chunked import Shared
+from qdsl.checkpoints.calibrated import Gptq
+from qdsl.checkpoints.chunked import Shared, unshared
 from qdsl.checkpoints.files import VERSION, Contents
 from qdsl.checkpoints.inventory import Inventory, take_inventory
 from qdsl.checkpoints.layers import Layer
-from qdsl.checkpoints.outputs import Output, Outputs, list_outputs
+from qdsl.checkpoints.outputs import Output, Outputs, is_split, list_outputs
 from qdsl.checkpoints.own_kind import Settings, plain_layers
+from qdsl.checkpoints.routes import SPLIT_EXPERTS
 from qdsl.checkpoints.schemes import Scheme, find_scheme
 from qdsl.checkpoints.sources import INDEX, OWN_INDEX, SourceModel
 from qdsl.checkpoints.standins import StandIn
@@ -42,6 +44,7 @@ class Conversion:
     objections: Mapping[str, str] = field(default_factory=dict)  # of each host that cannot read it
     notes: Sequence[str] = ()  # why it is not of the other kind, or why layers stay plain
     rounded_twice: int = 0  # the weights of a quantized source that were quantized again, once that is known
+    calibration: Gptq | None = None
 
     def __str__(self) -> str:
         kind = f"{COMPRESSED_TENSORS} {self.scheme.title}" if self.scheme else "qdsl's own kind"
@@ -50,6 +53,7 @@ class Conversion:
         lines = [
             f"{weights.census(counts)}, as a checkpoint of {kind}",
             layers.share(self.chosen, self.inventory.parameters),
+            *(["Calibrated by GPTQ"] if self.calibration else []),
             *weights.history(stored - self.rounded_twice, self.rounded_twice),
             *self._readers(),
             *self.notes,
@@ -75,6 +79,22 @@ class Conversion:
     def format(self) -> Format:
         """The format of the layers that have none of their own."""
         return next(iter(self.by_format))
+
+    @cached_property
+    def formats(self) -> dict[Layer, Format]:
+        """The format of each of the model's layers. Layers that are stored as one tensor have one."""
+        stored = {each.sources[0]: format for each, format in self.outputs.formats.items()}
+        own = {each.layer: format for each, format in self.outputs.formats.items()}
+        return {
+            each: own.get(each) or stored[self.inventory.routes[each.key].keys[0]] for each in self.chosen
+        }
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """For the stacks that are stored as a matrix for each expert, how many each expert has."""
+        split = (layer for layer in self.chosen if self.scheme and is_split(self.inventory, layer))
+        apart = {key: len(parts) for key, parts in self.inventory.parts.items()}
+        return apart | {layer.key: len(SPLIT_EXPERTS[layer.attribute]) for layer in split}
 
     @cached_property
     def shards(self) -> list[str]:
@@ -121,6 +141,7 @@ class Conversion:
             "kind": COMPRESSED_TENSORS if self.scheme else OWN,
             "format": self.format.definition.export(),
             "other_formats": {format.definition.export(): names for format, names in others},
+            "calibration": self.calibration and self.calibration.describe(),
             "source": {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()},
             "shards": self.shards,
             "layers": self.layers,
@@ -134,6 +155,15 @@ class Conversion:
             self.scheme.check_width(weight.shape[-1])
         target = self.scheme.format if self.scheme else format
         return weights.quantize_layer(format, weight, name, target, shared)
+
+    def try_shape(self, format: Format, weight: Tensor) -> None:
+        """Quantizes a weight on the meta device, with what calibration would give the format."""
+        given = weights.importance(format, weight) if self.calibration else {}
+        self.quantize(format, weight, shared=unshared(format, given) if given else None)
+
+    def in_scheme(self, q: Quantized) -> Quantized:
+        """A weight that is quantized already, as the checkpoint stores it."""
+        return q.repack(self.scheme.format) if self.scheme else q
 
     def repack(self, format: Format, weight: Tensor, device: torch.device) -> Quantized | None:
         """A quantized source's weight as the checkpoint stores it, if that keeps its values."""
@@ -177,11 +207,14 @@ def make_plan(
     kind: str | None,
     skip: Sequence[str],
     globs: Mapping[str, Format],
+    calibration: Gptq | None = None,
 ) -> Conversion:
     if kind not in (None, *KINDS):
         raise QdslError(f"unknown kind of checkpoint '{kind}'; the kinds are {' and '.join(KINDS)}")
     inventory = take_inventory(source, skip)
     chosen = layers.by_format(inventory.layers, format, globs, inventory.aliases)
+    if calibration and inventory.doubt:
+        raise QdslError(f"cannot run {source.folder} to calibrate it, as {inventory.doubt}")
     outputs = list_outputs(source, inventory, chosen, None)
     objections = hosts.objections_to_own_kind(source, outputs)
     plan = Conversion(source, inventory, inventory.layers, outputs, activations, None, objections)
@@ -196,6 +229,7 @@ def make_plan(
             weights.check_activations(alike, own, activations)
     if kind != OWN and not activations and len(chosen) == 1:
         plan = _compressed(plan, is_asked_for=kind == COMPRESSED_TENSORS)
+    plan = replace(plan, calibration=calibration)
     for own in chosen:
         _check_fit(plan, own)
     return plan
@@ -218,7 +252,7 @@ def _check_fit(plan: Conversion, format: Format) -> None:
         and not (only_decodes and each.sources[0] in source.packed)
     )
     matrices = {each.name: each.make(source.tensors.__getitem__) for each in rounded}
-    weights.check_shapes(matrices, partial(plan.quantize, format), heading)
+    weights.check_shapes(matrices, partial(plan.try_shape, format), heading)
     if not weights.keeps_values(format):
         raise _not_undone(plan, format, "transformed by a stage")
 

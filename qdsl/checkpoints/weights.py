@@ -17,6 +17,7 @@ from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import foreign
 from qdsl.checkpoints.chunked import Shared, quantize_as, quantize_weight, share_reductions
 from qdsl.checkpoints.layers import Layer, fused, some
+from qdsl.dispatch.tasks import Operands
 from qdsl.errors import QdslError
 from qdsl.model.grids import WHOLE
 from qdsl.model.numbers import BF16
@@ -27,18 +28,27 @@ WORST_ERROR, FEWEST_SURVIVORS = 0.99, 0.01
 # With fewer bits and no finer scale, a small matrix would round to zero under its large neighbour's scale.
 FEWEST_BITS_TO_SHARE = 4
 TALLIED_ELEMENTS = 1 << 16
+IMPORTANCE = "importance"
 
 
 class Ruined(QdslError):
     """A layer's weight came back from its format as no model could use it."""
 
 
-def shared_scales(format: Format, matrices: Iterable[Tensor]) -> Shared | None:
+def importance(format: Format, weight: Tensor, mean_squares: Tensor | None = None) -> Operands:
+    """The input `importance`, if the format has one: the mean square of each column's inputs, or else 1."""
+    if all(each.name != IMPORTANCE for each in format.definition.recipe(BF16).inputs):
+        return {}
+    values = weight.new_ones(weight.shape[-1], dtype=torch.float32) if mean_squares is None else mean_squares
+    return {IMPORTANCE: values}
+
+
+def shared_scales(format: Format, matrices: Iterable[Tensor], given: Operands | None = None) -> Shared | None:
     """What gives matrices that engines fuse the same tensor-wide scale, if the format has one."""
     if not _shares_a_scale(format):
         return None
     parts = [matrix.detach() for matrix in matrices]
-    return share_reductions(format, parts) if len(parts) > 1 and not parts[0].is_meta else None
+    return share_reductions(format, parts, given) if len(parts) > 1 and not parts[0].is_meta else None
 
 
 def quantize_layer(
@@ -57,9 +67,15 @@ def quantize_layer(
         return quantize_as(format, weight.detach(), target or format, shared)
     tallies: list[list[float]] = []
     q = quantize_as(format, weight.detach(), target or format, shared, partial(_tally, tallies))
-    if fault := _fault([sum(each) for each in zip(*tallies, strict=True)]):
-        raise Ruined(f"{format.name} cannot hold {name}: {fault}; skip that layer, or choose another format")
+    _refuse_faults(format, name, tallies)
     return q
+
+
+def require_usable(name: str, weight: Tensor, q: Quantized) -> None:
+    """Refuses a matrix that was quantized elsewhere, if `quantize_layer` would have."""
+    tallies: list[list[float]] = []
+    _tally(tallies, weight, q)
+    _refuse_faults(q.format, name, tallies)
 
 
 def repack_layer(format: Format, q: Quantized) -> Quantized | None:
@@ -70,6 +86,12 @@ def repack_layer(format: Format, q: Quantized) -> Quantized | None:
         with suppress(QdslError):
             return each.repack(format)
     return None
+
+
+def repack_parts(format: Format, parts: Iterable[Quantized]) -> list[Quantized]:
+    """All the parts of a layer as `repack_layer` gives them, or else none."""
+    repacked = [repack_layer(format, part) for part in parts]
+    return [] if any(q is None for q in repacked) else [q for q in repacked if q is not None]
 
 
 def census(counts: Mapping[Format, int]) -> str:
@@ -128,14 +150,20 @@ def check_shapes(
         raise QdslError("\n".join([f"{heading}:", *lines]))
 
 
-def check_formats(layers: Sequence[Layer], weights: Format, activations: Format | None) -> None:
+def check_formats(
+    layers: Sequence[Layer], weights: Format, activations: Format | None, calibrated: bool = False
+) -> None:
     """Refuses formats that do not fit the layers, or each other."""
+
+    def attempt(weight: Tensor) -> None:
+        quantize_weight(weights, weight, importance(weights, weight) if calibrated else {})
+
     heading = f"{weights.name} cannot hold the weights of these layers"
-    check_shapes({layer.name: layer for layer in layers}, partial(quantize_weight, weights), heading)
+    check_shapes({layer.name: layer for layer in layers}, attempt, heading)
     check_activations(layers, weights, activations)
 
 
-def check_activations(layers: Sequence[Layer], weights: Format, activations: Format | None) -> None:
+def check_activations(layers: Sequence[Layer], weights: Format | None, activations: Format | None) -> None:
     """Refuses a format for the layers' inputs, or the lack of one, that would not go with their weights."""
     named = {layer.name: layer for layer in layers}
     if activations:  # an input has the width of its layer's weight, so the weight stands in for it
@@ -145,9 +173,9 @@ def check_activations(layers: Sequence[Layer], weights: Format, activations: For
     check_shapes(named, lambda weight: require_cancelling(activations, weights, weight.shape[1]), heading)
 
 
-def require_cancelling(activations: Format | None, weights: Format, width: int) -> None:
-    inputs = activations.definition.recipe(BF16) if activations else None
-    rotations.require_cancelling(inputs, weights.definition.recipe(BF16), width)
+def require_cancelling(activations: Format | None, weights: Format | None, width: int) -> None:
+    a, w = (format.definition.recipe(BF16) if format else None for format in (activations, weights))
+    rotations.require_cancelling(a, w, width)
 
 
 def is_rotated(format: Format) -> bool:
@@ -191,6 +219,11 @@ def _tally(tallies: list[list[float]], weight: Tensor, q: Quantized) -> None:
         tallies.append(
             [*energies, before.count_nonzero().item(), before.logical_and(after).count_nonzero().item()]
         )
+
+
+def _refuse_faults(format: Format, name: str, tallies: list[list[float]]) -> None:
+    if fault := _fault([sum(each) for each in zip(*tallies, strict=True)]):
+        raise Ruined(f"{format.name} cannot hold {name}: {fault}; skip that layer, or choose another format")
 
 
 def _fault(tally: list[float]) -> str | None:

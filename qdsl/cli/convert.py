@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from qdsl.api.formats import load
+from qdsl.cli import options
 from qdsl.cli.options import Activations, LayerFormats, Model, Skip, complete_spec, parse_layer_formats
 from qdsl.cli.progress import show_progress
 
@@ -29,6 +30,11 @@ def command(
     activations: Activations = None,
     skip: Skip = None,
     layer: LayerFormats = None,
+    calibrate: Annotated[str, options.CALIBRATE_OPTION] = "nearest",
+    calibration_text: options.CalibrationText = None,
+    calibration_tokens: options.CalibrationTokens = None,
+    calibration_context: options.CalibrationContext = None,
+    calibration_seed: options.CalibrationSeed = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at PATH.")] = False,
 ) -> None:
     """Quantize a model's weights, and write a checkpoint.
@@ -38,6 +44,9 @@ def command(
     """
     weights, inputs = load(format), load(activations) if activations else None
     layers = parse_layer_formats(layer)
+    (calibration,) = options.parse_calibrations(
+        [calibrate], calibration_text, calibration_tokens, calibration_context, calibration_seed
+    )
 
     from qdsl.checkpoints import convert
     from qdsl.checkpoints.ranks import join_ranks
@@ -51,6 +60,7 @@ def command(
             activations=inputs,
             skip=skip or (),
             layers=layers,
+            calibrate=calibration,
             overwrite=overwrite,
             rank=rank,
             progress=progress,

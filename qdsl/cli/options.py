@@ -2,8 +2,9 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterable
-from typing import Annotated
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +13,9 @@ from qdsl.api.formats import Format, load
 from qdsl.codegen.targets import TARGETS
 from qdsl.errors import QdslError
 from qdsl.model.numbers import DTYPES, Float
+
+if TYPE_CHECKING:
+    from qdsl.checkpoints.calibrated import Gptq
 
 
 def complete_spec(incomplete: str) -> list[str]:
@@ -56,6 +60,41 @@ LayerFormats = Annotated[
         help="Another format for some layers: '*.down_proj=mxfp8'. May be repeated; the last match wins.",
     ),
 ]
+CalibrationText = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="UTF-8 text to calibrate on. Default: the model samples one."),
+]
+CalibrationTokens = Annotated[
+    int | None,
+    typer.Option(min=2, help="Tokens to calibrate on. Default: 16384 sampled, or 262144 of a file."),
+]
+CalibrationContext = Annotated[
+    int | None, typer.Option(min=2, help="Tokens in a window of those. Default: 256 sampled, or 2048.")
+]
+CalibrationSeed = Annotated[
+    int | None, typer.Option(min=0, help="Of the text that the model samples. Default: 0.")
+]
+CALIBRATE_OPTION = typer.Option(
+    metavar="METHOD", help="nearest, the default, or gptq.", autocompletion=completing(["nearest", "gptq"])
+)
+
+
+def parse_calibrations(
+    methods: Sequence[str], text: Path | None, tokens: int | None, context: int | None, seed: int | None
+) -> list["Gptq | None"]:
+    """The settings of each method of `--calibrate`."""
+    from qdsl.checkpoints.calibrated import Gptq, as_calibration
+    from qdsl.evaluation.texts import read_text
+
+    calibrates = [as_calibration(method) is not None for method in dict.fromkeys(methods)]
+    if not any(calibrates) and any(each is not None for each in (text, tokens, context, seed)):
+        raise QdslError("the --calibration options need --calibrate gptq")
+    if text and seed is not None:
+        raise QdslError(
+            "--calibration-seed is for a text that the model samples, and --calibration-text gives one"
+        )
+    settings = Gptq(read_text(text) if text else None, tokens, context, seed or 0)
+    return [settings if each else None for each in calibrates]
 
 
 def parse_layer_formats(options: list[str] | None) -> dict[str, Format]:

@@ -1,139 +1,136 @@
-"""Formats side by side on one model and one text."""
+"""Formats and checkpoints side by side, on one model and one text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, cast
 
-import torch
-from torch import Tensor
+from torch.nn import Module
 
-from qdsl.api.formats import Format
+from qdsl.api.formats import Format, parse
+from qdsl.calibration import check_calibration
 from qdsl.checkpoints import weights
+from qdsl.checkpoints.calibrated import Gptq, Method, as_calibration
 from qdsl.checkpoints.conversion import Progress
-from qdsl.evaluation import scores
-from qdsl.evaluation.models import LanguageModel
-from qdsl.evaluation.texts import CONTEXT, TOKENS, cut_windows, read_text
+from qdsl.checkpoints.layers import by_format
+from qdsl.errors import QdslError
+from qdsl.evaluation.checkpoints import Checkpoint, is_checkpoint
+from qdsl.evaluation.models import Formats, LanguageModel
+from qdsl.evaluation.results import Report
+from qdsl.evaluation.rounding import sees_later_tokens
+from qdsl.evaluation.texts import CONTEXT, TOKENS, read_text
+from qdsl.evaluation.trials import Trial
+from qdsl.nn.language_models import cut_windows
+from qdsl.nn.linear import Spec, as_format
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Result:
-    format: str
-    bits_per_weight: float  # all that is stored: scales, zero points and padding too
-    snr_db: float
-    perplexity: float
-    kl_divergence: float  # from the original's predictions, in nats a token
-    layer_snr_db: dict[str, float]
-    rounded_twice: int = 0  # the layers of a quantized checkpoint whose values the format cannot hold
-
-
-@dataclass(frozen=True)
-class Report:
-    model: str
-    activations: str | None
-    tokens: int  # that were predicted
-    context: int
-    parameters: int
-    quantized_parameters: int
-    original_bits_per_weight: float
-    original_perplexity: float
-    results: list[Result]
+# The label of the row in which only the activations or the KV cache are quantized.
+UNQUANTIZED = "unquantized"
 
 
 def evaluate(
-    model: str | Path,
-    formats: Mapping[str, Format],
+    model: str | Path | Module,
+    formats: Mapping[str, Spec] | Iterable[Spec] | Spec = (),
     text: str | None = None,
     *,
-    activations: Format | None = None,
+    activations: Spec | None = None,
+    kv: Spec | None = None,
     skip: Sequence[str] = (),
+    layers: Mapping[str, Spec] | None = None,
+    calibrate: Method | Sequence[Method] = None,
+    tokenizer: Any = None,
     context: int = CONTEXT,
     tokens: int = TOKENS,
     progress: Progress = lambda *_: None,
 ) -> Report:
-    """Score `model` with its layers' weights in each of `formats`, whose keys label the results."""
-    subject = LanguageModel(model, skip)
-    for format in formats.values():
-        weights.check_formats(list(subject.weights), format, activations)
-    text = read_text() if text is None else text
-    windows = cut_windows(subject.model, subject.tokenizer, text, context, tokens)
-    trial = _Trial(subject, windows, activations, progress)
-    results = [trial.run(label, format) for label, format in formats.items()]
+    """Score `model` with its layers' weights in each of `formats`, by each method of `calibrate`.
+
+    A format may be a spec, its text or a checkpoint, and the keys of a dict label the results. A loaded
+    model is left as it is.
+    """
+    rows = {
+        label: spec if is_checkpoint(spec) else _format(spec) for label, spec in _labelled(formats).items()
+    }
+    inputs, cache = (None if spec is None else _format(spec) for spec in (activations, kv))
+    globs = {glob: _format(spec) for glob, spec in (layers or {}).items()}
+    is_one = isinstance(calibrate, str) or not isinstance(calibrate, Sequence)
+    methods = [
+        as_calibration(each) for each in cast(list[Method], [calibrate] if is_one else calibrate or [None])
+    ]
+    if (globs or any(methods)) and not any(isinstance(row, Format) for row in rows.values()):
+        raise QdslError("--layer and --calibrate need a format to apply to")
+    subject = LanguageModel(model, tokenizer, skip)
+    plans = {
+        label: _plan(subject, row, globs, inputs, methods)
+        if isinstance(row, Format)
+        else Checkpoint(row, subject)
+        for label, row in rows.items()
+    }
+    if inputs and not any(isinstance(row, Format) for row in rows.values()):
+        weights.check_activations(subject.layers, None, inputs)
+    windows = cut_windows(
+        subject.plain, subject.tokenizer, read_text() if text is None else text, context, tokens
+    )
+    trial = Trial(subject, windows, inputs, cache, methods, progress)
+    for label, plan in plans.items():
+        if isinstance(plan, Checkpoint):
+            trial.add_checkpoint(label, plan)
+        else:
+            for method in methods:
+                trial.add_formats(label, plan, method)
+    if not plans and (inputs or cache):
+        trial.add_formats(UNQUANTIZED, {}, None)
+    elements = sum(layer.shape.numel() for layer in subject.layers)
     return Report(
-        model=str(model),
-        activations=activations.name if activations else None,
+        model=subject.name,
+        activations=inputs.name if inputs else None,
         tokens=sum(len(window) - 1 for window in windows),
         context=len(windows[0]),
-        parameters=subject.model.num_parameters(),
-        quantized_parameters=trial.elements,
-        original_bits_per_weight=trial.bits_per_weight(sum(map(subject.nbytes, subject.weights))),
-        original_perplexity=scores.perplexity_of(list(map(scores.surprise, trial.original, windows))),
-        results=results,
+        parameters=subject.parameters,
+        quantized_parameters=elements,
+        original_bits_per_weight=8 * sum(map(subject.layer_bytes, subject.layers)) / elements,
+        original_perplexity=trial.original_perplexity,
+        results=trial.results(),
+        original_model_bits_per_weight=8 * subject.nbytes / subject.parameters,
+        kv=cache.name if cache else None,
+        layers={glob: format.name for glob, format in globs.items()},
+        calibration=next((method.describe() for method in methods if method), None),
+        sees_later_tokens=[each.name for each in dict.fromkeys(trial.rounders) if sees_later_tokens(each)],
     )
 
 
-class _Trial:
-    """The original's predictions, with which those in each format are compared."""
-
-    def __init__(
-        self, subject: LanguageModel, windows: list[Tensor], inputs: Format | None, progress: Progress
-    ) -> None:
-        self.subject, self.windows, self.inputs, self.progress = subject, windows, inputs, progress
-        self.elements = sum(weight.numel() for weight in subject.weights.values())
-        shown = self._shown("original", windows, len(windows))
-        self.original = [scores.predict(subject.model, window).cpu() for window in shown]
-        if inputs:
-            subject.round_inputs(inputs)
-
-    def bits_per_weight(self, nbytes: int) -> float:
-        return 8 * nbytes / self.elements
-
-    def run(self, label: str, format: Format) -> Result:
-        nbytes, energies, twice = self._round_weights(label, format)
-        surprises, divergences = [], []
-        windows = self._shown(f"{label}: text", self.windows, len(self.windows))
-        device = self.subject.model.device
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            torch.manual_seed(0)  # for activations that round stochastically
-            for window, original in zip(windows, self.original, strict=True):
-                logits = scores.predict(self.subject.model, window)
-                surprises.append(scores.surprise(logits, window))
-                divergences.append(scores.divergence(original, logits))
-        return Result(
-            format=label,
-            bits_per_weight=self.bits_per_weight(nbytes),
-            snr_db=scores.snr_db(energies.values()),
-            perplexity=scores.perplexity_of(surprises),
-            kl_divergence=scores.mean(divergences).item(),
-            layer_snr_db={layer: scores.snr_db([pair]) for layer, pair in energies.items()},
-            rounded_twice=twice,
+def _labelled(formats: Any) -> dict[str, Spec]:
+    if isinstance(formats, Mapping):
+        return dict(formats)
+    labelled: dict[str, Spec] = {}
+    for spec in formats if isinstance(formats, Iterable) and not isinstance(formats, str) else [formats]:
+        name = label = (
+            str(spec) if isinstance(spec, str | Path) and not _is_text(spec) else _format(spec).name
         )
-
-    def _round_weights(self, label: str, format: Format) -> tuple[int, dict[str, Tensor], int]:
-        """Gives the model the format's values. Returns their bytes, their energies and `rounded_twice`."""
-        subject, nbytes, twice = self.subject, 0, 0
-        energies = {layer.name: torch.empty(0) for layer in subject.weights}  # in the model's order
-        for layer, parts, is_repacked in self._shown(
-            f"{label}: weights", subject.round_weights(format), len(energies)
-        ):
-            nbytes += sum(part.nbytes for part in parts)
-            twice += layer.key in subject.stored and not is_repacked
-            decoded = subject.weights[layer]
-            if self.inputs and not weights.keeps_values(format):
-                decoded = _unrotated(decoded, self.inputs)
-            energies[layer.name] = scores.energies(subject.original(layer), decoded)
-        return nbytes, energies, twice
-
-    def _shown(self, what: str, steps: Iterable[T], count: int) -> Iterator[T]:
-        for done, step in enumerate(steps, 1):
-            yield step
-            self.progress(what, done, count)
+        while labelled.get(label, spec) != spec:  # two formats may have one name
+            label = f"{name} ({len(labelled) + 1})"
+        labelled[label] = spec
+    return labelled
 
 
-@torch.enable_grad()
-def _unrotated(weight: Tensor, inputs: Format) -> Tensor:
-    """The weight as a plain input meets it. The transpose of the inputs' rotation is their gradient."""
-    x = torch.ones_like(weight, dtype=torch.float32, requires_grad=True)
-    return torch.autograd.grad(inputs.fake_quantize(x, seed=0), x, weight.float())[0]
+def _is_text(spec: object) -> bool:
+    return isinstance(spec, str) and "format " in spec and ("{" in spec or "=" in spec)
+
+
+def _format(spec: Spec) -> Format:
+    return parse(str(spec)) if _is_text(spec) else as_format(spec)
+
+
+def _plan(
+    subject: LanguageModel,
+    format: Format,
+    globs: Mapping[str, Format],
+    inputs: Format | None,
+    methods: Sequence[Gptq | None],
+) -> Formats:
+    """Each layer's format. Refuses one that does not fit its layers, or cannot be calibrated."""
+    groups = by_format(subject.layers, format, globs, subject.aliases)
+    formats = {layer: own for own, alike in groups.items() for layer in alike}
+    if any(methods):
+        check_calibration(formats)
+    for own, alike in groups.items():
+        weights.check_formats(alike, own, inputs, calibrated=all(methods))
+    return formats

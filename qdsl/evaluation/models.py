@@ -1,100 +1,109 @@
 """A language model whose layers can be given one format after another."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.checkpoints import weights
+from qdsl.calibration.layerwise import calibrate_layers
+from qdsl.checkpoints import architectures, layers, weights
+from qdsl.checkpoints.conversion import Progress
 from qdsl.checkpoints.extras import require
 from qdsl.checkpoints.inventory import inventory_of
 from qdsl.checkpoints.layers import Layer
 from qdsl.checkpoints.ranks import Rank
-from qdsl.checkpoints.sources import SourceModel, open_source
+from qdsl.checkpoints.sources import open_source
 from qdsl.errors import QdslError
-from qdsl.nn.loading import load
+from qdsl.nn.language_models import load_model, load_tokenizer, working_copy
 from qdsl.nn.plain_models import PlainModel
+
+Formats = Mapping[Layer, Format]
 
 
 class LanguageModel:
-    """The model, which runs in its own dtype, as a converted one does, and on the GPU if there is one."""
+    """The model, with plain weights in its own dtype. One that qdsl loads runs on the GPU if there is one."""
 
-    def __init__(self, name: str | Path, skip: Sequence[str]) -> None:
-        transformers = require("transformers", "evaluating a model")
-        source = open_source(name)
-        self.tokenizer, self.model = _load(transformers, source)
-        # The weights of a quantized checkpoint as it has them. Their values are the originals.
-        self.stored = PlainModel(self.model.to(Rank().device)).dequantize()
-        inventory = inventory_of(self.model, source, skip)
-        self._parts = {key: len(parts) for key, parts in inventory.parts.items()}
-        # Views of the model's parameters as [outputs, inputs], and what they held at first.
-        state = self.model.state_dict()
-        self.weights = {layer: layer.oriented(state[layer.key]) for layer in inventory.layers}
-        self.originals = {layer: weight.to("cpu", copy=True) for layer, weight in self.weights.items()}
+    def __init__(self, model: str | Path | Module, tokenizer: Any, skip: Sequence[str]) -> None:
+        require("transformers", "evaluating a model")
+        if not isinstance(model, str | Path | Module):
+            raise QdslError(
+                f"the model must be a name, a folder or a module, and not a {type(model).__name__}"
+            )
+        source = None if isinstance(model, Module) else open_source(model)
+        running: Any = load_model(source).to(Rank().device) if source else working_copy(cast(Module, model))
+        self.model = running
+        # The weights of a quantized model as it has them. Their values are the originals.
+        self.stored = PlainModel(self.model).dequantize()
+        view = PlainModel(self.model)
+        self.plain = cast(Any, view.plain)  # without adapters
+        if not architectures.is_known(self.plain) or not self.plain.can_generate():
+            raise QdslError(f"a {type(self.plain).__name__} is not one of transformers' language models")
+        self.name = str(model) if source else self.plain.name_or_path or type(self.plain).__name__
+        self.tokenizer = tokenizer or load_tokenizer(source.folder if source else self.plain.name_or_path)
+        if source:
+            inventory = inventory_of(self.model, source, skip)
+            self.layers, self.aliases = inventory.layers, inventory.aliases
+            self._parts = {key: len(parts) for key, parts in inventory.parts.items()}
+        else:
+            self.aliases, self._parts = view.aliases(found := layers.of_model(self.plain)), {}
+            keys = [*self.plain.state_dict(), *self.model.state_dict()]
+            self.layers = layers.require_some(layers.skipping(found, skip, keys, self.aliases))
+        self.parameters = sum(each.numel() for each in self.model.parameters())
+        self._weights = {layer: self.plain.get_parameter(layer.key) for layer in self.layers}
+        # A caller's model holds these on its device anyway.
+        self._originals = {key: w.data.cpu() if source else w.data for key, w in self._weights.items()}
+        self.nbytes = stored_bytes(self.model, self.plain, self.stored)
 
     def original(self, layer: Layer) -> Tensor:
-        return self.originals[layer].to(self.weights[layer].device)
+        """The weight that the layer had at first, as [outputs, inputs]."""
+        return layer.oriented(self._originals[layer].to(self._weights[layer].device))
 
-    def nbytes(self, layer: Layer) -> int:
-        """What the checkpoint stores of a layer."""
-        return sum(part.nbytes for part in self.stored.get(layer.key, [self.weights[layer]]))
+    def layer_bytes(self, layer: Layer) -> int:
+        """What the original stores of a layer."""
+        return sum(part.nbytes for part in self.stored.get(layer.key, [self._originals[layer]]))
 
-    def round_weights(self, format: Format) -> Iterator[tuple[Layer, list[Quantized], bool]]:
-        """Gives one layer after another the values that `convert` would. The flag marks a repack."""
-        others = []
-        for layer, weight in self.weights.items():
-            parts: list[Any] = [weights.repack_layer(format, q) for q in self.stored.get(layer.key, ())]
-            if not parts or None in parts:
-                others.append(layer)
-            else:
-                weight.copy_(self.originals[layer])
-                yield layer, parts, True
-        for layer, parts in weights.quantize_layers(
-            format, others, self.original, parts=self._parts, checked=False
-        ):
-            self.weights[layer].copy_(torch.cat([part.dequantize() for part in parts], -2))
-            yield layer, parts, False
+    def assign(self, layer: Layer, values: Tensor) -> None:
+        weight = self._weights[layer]
+        weight.data = layer.oriented(values).to(weight).contiguous()
 
-    def round_inputs(self, format: Format) -> None:
-        """From now on the layers' inputs pass through the format. Experts need qdsl's layer for that."""
-        view = PlainModel(self.model)
-        view.commit(view.new_layers({layer: () for layer in self.weights if layer.is_stack}, format, None))
-        for layer in self.weights:
-            if not layer.is_stack:
-                self.model.get_submodule(layer.module).register_forward_pre_hook(
-                    partial(_round_input, format)
-                )
+    def restore(self) -> None:
+        for layer in self.layers:
+            self.assign(layer, self.original(layer))
 
+    def repacked(self, formats: Formats) -> dict[Layer, list[Quantized]]:
+        """The layers that are quantized already, and whose values their new formats can hold."""
+        found = {key: weights.repack_parts(f, self.stored.get(key.key, ())) for key, f in formats.items()}
+        return {layer: parts for layer, parts in found.items() if parts}
 
-def _round_input(format: Format, _: torch.nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return format.fake_quantize(args[0]), *args[1:]
+    def rounded(self, formats: Formats) -> Iterator[tuple[Layer, list[Quantized]]]:
+        """The layers as `convert` would round them to nearest."""
+        for format in dict.fromkeys(formats.values()):
+            alike = [layer for layer in formats if formats[layer] == format]
+            yield from weights.quantize_layers(format, alike, self.original, parts=self._parts, checked=False)
+
+    def calibrated(
+        self, formats: Formats, windows: Sequence[Tensor], progress: Progress
+    ) -> tuple[dict[Layer, list[Quantized]], list[Layer]]:
+        """The layers as `convert` would calibrate them, and those that the text never reached."""
+        self.restore()
+        results: dict[Layer, list[Quantized]] = {}
+        options: dict[str, Any] = {"parts": self._parts, "checked": False, "progress": progress}
+        return results, calibrate_layers(self.plain, formats, windows, results, **options)
 
 
-def _load(transformers: Any, source: SourceModel) -> tuple[Any, Any]:
-    folder, options = source.folder, {"trust_remote_code": False}
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
-        config = transformers.AutoConfig.from_pretrained(folder, **options)
-        # A multimodal model keeps its towers, so that its layers are those that `convert` takes.
-        is_multimodal = (
-            type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            and not config.is_encoder_decoder
-        )
-        auto = (
-            transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
-        )
-        if source.packed:
-            with torch.device("meta"):
-                model = auto.from_config(config, dtype=config.dtype or source.dtype, **options).eval()
-            return tokenizer, load(model, folder, drop=["*"])
-        model, found = auto.from_pretrained(folder, dtype="auto", output_loading_info=True, **options)
-    except Exception as error:  # transformers' errors have no common base
-        raise QdslError(f"cannot load {folder} as a causal language model: {error}") from error
-    if found["missing_keys"]:
-        raise QdslError(f"{folder} lacks weights of its model, such as {min(found['missing_keys'])}")
-    return tokenizer, model
+def stored_bytes(model: Module, plain: Module, stored: Mapping[str, Sequence[Quantized]]) -> int:
+    """The size of all the model's parameters, with those in `stored` quantized."""
+    saved = sum(
+        plain.get_parameter(key).nbytes - sum(q.nbytes for q in parts) for key, parts in stored.items()
+    )
+    return sum(each.nbytes for each in model.parameters()) - saved
+
+
+@torch.no_grad()
+def decoded(parts: Sequence[Quantized], device: torch.device) -> Tensor:
+    return torch.cat([part.to(device).dequantize() for part in parts], -2)

@@ -1,12 +1,18 @@
 """A model's predictions on windows of tokens, and what they are worth."""
 
 from collections.abc import Iterable, Sequence
+from inspect import signature
+from math import isqrt, nan
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qdsl.evaluation.texts import CONTEXT, TOKENS, cut_windows, read_text
+from qdsl.evaluation.texts import CONTEXT, TOKENS, read_text
+from qdsl.nn.language_models import cut_windows
+
+# Logits are widened to float32 so many at a time.
+_PIECE = 1 << 22
 
 
 def perplexity(
@@ -18,39 +24,60 @@ def perplexity(
 
 
 @torch.no_grad()
-def predict(model: Any, window: Tensor) -> Tensor:
+def predict(model: Any, window: Tensor, cache: Any = None) -> Tensor:
     """The logits for each token of a window but the first."""
-    logits: Tensor = model(window[None].to(model.device), use_cache=False).logits
+    name = (
+        "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    )  # in older releases
+    options = {"use_cache": False} if cache is None else {"use_cache": True, name: cache}
+    logits: Tensor = model(window[None].to(model.device), **options).logits
     return logits[0, :-1]
 
 
 def surprise(logits: Tensor, window: Tensor) -> Tensor:
     """The negative log-likelihood of each predicted token, in nats."""
-    return torch.nn.functional.cross_entropy(logits.float(), window[1:].to(logits.device), reduction="none")
+    pieces = _pieces(logits, window[1:])
+    return torch.cat(
+        [torch.nn.functional.cross_entropy(z.float(), ids, reduction="none") for z, ids in pieces]
+    )
 
 
 def divergence(original: Tensor, logits: Tensor) -> Tensor:
     """KL(original || other) at each token, in nats."""
-    log_p, log_q = (each.to(logits.device).float().log_softmax(-1) for each in (original, logits))
+    logs = ([each.float().log_softmax(-1) for each in pair] for pair in _pieces(logits, original))
     # Some models rule tokens out with a logit of -inf.
-    return torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)).sum(-1)
+    return torch.cat([torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(-1) for q, p in logs])
 
 
-def mean(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(parts)).double().mean()
+def joined(parts: Iterable[Tensor]) -> Tensor:
+    """The scores of all the windows' tokens."""
+    return torch.cat([part.cpu() for part in parts]).double()
 
 
-def perplexity_of(surprises: Sequence[Tensor]) -> float:
-    return mean(surprises).exp().item()
+def perplexity_of(surprises: Iterable[Tensor]) -> float:
+    return joined(surprises).mean().exp().item()
+
+
+def standard_error(scores: Tensor) -> float:
+    """Of the mean of the tokens' scores. Neighbours are correlated, so it is that of √n runs of √n tokens."""
+    if (count := isqrt(len(scores))) < 2:
+        return nan
+    sums = torch.stack([run.sum() for run in (scores - scores.mean()).tensor_split(count)])
+    return (sums.square().sum() * count / (count - 1)).sqrt().item() / len(scores)
 
 
 def energies(weight: Tensor, decoded: Tensor) -> Tensor:
     """The sums of the squares of a weight and of its error."""
     both = weight.float(), weight.float() - decoded.float()
-    return torch.stack([each.square().sum(dtype=torch.float64) for each in both])
+    return torch.stack([each.square().sum(dtype=torch.float64) for each in both]).cpu()
 
 
 def snr_db(parts: Iterable[Tensor]) -> float:
     """The signal-to-noise ratio of the weights with these energies, taken together."""
-    signal, noise = torch.stack(list(parts)).sum(0)
+    signal, noise = sum(parts, torch.zeros(2, dtype=torch.float64))
     return (10 * torch.log10(signal / noise)).item() if noise else float("inf")
+
+
+def _pieces(logits: Tensor, other: Tensor) -> Iterable[Sequence[Tensor]]:
+    height = max(_PIECE // logits.shape[1], 1)
+    return zip(logits.split(height), other.to(logits.device).split(height), strict=True)

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import TypeVar
 
 from torch.nn import Module
 
 from qdsl.api.formats import Format
+from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import weights as quantizing
+from qdsl.checkpoints.calibrated import Gptq, Method, as_calibration, unreached_note
 from qdsl.checkpoints.layers import Layer, by_format, of_model, share, skipping
 from qdsl.errors import QdslError
 from qdsl.nn.linear import Spec, as_format, as_formats
@@ -26,14 +29,15 @@ def swap(
     *,
     skip: Sequence[str] = (),
     layers: Mapping[str, Spec] | None = None,
+    calibrate: Method = None,
     backend: str | None = None,
 ) -> Model:
     """Give the model's layers quantized weights, or with a recipe quantized training, in place.
 
     The layers are those that `qdsl convert` takes, less those whose names match a glob in `skip`.
-    `layers` has other formats for some of them, by such globs.
+    `layers` has other formats for some of them, by such globs. `calibrate` is "gptq", or its settings.
     """
-    view = PlainModel(model)
+    view, calibration = PlainModel(model), as_calibration(calibrate)
     found = of_model(view.plain)
     if not found:
         raise QdslError(f"this {type(model).__name__} contains no torch.nn.Linear to replace")
@@ -43,6 +47,8 @@ def swap(
     if isinstance(weights, Recipe):
         if activations is not None:
             raise QdslError("a recipe has its own format for activations")
+        if calibration:
+            raise QdslError("a recipe trains the weights, and takes no calibrate=")
         if layers:
             raise QdslError("a recipe takes no layers=; swap once for each recipe, with skip")
         inputs: Format | Recipe | None = weights
@@ -50,38 +56,48 @@ def swap(
     else:
         inputs = None if activations is None else as_format(activations)
         groups = by_format(chosen, as_format(weights), as_formats(layers), aliases)
-        check_swap(groups, inputs)
-        quantized = {
-            layer: parts
-            for format in groups
-            for layer, parts in _quantize(view, groups[format], format).items()
-        }
+        check_swap(groups, inputs, calibrated=bool(calibration))
+        quantized = _quantize(view, groups, calibration)
     view.commit(view.new_layers(quantized, inputs, backend))
     view.enable_saving(quantized)
     LOG.info("swap: %s", share(chosen, view.parameters))
     return model
 
 
-def check_swap(groups: Mapping[Format, Sequence[Layer]], inputs: Format | None) -> None:
+def check_swap(
+    groups: Mapping[Format, Sequence[Layer]], inputs: Format | None, calibrated: bool = False
+) -> None:
     """Refuses a format that cannot hold its layers, or does not go with that of their inputs."""
     for format, chosen in groups.items():
-        quantizing.check_formats(chosen, format, inputs)
+        quantizing.check_formats(chosen, format, inputs, calibrated)
         if not quantizing.keeps_values(format) and inputs is None:
             raise QdslError(
                 f"a stage of {format.name} transforms the weights, and no format for activations undoes that"
             )
 
 
-def _quantize(view: PlainModel, chosen: list[Layer], format: Format) -> Weights:
-    # Weights that are in this format already would only lose by a second rounding.
-    same = {layer: held for layer in chosen if (held := view.holders(layer)) and held[0].format == format}
-    fresh = quantizing.quantize_layers(
-        format,
-        [each for each in chosen if each not in same],
-        view.weight,
-        checked=quantizing.keeps_values(format),
-    )
-    return {layer: [each.quantized for each in held] for layer, held in same.items()} | dict(fresh)
+def _quantize(view: PlainModel, groups: Mapping[Format, list[Layer]], calibration: Gptq | None) -> Weights:
+    found: dict[Layer, Sequence[Quantized]] = {}
+    for format, chosen in groups.items():
+        # Weights that are in this format already would only lose by a second rounding.
+        same = {layer: held for layer in chosen if (held := view.holders(layer)) and held[0].format == format}
+        found |= {layer: [each.quantized for each in held] for layer, held in same.items()}
+        if not calibration:
+            fresh = [layer for layer in chosen if layer not in same]
+            checked = quantizing.keeps_values(format)
+            found |= quantizing.quantize_layers(format, fresh, view.weight, checked=checked)
+    left = {layer: format for format, chosen in groups.items() for layer in chosen if layer not in found}
+    return found | _calibrate(view, left, calibration) if calibration and left else found
+
+
+def _calibrate(
+    view: PlainModel, formats: Mapping[Layer, Format], settings: Gptq
+) -> dict[Layer, list[Quantized]]:
+    # That package builds on this one.
+    found, unreached = import_module("qdsl.calibration").calibrate_model(view.real, formats, settings)
+    for note in unreached_note([layer.name for layer in unreached]):
+        LOG.warning("swap: %s", note)
+    return {layer: [part.to(view.device(layer.key)) for part in parts] for layer, parts in found.items()}
 
 
 def _make_trainable(view: PlainModel, chosen: list[Layer]) -> Weights:

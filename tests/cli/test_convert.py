@@ -2,8 +2,11 @@ import sys
 
 import pytest
 
+import qdsl
+from qdsl import checkpoints
+from qdsl.calibration import Gptq
 from qdsl.checkpoints import load_folder
-from tests.support.models import write_shards
+from tests.support.models import snapshot, write_llama, write_shards
 
 
 @pytest.fixture
@@ -65,3 +68,13 @@ def test_a_failed_download(convert, monkeypatch):
         2,
         "some/name is not a folder, and cannot be downloaded: no network\n",
     )
+
+
+def test_calibration_on_a_text(tmp_path, said):
+    llama, text = write_llama(tmp_path / "llama"), tmp_path / "text.txt"
+    text.write_text("A calibration text, of a few words. " * 8)
+    command = ["convert", llama, "--format", "mxfp4", "--calibration-text", text, "--out", tmp_path / "out"]
+    assert "need --calibrate gptq" in said(*command, status=2)
+    assert "Calibrated by GPTQ" in said(*command, "--calibrate", "gptq")
+    checkpoints.convert(llama, qdsl.load("mxfp4"), tmp_path / "same", calibrate=Gptq(text.read_text()))
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "same")

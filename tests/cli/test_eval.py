@@ -38,7 +38,7 @@ def test_table_json_and_plot(evaluate):
     assert (exact["format"], exact["kl_divergence"], exact["snr_db"]) == ("$_$.qdsl:exact", 0, None)
     assert broken["perplexity"] is None
     rows = {line.split()[0]: line.split()[1:] for line in table.splitlines() if line}
-    assert rows["mxfp4"][0] == "4.250" and rows["mxfp4"][3] == f"{mxfp4['perplexity']:.3f}"
+    assert rows["mxfp4"][:2] == ["nearest", "4.250"] and rows["mxfp4"][5] == f"{mxfp4['perplexity']:.3f}"
     layer = "model.layers.0.mlp.up_proj"
     assert rows[layer][:2] == [f"{mxfp4['layer_snr_db'][layer]:.2f}", "inf"]
     assert Path("r.png").read_bytes().startswith(b"\x89PNG")
@@ -95,3 +95,16 @@ def test_without_the_extra(module, evaluate, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     status, table, errors = evaluate("nf4", "--plot", "r.png")
     assert (status, table) == (2, "") and "pip install '.[eval]'" in errors
+
+
+def test_methods_checkpoints_layers_and_the_cache(evaluate, llama, cli):
+    pytest.importorskip("matplotlib")
+    assert cli("convert", llama, "--format", "mxfp8", "--out", "done")[0] == 0
+    methods = ["--calibrate", "nearest", "--calibrate", "gptq", "--calibration-tokens", "16"]
+    others = ["--layer", "*.mlp.*=mxfp8", "--kv", "fp8_per_tensor", "--plot", "r.png"]
+    status, table, _ = evaluate("mxfp4", "done", *methods, *others)
+    assert status == 0
+    rows = [line.split()[:3] for line in table.splitlines() if " ± " in line]
+    bits = f"{(4 * 4.25 + 9 * 8.25) / 13:.3f}"
+    assert rows == [["mxfp4", "nearest", bits], ["mxfp4", "gptq", bits], ["done", "nearest", "8.250"]]
+    assert "*.mlp.* in mxfp8, the KV cache in fp8_per_tensor" in table and "sees later ones" in table
