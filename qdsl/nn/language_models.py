@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from qdsl.checkpoints import architectures
 from qdsl.checkpoints.extras import require
 from qdsl.checkpoints.sources import SourceModel
 from qdsl.errors import QdslError
@@ -51,6 +52,8 @@ def working_copy(model: Model) -> Model:
     """A copy in evaluation mode that shares the tensors' memory, until they are given new `data`."""
     shared: dict[int, Any] = {id(each): each.detach() for each in model.buffers()}
     shared |= {id(each): Parameter(each.detach(), requires_grad=False) for each in model.parameters()}
+    for key in architectures.dense_keys(model) & (tensors := architectures.all_tensors(model)).keys():
+        shared.pop(id(tensors[key]), None)  # the model may write to it while it runs
     return copy.deepcopy(model, shared).eval()
 
 
