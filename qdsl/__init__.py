@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from qdsl.api.formats import Format, formats, fp8_type, load, parse
     from qdsl.api.quantized import Quantized
     from qdsl.checkpoints import load_file, save_file
-    from qdsl.gemm import explain_matmul, matmul
+    from qdsl.gemm import explain_matmul, matmul, prepack
 
 __version__ = "0.2.0"
 
@@ -29,6 +29,7 @@ __all__ = [
     "matmul",
     "nn",
     "parse",
+    "prepack",
     "save_file",
 ]
 
@@ -40,6 +41,7 @@ _LAZY = {
     "explain_matmul": "qdsl.gemm",
     "load_file": "qdsl.checkpoints",
     "matmul": "qdsl.gemm",
+    "prepack": "qdsl.gemm",
     "save_file": "qdsl.checkpoints",
 }
 

@@ -11,7 +11,7 @@ from qdsl.codegen.codecs import Codecs
 from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import Index
 from qdsl.codegen.names import Names
-from qdsl.codegen.program import Repeat
+from qdsl.codegen.program import Multiplication, Repeat
 from qdsl.codegen.targets import Target
 from qdsl.codegen.variant import Variant
 from qdsl.model.calls import VECTOR_BYTES
@@ -44,6 +44,16 @@ class Unit:
 
 
 @dataclass(frozen=True)
+class Pipeline:
+    """What the GEMM's skeleton needs. Such a kernel finds its matrices itself, and has no prologue."""
+
+    settings: Mapping[str, object]
+    shared_bytes: Index
+    tensor_map: tuple[str, Index, Index, Index] | None  # as in a Launch
+    multiplication: Multiplication
+
+
+@dataclass(frozen=True)
 class KernelBody:
     """A kernel less its prologue, which defines `thread`, `workgroup` and `rows`, and finds its matrix."""
 
@@ -58,6 +68,7 @@ class KernelBody:
     numbers: Mapping[str, str]  # passed by value: the parameter for each name of the call's
     sizes: Sequence[Index]  # parameters besides the strides and the shape
     repeats: tuple[Repeat, ...] = ()  # the host's loops around its launch
+    pipeline: Pipeline | None = None
 
 
 class Builder:
@@ -77,11 +88,11 @@ class Builder:
         self._statements += statements
 
     @contextmanager
-    def inside(self, head: ir.For | ir.If) -> Iterator[None]:
-        """Emits a loop or a branch, whose body is what is emitted meanwhile."""
+    def inside(self, head: ir.For | ir.If | ir.Lambda, before: Sequence[ir.Statement] = ()) -> Iterator[None]:
+        """Emits a statement whose body is what is emitted meanwhile, after those that `before` then has."""
         outer, self._statements = self._statements, []
         yield
-        self._statements = [*outer, replace(head, body=self._statements)]
+        self._statements = [*outer, *before, replace(head, body=self._statements)]
 
     def shared(self, name: str, type: str, *shape: int, alignment: int | None = VECTOR_BYTES) -> str:
         """Declares a buffer in shared memory, and returns its name."""

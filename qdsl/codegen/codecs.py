@@ -34,18 +34,6 @@ class Codecs:
             return "pack_e2m1_by_halves"
         return None
 
-    def palette(self, element: Number, type: Number) -> str:
-        """`Palette f(float scale)`: the 16-bit codes of the eight magnitudes of `element` times a scale."""
-        key = "palette", element, type
-        if key not in self._functions:
-            name = self._functions[key] = self._names.fresh(f"palette_{element}_{type}")
-            pack = self.packer(type, Mode.EVEN)
-            encode, decode = None if pack else self.encoder(type, Mode.EVEN), self.decoder(element)
-            self.definitions.append(
-                render("palette.j2", name=name, pack=pack, encode=encode, decode=decode).strip()
-            )
-        return self._functions[key]
-
     def unpacker(self, type: Number) -> str | None:
         """`void f(u32 word, float* group)`, if the type is native."""
         return f"unpack_{self._native[type]}" if type in self._native else None

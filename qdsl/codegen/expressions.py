@@ -11,12 +11,11 @@ from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import Index, greater, index, symbol, total
 from qdsl.codegen.nodes import (
     DecodeMinusZero,
-    DequantByTable,
-    DequantInt4,
     Gather,
     Invert,
     Join,
     LaunchedTurn,
+    MultiplyAdd,
     Ordinal,
     Read,
     Round,
@@ -104,14 +103,10 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
             return call(codecs.rounder(type, mode), *args)
         case DecodeMinusZero(type=type):
             return _operation(Op.SUBTRACT, [call(codecs.decoder(type), args[0]), args[1]])
-        case DequantByTable(element=element, type=type):
-            scaled = _operation(Op.MULTIPLY, [call(codecs.decoder(element), args[0]), args[1]])
-            return call(codecs.encoder(type, Mode.EVEN), scaled)
-        case DequantInt4(element=element, type=type):
-            steps = _operation(Op.SUBTRACT, [call(codecs.decoder(element), args[0]), args[1]])
-            return call(codecs.encoder(type, Mode.EVEN), _operation(Op.MULTIPLY, [steps, args[2]]))
         case Widen():
             return call("float", f"i64(u64({args[1]}) << 32 | {args[0].within(ATOM)})")
+        case MultiplyAdd():
+            return call("fused", *args)
         case Invert():
             return call("invert_exponent", *args)
         case Join(lows=lows, bits=bits):

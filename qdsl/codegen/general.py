@@ -9,7 +9,6 @@ from qdsl.codegen.builder import Builder, KernelBody, Unit
 from qdsl.codegen.conversion import convert
 from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.expressions import across_32_lanes, each_turn, spell
-from qdsl.codegen.gemm import ROW, TOKEN, GemmOperands
 from qdsl.codegen.index import Index, greater, index, symbol, total
 from qdsl.codegen.layout import ORIGIN, Bit, Fragment, LinearLayout, Order, log2
 from qdsl.codegen.nodes import Write, c_type, captured, name_of, operands, outer_operands
@@ -19,7 +18,6 @@ from qdsl.codegen.values import array
 from qdsl.model.graph import (
     Broadcast,
     Constant,
-    Decode,
     Final,
     Loop,
     Node,
@@ -29,7 +27,6 @@ from qdsl.model.graph import (
     walk,
 )
 from qdsl.model.grids import AXES, COLS, ROWS, TENSOR, ceil_div
-from qdsl.model.jobs import Job
 from qdsl.model.storage import Stored, extent
 
 THREADS = heuristics.GENERAL_THREADS
@@ -38,7 +35,7 @@ CELL = symbol("cell_row"), symbol("cell_col")
 _SLOT = symbol("own_slot")
 
 # Lanes that reduce together. Every target's warp has at least so many.
-_TEAM = 32
+TEAM = 32
 
 
 def scatter(write: Write, unit: Unit) -> KernelBody:
@@ -52,7 +49,7 @@ def scatter(write: Write, unit: Unit) -> KernelBody:
         digits, row, destination = at.digits, index(0), symbol("first_byte")
 
     builder.emit(
-        ir.let("u64", "n", _in_launch(THREADS)),
+        ir.let("u64", "n", in_launch(THREADS)),
         ir.If([f"n >= {count}"], ir.Return()),
         *(_find_slot(builder, row) if at.mapped else ()),
         ir.let("u64", "first_byte", first_byte),
@@ -65,7 +62,7 @@ def scatter(write: Write, unit: Unit) -> KernelBody:
         for digit in digits:
             builder.emit(*_peeled(digit))
         with builder.inside(ir.If(["inside", *(f"{CELL[axis]} < {live[axis]}" for axis in AXES)])):
-            codes = _compute(builder, write.codes, Coordinates.of_cell(at.grid, CELL))
+            codes = compute(builder, write.codes, Coordinates.of_cell(at.grid, CELL))
             code = bit_slice(codes, write.low, at.bits, write.width)
             builder.emit(ir.Assign("word", f"({code}) >> rest << filled", "|"))
         builder.emit(ir.Assign("filled", f"{at.bits} - rest", "+"))
@@ -132,7 +129,7 @@ def fold(write: Write, unit: Unit) -> KernelBody:
     cells = source.grid.cells(node.grid.block)
     is_small = cells.rows * cells.cols <= heuristics.MOST_VALUES_FOR_A_THREAD
     is_serial = is_small or node.kind is Reduction.SUM_IN_ORDER
-    team = 1 if is_serial else _TEAM * _TEAM if node.grid.block == TENSOR else _TEAM
+    team = 1 if is_serial else TEAM * TEAM if node.grid.block == TENSOR else TEAM
     threads, n = max(team, THREADS), symbol("n")
     block = Coordinates.of_cell(at.grid, CELL)
     (top, left), (height, width) = block.window(source.grid, node.grid.block, builder.live)
@@ -140,14 +137,14 @@ def fold(write: Write, unit: Unit) -> KernelBody:
 
     row_length, is_live = greater(across, 1), " && ".join(f"{CELL[axis]} < {live[axis]}" for axis in AXES)
     builder.emit(
-        ir.Define("u64", {"cell": f"({_in_launch(threads)}) / {team}", "member": f"thread % {team}"}),
+        ir.Define("u64", {"cell": f"({in_launch(threads)}) / {team}", "member": f"thread % {team}"}),
         ir.Define("u64", {"cell_row": f"cell / ({row_length})", "cell_col": f"cell % ({row_length})"}),
         ir.let("u64", "count", f"{is_live} ? {height * width} : 0"),
     )
     _reduce_own_share(builder, node, Coordinates.of_cell(source.grid, cell), team)
     if team > 1:
         builder.emit(ir.Assign("result", across_32_lanes(node.kind, "result")))
-    if team > _TEAM:
+    if team > TEAM:
         builder.emit(ir.Assign("result", across_32_lanes(node.kind, _result_of_each_warp(builder))))
     target = address(builder.pointer(at.buffer, written=True), at.offset(CELL) // 8)
     builder.emit(
@@ -173,7 +170,7 @@ def _reduce_own_share(builder: Builder, node: Reduce, place: Coordinates, team: 
         loop = ir.For("u64", "n", "member * share", ["n < lesser(count, (member + 1) * share)"])
 
     with builder.inside(loop):
-        value = _compute(builder, node.args[0], place)
+        value = compute(builder, node.args[0], place)
         combined = call(f"combine<{kind}>", "result", value)
         if node.kind is Reduction.SUM:
             builder.emit(ir.Evaluate(call("add_leaf", "tree", value)))
@@ -187,42 +184,17 @@ def _reduce_own_share(builder: Builder, node: Reduce, place: Coordinates, team: 
 
 def _result_of_each_warp(builder: Builder) -> Text:
     """For lane k of any 32, the `result` of the kth 32 threads."""
-    warps, lanes = Order(Bit(COLS, k) for k in range(log2(_TEAM))).bases, (ORIGIN,) * log2(_TEAM)
+    warps, lanes = Order(Bit(COLS, k) for k in range(log2(TEAM))).bases, (ORIGIN,) * log2(TEAM)
     result, target = array("result", Order()), Fragment(Order(), LinearLayout(warps + lanes))
     return convert(builder, "result", result, LinearLayout(lanes + warps), target).at(Order())
 
 
-def scalar_gemm(job: Job, unit: Unit) -> KernelBody:
-    """A GEMM kernel without tensor cores, in which 32 threads share each row of the weights."""
-    builder, (codes,), chunk = Builder(unit), job.roots, heuristics.SCALAR_GEMM_TOKENS
-    gemm, place = GemmOperands(job, builder), Coordinates.of_cell(codes.grid, (ROW, symbol("col")))
-    (height, width), token = gemm.shape, ir.let("u64", "token", "first + i")
-
-    own = {"row": f"({_in_launch(THREADS)}) / {_TEAM}", "member": f"thread % {_TEAM}"}
-    builder.emit(ir.Define("u64", own))
-    with gemm.each_chunk(chunk):
-        builder.emit(ir.DefineArray("float", "sums", (chunk,), zeroed=True))
-        with builder.inside(ir.For("u64", "col", "member", [f"col < {width}", f"row < {height}"], _TEAM)):
-            weight = _compute(builder, Decode(codes.grid, (codes,), gemm.type, label="weight"), place)
-            x = gemm.activation(TOKEN)
-            activation = spell(x, [spell(x.args[0], [], place, builder)], place, builder)
-            with builder.inside(ir.unrolled(chunk)):
-                step = ir.Assign("sums[i]", call("fused", weight, activation, "sums[i]"))
-                builder.emit(token, ir.If(["token < end"], step))
-        with builder.inside(ir.unrolled(chunk)):
-            builder.emit(token, ir.let("float", "result", across_32_lanes(Reduction.SUM, "sums[i]")))
-            gemm.store_result("member == 0")
-
-    summary = f"out: {_TEAM} threads for each row of the weights"
-    return builder.finish("out", summary, THREADS, ceil_div(height * _TEAM, THREADS))
-
-
-def _in_launch(threads: int) -> str:
+def in_launch(threads: int) -> str:
     """A thread's number among all those of its matrix."""
     return f"workgroup * {threads}ull + thread"
 
 
-def _compute(builder: Builder, root: Node, place: Coordinates) -> Text:
+def compute(builder: Builder, root: Node, place: Coordinates) -> Text:
     """Defines all that a node needs at one place, and returns the node's value."""
     known: dict[Node, Text] = {}
     _define(builder, walk([root], outer_operands), place, known)

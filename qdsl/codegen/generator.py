@@ -8,13 +8,14 @@ from functools import lru_cache
 from qdsl.codegen import general
 from qdsl.codegen.assembly import assemble
 from qdsl.codegen.builder import KernelBody, Unit, UntiledError
+from qdsl.codegen.gemm.choice import Chosen, choose
+from qdsl.codegen.gemm.scalar import scalar_gemm
 from qdsl.codegen.nodes import Gather, Read, Write, operands
 from qdsl.codegen.program import Program
 from qdsl.codegen.schedule import NO_TILE, Pass, TileLimits, needs_a_tile, relay, schedule, storing
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import is_irregular
 from qdsl.codegen.tiled.kernel import tiled
-from qdsl.codegen.tiled.small_m import small_m
 from qdsl.codegen.tiled.tile_limits import tile_limits
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.variant import Variant, classify
@@ -29,7 +30,24 @@ _DEFAULT = Tuning()
 def generate(job: Job, call: Call, target: Target, tuning: Tuning = _DEFAULT) -> Program:
     """The kernels of a job, which serve every call of the same variant."""
     job = fitted(job, call)
-    return _generate(job, classify(job, call), target, tuning)
+    variant = classify(job, call)
+    if not job.product or variant.empty or tuning.general:
+        return _generate(job, variant, target, tuning)
+    try:
+        return _multiplying(choose(job, call, variant, target, tuning))
+    except UntiledError as error:
+        return _without_tensor_cores(job, variant, target, str(error))
+
+
+@lru_cache(maxsize=1024)
+def _multiplying(chosen: Chosen) -> Program:
+    job, variant = chosen.series.job, chosen.series.variant
+    return _tiled(job, Unit(chosen.series.target, variant), next(tile_limits(job, variant)), _DEFAULT, chosen)
+
+
+@lru_cache(maxsize=256)
+def _without_tensor_cores(job: Job, variant: Variant, target: Target, reason: str) -> Program:
+    return _general(job, Unit(target, variant), reason)
 
 
 @lru_cache(maxsize=1024)
@@ -43,7 +61,7 @@ def _generate(job: Job, variant: Variant, target: Target, tuning: Tuning) -> Pro
     return _general(job, Unit(target, variant, job.index), reason)
 
 
-def _tiled(job: Job, unit: Unit, limits: TileLimits, tuning: Tuning) -> Program:
+def _tiled(job: Job, unit: Unit, limits: TileLimits, tuning: Tuning, gemm: Chosen | None = None) -> Program:
     passes, last = schedule(job, unit.buffers, limits)
     has_host_loops = any(step.repeats for step in passes)
 
@@ -58,7 +76,7 @@ def _tiled(job: Job, unit: Unit, limits: TileLimits, tuning: Tuning) -> Program:
     passes, late = _hoisted(passes, writes)
     bodies = [
         *(body for step in passes for body in kernels(step)),
-        *([small_m(last, unit, tuning)] if job.product else _stores(last, late, unit, tuning)),
+        *([gemm.kernel(last, unit)] if gemm else _stores(last, late, unit, tuning)),
     ]
     reads_elsewhere = any(
         isinstance(node, Gather | Part | Slice | Concat) for node in (*job.nodes, *last.nodes)
@@ -115,5 +133,5 @@ def _general(job: Job, unit: Unit, reason: str) -> Program:
     passes, last = schedule(job, unit.buffers, NO_TILE)
     passes += [] if job.product else [storing(last, unit.buffers)]
     bodies = [body for step in passes for body in _untiled(step, unit)]
-    bodies += [general.scalar_gemm(last, unit)] if job.product else []
+    bodies += [scalar_gemm(last, unit)] if job.product else []
     return assemble(job.name, unit, bodies, reason, in_place=False)

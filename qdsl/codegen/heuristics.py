@@ -4,8 +4,6 @@ All were fitted on an H100, and every target uses them. The facts of a GPU are i
 `qdsl bench --tune` may choose otherwise is in tuning.py.
 """
 
-from typing import NamedTuple
-
 from qdsl.model.grids import Block
 
 # Variants
@@ -14,8 +12,6 @@ from qdsl.model.grids import Block
 FEW_ELEMENTS = 1 << 21
 # Row counts fall into three classes at most, so that a server stops compiling.
 ROW_MULTIPLES = 128, 16, 1
-# Up to this many tokens for each matrix, a GEMM needs only one of NVIDIA's instructions for each operand.
-FEW_TOKENS = 8
 # A grid whose blocks have at most this many elements carries a large share of the traffic.
 PER_ELEMENT_BLOCK = 8
 
@@ -100,43 +96,28 @@ SCALAR_GEMM_TOKENS = 8
 # Thread blocks that clear the bytes after the last group of rows: about one for each multiprocessor.
 CLEARING_BLOCKS = 128
 
-# The small-M GEMM
+# The GEMM. costs.py has the model by which a call chooses among its kernels.
 
-# Tokens that share each decoded weight, unless there are few.
-SMALL_M_TOKENS = 16
-# The most weights that a thread decodes in a turn of the K loop.
-SMALL_M_VALUES = 256
-# Floats that follow each token's partial sums in shared memory, so that lanes meet different banks.
-SMALL_M_PADDING = 4
-# Decoding is simple if it reads at most codes, scales and zero points.
-SIMPLE_DECODING_READS = 3
-
-
-class SmallMConfig(NamedTuple):
-    """The sizes of a small-M GEMM kernel."""
-
-    rows: int = 32  # of weights in a tile, which share each load of the activations
-    warps: int = 4
-    run: int = 32  # columns that a thread decodes in a turn
-    turns: int = 1  # that are unrolled, so that their loads are in flight together
-    registers: int | None = None  # to which a thread is held
-
-
-# Decoding that is not simple needs the registers that more rows would take.
-COMPLEX_DECODING = SmallMConfig(rows=16)
-
-# With few tokens. Given no limit on registers, the compiler saves them by loading late.
-FEW_TOKENS_WIDE_CODES = SmallMConfig(turns=2, registers=128)
-# A table of products is built once for a block, so a thread takes a longer run.
-FEW_TOKENS_BY_TABLE = SmallMConfig(run=64, turns=2)
-# Narrow or unaligned codes are bound by decoding, and want many warps.
-FEW_TOKENS_NARROW_CODES = SmallMConfig(warps=8)
-# If rows are interleaved in memory a turn loads less of each, so two are in flight.
-FEW_TOKENS_INTERLEAVED_ROWS = SmallMConfig(warps=8, turns=2)
-
-# With more tokens. Left alone, the compiler spends registers until too few warps hide the latency.
-MANY_TOKENS_WIDE_CODES = SmallMConfig(registers=256)
-MANY_TOKENS_NARROW_CODES = SmallMConfig(registers=128)
-WARPS_WHEN_UNALIGNED = 8
-# For a layout that has more rows in a cache line than a usual tile. More would leave too few thread blocks.
-MANY_TOKENS_TALL_TILES = SmallMConfig(rows=64, registers=256)
+# The tokens of the tiles, for one, two and three sets of sums in registers.
+WARPGROUP_TOKENS = {
+    1: (8, 16, 32, 64, 96, 128, 192, 256),
+    2: (8, 16, 32, 48, 64, 96, 128, 144),
+    3: (8, 16, 32, 48, 64, 96),
+}
+WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64), 3: (8, 16, 32, 64)}
+# With more tokens, scaling the sums costs more than scaling the weights.
+MOST_TOKENS_WITH_SCALED_SUMS = 128
+# The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
+WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
+# The registers that a consumer spends on sums, and those that it has if the producers give up some.
+MOST_SUMS, CONSUMER_REGISTERS = 144, 216
+# A decode of up to so many instructions needs few registers, and so many thread blocks fit a multiprocessor.
+LIGHT_DECODING, MOST_RESIDENT_WHEN_LIGHT = 24, 4
+# More stages than this hide no more latency.
+MOST_STAGES = 12
+# The pieces into which K is cut. Each is a round trip to L2.
+MOST_SPLITS = 8
+# A consumer loads a field for a whole stage at once if that takes at most so many words for each strip.
+WORDS_LOADED_AHEAD = 8
+# The vectors that each lane of a producer copies in one turn of its loop.
+COPIES_IN_FLIGHT = 8

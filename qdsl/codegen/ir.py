@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import prod
 
-from qdsl.codegen.targets import MatrixInstruction
 from qdsl.codegen.text import Expression
 
 
@@ -80,13 +79,12 @@ class Evaluate(Statement):
 
 
 @dataclass(frozen=True)
-class MultiplyAdd(Statement):
-    """A matrix instruction. The operands are arrays of registers, in the instruction's layouts."""
+class Lambda(Statement):
+    """A local function that has copies of the variables around it."""
 
-    instruction: MatrixInstruction
-    sums: Expression
-    weights: Expression
-    activations: Expression
+    name: str
+    parameters: Sequence[tuple[str, str]]  # types and names
+    body: Nested = ()
 
 
 # Memory
@@ -213,8 +211,9 @@ class Break(Statement):
     pass
 
 
+@dataclass(frozen=True)
 class Return(Statement):
-    pass
+    value: Expression | None = None
 
 
 # For readers
@@ -249,3 +248,4 @@ class TranslationUnit:
     codecs: Sequence[str]  # functions between one value and its code, which are a library as the headers are
     constants: Mapping[str, Sequence[float]]
     kernels: Sequence[KernelFunction]
+    settings: Mapping[str, object] = field(default_factory=dict)  # macros, which the headers read

@@ -19,9 +19,6 @@ from qdsl.model.grids import Grid
 # The counter of an unrolled loop over registers, and a thread's number in its block.
 LOOP, THREAD = symbol("i"), symbol("thread")
 
-# A third axis, after the ROWS and COLS of a GEMM's weights.
-TOKENS = 2
-
 
 def log2(size: int) -> int:
     return size.bit_length() - 1

@@ -19,14 +19,18 @@ volatile wchar_t while xor xor_eq linux unix main
 _OURS = """
 rows cols all_rows row col tile_row tile_col thread workgroup matrix matrices i n seed seed_ptr counts offsets
 groups group next end word code filled rest inside digit cell cell_row cell_col member count share tree result
-begin first token sums partial wave own_slot
+own_slot
+begin first token sums partial wave place stage strip batch turn marks copy multiply is_usual problem runs fill
+decode bias pack v x_map
 """
 
 
 @cache
 def _reserved() -> frozenset[str]:
     declaration = r"(?:DEVICE \w+|using|struct|NARROW\(|WIDEN\() ?(\w+)"
-    declared = re.findall(declaration, "\n".join(header_texts().values()))
+    declared = re.findall(
+        declaration, "\n".join(text for text in header_texts().values() if "namespace" not in text)
+    )
     return frozenset([*_KEYWORDS.split(), *_OURS.split(), *declared])
 
 

@@ -65,26 +65,8 @@ class Round(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class DequantByTable(Node):
-    """The codes in `type` of the first argument, codes of `element`, times the second.
-
-    The sign of a NaN is unspecified.
-    """
-
-    element: Number
-    type: Number
-
-
-@dataclass(frozen=True, eq=False)
-class DequantInt4(Node):
-    """The codes in `type` of the first argument, codes of `element`, less the second and times the third.
-
-    The second is an integer of at most 16, and the third a value of f16 or `type`. The signs of zeros and of
-    NaNs are unspecified.
-    """
-
-    element: Integer
-    type: Number
+class MultiplyAdd(Node):
+    """The exact product of the first two arguments, plus the third."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +122,7 @@ def c_type(node: Node) -> str:
     match node:
         case Broadcast() | Gather():
             return c_type(node.args[-1])
-        case Read() | Join() | Invert() | Encode() | Reinterpret() | DequantByTable() | DequantInt4():
+        case Read() | Join() | Invert() | Encode() | Reinterpret():
             return "u32"
         case Ordinal():
             return "u64"

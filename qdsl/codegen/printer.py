@@ -16,6 +16,7 @@ _STORES = {ir.Space.GLOBAL: "store", ir.Space.SHARED: "copy_out"}
 def print_unit(unit: ir.TranslationUnit) -> str:
     paragraphs = [
         [f"// {comment}" for comment in unit.comments],
+        *filter(None, [[f"#define {name} {value}" for name, value in unit.settings.items()]]),
         [f"#include <{header}>" for header in unit.headers],
         *([codec] for codec in unit.codecs),
         *(
@@ -51,6 +52,11 @@ def _lines(statement: ir.Statement) -> list[str]:
             return _each(statement)
         case ir.For():
             return _nested(_loop_head(statement), statement.body, own_line=True)
+        case ir.Lambda(name, parameters, body):
+            *lines, closing = _braced(
+                f"const auto {name} = [=]({', '.join(map(' '.join, parameters))})", body
+            )
+            return [*lines, f"{closing};"]
         case ir.While(conditions, body):
             return _nested(_test("while", conditions), body)
         case ir.If(conditions, body, otherwise) if otherwise:
@@ -79,8 +85,6 @@ def _simple(s: ir.Statement) -> object:
             return ", ".join(str(_simple(assignment)) for assignment in s.assignments)
         case ir.Evaluate():
             return s.call
-        case ir.MultiplyAdd():
-            return call(s.instruction.function, s.sums, s.weights, s.activations)
         case ir.SharedBuffer():
             alignment = f"alignas({s.alignment}) " if s.alignment else ""
             return f"{alignment}SHARED {s.type} {subscript(s.name, *s.shape)}"
@@ -99,7 +103,7 @@ def _simple(s: ir.Statement) -> object:
         case ir.Break():
             return "break"
         case ir.Return():
-            return "return"
+            return "return" if s.value is None else f"return {s.value}"
     raise TypeError(f"the printer does not know {s}")
 
 

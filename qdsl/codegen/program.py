@@ -7,6 +7,7 @@ from typing import NamedTuple
 from qdsl.codegen.index import Index
 from qdsl.codegen.targets import Target
 from qdsl.model.calls import Call
+from qdsl.model.numbers import Number
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,24 @@ class Address(NamedTuple):
     offset: int = 0
 
 
+class TensorMap(NamedTuple):
+    """Rows of bytes as the TMA takes them, in boxes that are 128 bytes wide and swizzled."""
+
+    buffer: str
+    row_bytes: int
+    rows: int
+    box_rows: int
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: str
     workgroups: tuple[int, int, int]  # none is 0
     threads: int
     args: tuple[Address | int, ...]  # each takes 64 bits
+    shared_bytes: int | None = None  # if it asks for shared memory besides what it declares
+    # A kernel with a map takes it before the other arguments, and may start before the one ahead of it ends.
+    tensor_map: TensorMap | None = None
 
 
 class Repeat(NamedTuple):
@@ -65,6 +78,15 @@ class Host:
     sizes: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # more names that they use, described
 
 
+class Multiplication(NamedTuple):
+    """How a GEMM uses the tensor cores."""
+
+    operand: Number  # of the weights, as they take them
+    scales_sums: bool  # so the weights are never rounded
+    is_subnormal: bool  # narrow codes count in FP8's subnormals
+    is_slow: bool  # its decode waits for global memory
+
+
 @dataclass(frozen=True)
 class Program:
     """The kernels of a job, for all the calls of one variant."""
@@ -76,3 +98,4 @@ class Program:
     launches: Callable[[Call], list[Launch]]  # to be run in order
     scratch_bytes: Callable[[Call], int]  # the size of the buffer SCRATCH, which needs no clearing
     host: Host = field(default_factory=Host)
+    multiplication: Multiplication | None = None

@@ -26,10 +26,8 @@ class SharedValues:
     name: str
     dimensions: tuple[LinearLayout, ...]
 
-    def declare(self, builder: Builder, type: str = "float", padding: int = 0) -> None:
-        """Declares the buffer: aligned for vectors, or with `padding` spare entries after each row."""
-        *outer, last = (dimension.size for dimension in self.dimensions)
-        builder.shared(self.name, type, *outer, last + padding, alignment=None if padding else VECTOR_BYTES)
+    def declare(self, builder: Builder, type: str = "float") -> None:
+        builder.shared(self.name, type, *(dimension.size for dimension in self.dimensions))
 
     def at(self, parts: Parts) -> Text:
         return subscript(self.name, *(dimension.find(*parts) for dimension in self.dimensions))

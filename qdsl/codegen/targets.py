@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 
-from qdsl.codegen.layout import TOKENS, Bit, Fragment, Order, log2
+from qdsl.codegen.layout import Bit, Fragment, Order, log2
 from qdsl.errors import QdslError
 from qdsl.model.grids import COLS, ROWS
-from qdsl.model.numbers import BF16, F16, TYPES, Number
+from qdsl.model.numbers import BF16, F16, TYPES, Float, Number
 
 
 class Family(StrEnum):
@@ -19,50 +19,29 @@ class Family(StrEnum):
 
 
 @dataclass(frozen=True)
-class MatrixInstruction:
-    """A tensor-core instruction, with which a warp adds weights times activations to float32 sums.
+class TensorCores:
+    """The instructions with which a warp multiplies 16 rows of weights by some tokens."""
 
-    Each operand has a layout over the ROWS and COLS of the weights, and the TOKENS.
-    """
-
-    type: Number  # of the weights and the activations
-    weights: Fragment
-    activations: Fragment
-    sums: Fragment
-
-    @property
-    def function(self) -> str:
-        """Its name in the family's header."""
-        return f"multiply_add_{self.type}"
+    tokens: int
+    halves: Fragment = field(hash=False)  # the layout of the weights, in a type of 16 bits
+    bytes: Fragment = field(hash=False)  # and in one of 8
+    types: tuple[Number, ...] = ()
 
 
-def _instructions(**operands: str) -> tuple[MatrixInstruction, ...]:
-    """An instruction in f16 and in bf16. An operand is its lanes' bits, a bar, and its registers' bits.
-
-    "w2" is bit 2 of a row of the weights, "k2" of a column, and "t2" of a token.
-    """
-
-    def order(words: str) -> Order:
-        axes = {"w": ROWS, "k": COLS, "t": TOKENS}
-        return Order(Bit(axes[word[0]], int(word[1])) for word in words.split())
-
-    fragments = {name: Fragment(*map(order, text.split("|")[::-1])) for name, text in operands.items()}
-    return tuple(MatrixInstruction(type, **fragments) for type in (F16, BF16))
+def _operand(text: str) -> Fragment:
+    """A layout as its lanes' bits, a bar, and its registers' bits. "w2" is bit 2 of a row, "k2" of a column."""
+    parts = (
+        (Bit({"w": ROWS, "k": COLS}[word[0]], int(word[1])) for word in part.split())
+        for part in text.split("|")
+    )
+    lanes, registers = map(Order, parts)
+    return Fragment(registers, lanes)
 
 
-_MMA_16X8X16 = _instructions(
-    weights="k1 k2 w0 w1 w2 | k0 w3 k3", activations="k1 k2 t0 t1 t2 | k0 k3", sums="t1 t2 w0 w1 w2 | t0 w3"
-)
-_MFMA_16X16X16 = _instructions(
-    weights="w0 w1 w2 w3 k2 k3 | k0 k1",
-    activations="t0 t1 t2 t3 k2 k3 | k0 k1",
-    sums="t0 t1 t2 t3 w2 w3 | w0 w1",
-)
-_WMMA_16X16X16 = _instructions(
-    weights="w0 w1 w2 w3 k3 | k0 k1 k2",
-    activations="t0 t1 t2 t3 k3 | k0 k1 k2",
-    sums="t0 t1 t2 t3 w3 | w0 w1 w2",
-)
+# NVIDIA's rows g and g + 8 stand for rows 2g and 2g + 1, so that a lane's results are neighbours.
+_MMA = TensorCores(8, _operand("k1 k2 w1 w2 w3 | k0 w0 k3"), _operand("k2 k3 w1 w2 w3 | k0 k1 w0 k4"))
+_MFMA = TensorCores(16, _operand("w0 w1 w2 w3 k2 k3 | k0 k1"), _operand("w0 w1 w2 w3 k3 k4 | k0 k1 k2"))
+_WMMA = TensorCores(16, _operand("w0 w1 w2 w3 k3 | k0 k1 k2"), _operand("w0 w1 w2 w3 k3 | k0 k1 k2"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +56,8 @@ class Target:
     line_bytes: int = 128  # of its cache
     native: tuple[Number, ...]  # the types for which the family's header has pack_T and unpack_T
     fp8: Number  # the 8-bit type that its tensor cores take
-    matrix_instructions: tuple[MatrixInstruction, ...] = field(hash=False, repr=False)
+    tensor_cores: TensorCores = field(repr=False)
+    warpgroups: bool = False  # whether it has Hopper's wgmma and TMA
     run_on_hardware: bool = False
 
     @property
@@ -87,20 +67,38 @@ class Target:
 
     @property
     def portable(self) -> "Target":
-        """The same target without its conversion instructions."""
-        return replace(self, native=())
+        """The same target without its conversion instructions, and without Hopper's own."""
+        return replace(self, native=(), warpgroups=False)
 
-    def matrix_instruction(self, type: Number) -> MatrixInstruction | None:
-        return next((each for each in self.matrix_instructions if each.type == type), None)
+    @property
+    def architecture(self) -> str:
+        """Its name for the compilers."""
+        return f"{self.name}a" if self.warpgroups else self.name
+
+    @property
+    def copies_in_background(self) -> bool:
+        """Whether a thread can copy from global to shared memory without waiting."""
+        return self.family is Family.CUDA
+
+    def multiplies(self, weights: Number, activations: Number) -> bool:
+        """Whether its tensor cores take these types. The two kinds of FP8 mix."""
+        both = weights, activations
+        mixes = all(isinstance(type, Float) and type.bits == 8 for type in both)
+        return all(type in self.tensor_cores.types for type in both) and (weights == activations or mixes)
+
+    def operand(self, type: Number) -> Fragment:
+        """The layout in which its tensor cores take weights of a type."""
+        return self.tensor_cores.bytes if type.bits == 8 else self.tensor_cores.halves
 
 
 def _row(name: str, multiprocessors: int, shared_kib: int, native: str, fp8: str = "e4m3") -> Target:
     if name.startswith("sm_"):
-        family, wave, registers, instructions = Family.CUDA, 32, 64 << 10, _MMA_16X8X16
+        family, wave, registers, instructions = Family.CUDA, 32, 64 << 10, _MMA
     elif name.startswith("gfx9"):
-        family, wave, registers, instructions = Family.HIP, 64, 128 << 10, _MFMA_16X16X16
+        family, wave, registers, instructions = Family.HIP, 64, 128 << 10, _MFMA
     else:  # RDNA, whose multiprocessor is a pair of compute units
-        family, wave, registers, instructions = Family.HIP, 32, 192 << 10, _WMMA_16X16X16
+        family, wave, registers, instructions = Family.HIP, 32, 192 << 10, _WMMA
+    bytes = [type for type in (*native.split(), "i8") if TYPES[type].bits == 8 and name != "gfx90a"]
     return Target(
         name=name,
         family=family,
@@ -110,7 +108,7 @@ def _row(name: str, multiprocessors: int, shared_kib: int, native: str, fp8: str
         registers=registers,
         native=tuple(TYPES[type] for type in native.split()),
         fp8=TYPES[fp8],
-        matrix_instructions=instructions,
+        tensor_cores=replace(instructions, types=(F16, BF16, *map(TYPES.__getitem__, bytes))),
     )
 
 
@@ -119,7 +117,7 @@ TARGETS = {
     for target in (
         _row("sm_80", 108, 99, "f16 bf16"),  # an A100 has 163 KiB, but sm_86 runs the same binaries
         _row("sm_89", 142, 99, "f16 bf16 e4m3 e5m2"),
-        replace(_row("sm_90", 132, 227, "f16 bf16 e4m3 e5m2"), run_on_hardware=True),
+        replace(_row("sm_90", 132, 227, "f16 bf16 e4m3 e5m2"), warpgroups=True, run_on_hardware=True),
         _row("sm_100a", 148, 227, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
         _row("sm_120a", 170, 99, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
         _row("gfx90a", 104, 64, "f16", fp8="e4m3fnuz"),

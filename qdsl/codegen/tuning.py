@@ -1,4 +1,4 @@
-"""The planner's free choices. None of them changes a bit of the result."""
+"""The planner's free choices. None changes a bit of the result, but for the order of a GEMM's sums."""
 
 from dataclasses import dataclass
 
@@ -13,4 +13,6 @@ class Tuning:
     tile_rows: int | None = None
     staged: bool | None = None  # whether stores that would fill sectors better go through shared memory
     registers: int | None = None  # at most, for a thread on NVIDIA
+    tokens: int | None = None  # in a GEMM's tile
+    splits: int | None = None  # of its K
     general: bool = False

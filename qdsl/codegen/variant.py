@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 
-from qdsl.codegen.heuristics import FEW_ELEMENTS, FEW_TOKENS, PER_ELEMENT_BLOCK, ROW_MULTIPLES
+from qdsl.codegen.heuristics import FEW_ELEMENTS, PER_ELEMENT_BLOCK, ROW_MULTIPLES
 from qdsl.codegen.index import Index, symbol
 from qdsl.codegen.layout import ceil_pow2
 from qdsl.model.calls import VECTOR_BYTES, Call, Stacking, Strides
@@ -31,7 +31,6 @@ class Variant:
     width: int  # the least power of two that holds the columns
     small: bool
     empty: bool
-    few_tokens: bool
     stacking: Stacking
     seed_by_value: bool
     spacings: tuple[tuple[str, Spacing], ...]
@@ -83,7 +82,6 @@ def classify(job: Job, call: Call) -> Variant:
         width=width,
         small=not (by_columns or job.product) and call.rows * call.cols * _copies(call) <= FEW_ELEMENTS,
         empty=not (call.rows and call.cols),
-        few_tokens=0 < call.tokens <= FEW_TOKENS * _copies(call),
         stacking=call.stacking,
         seed_by_value=call.seed_by_value,
         spacings=tuple(spacings.items()),
@@ -94,7 +92,7 @@ def classify(job: Job, call: Call) -> Variant:
 def activations(job: Job) -> Input:
     """The `x` of a GEMM."""
     (plane,) = job.outputs[0].tensor.planes
-    return Input(plane.grid, (), "x", plane.type)
+    return Input(plane.grid, (), "x", (job.product and job.product.codes) or plane.type)
 
 
 def is_per_element(grid: Grid) -> bool:

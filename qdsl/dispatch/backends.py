@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -77,8 +78,13 @@ def find_backend(name: object, device: torch.device) -> Backend:
             f"unknown backend {name!r}; the backends are 'emulator', 'gpu' and 'sim:TARGET', "
             "and the last two take '+portable' and '+general'"
         )
-    target = find_target(found["target"]) if found["target"] else None
+    target = simulated(found["target"]) if found["target"] else None
     return Backend(target is None, target, "+portable" in found["options"], "+general" in found["options"])
+
+
+def simulated(name: str) -> Target:
+    """A target as a simulator has it. With few multiprocessors, a small GEMM meets every way to cut it."""
+    return replace(find_target(name), multiprocessors=3)
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -97,7 +103,8 @@ def _gpu(index: int) -> Gpu:
     else:
         name, driver = f"sm_{properties.major}{properties.minor}", Cuda(ctypes.CDLL(CUDA_LIBRARY))
     allocate = partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda", index))
-    return Gpu(target_for(name), driver, index, partial(torch_private.current_stream, index), allocate)
+    target = replace(target_for(name), multiprocessors=properties.multi_processor_count)
+    return Gpu(target, driver, index, partial(torch_private.current_stream, index), allocate)
 
 
 def float_bits(value: float) -> int:

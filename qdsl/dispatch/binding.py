@@ -20,7 +20,7 @@ from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, Call, Stacking, Strides
 from qdsl.model.graph import Input
 from qdsl.model.grids import ELEMENT
-from qdsl.model.jobs import BIAS, Job
+from qdsl.model.jobs import BIAS, X_SCALES, Job
 from qdsl.model.layouts import LINEAR
 from qdsl.model.symbols import overlap
 from qdsl.runtime.gpu.devices import Buffer
@@ -50,9 +50,7 @@ def plan(task: Task, backend_name: BackendName, operands: Operands, outs: Tensor
     writes, runner = _launch(task, backend, reads, direct)
     if overlapping & direct.keys() and not runner.in_place:
         writes, runner = _launch(task, backend, reads, {n: direct[n] for n in direct.keys() - overlapping})
-    # A grouped product skips the rows that are in no group.
-    effects = [deferred(Tensor.zero_, writes["out"])] if task.job.product and task.job.product.grouped else []
-    effects.append(deferred(runner.launch.func, *runner.launch.args))
+    effects = [deferred(runner.launch.func, *runner.launch.args)]
     results = {n: writes[n] if device == home else memory.fresh(v, device) for n, v in task.results.items()}
     results |= outs
     for name, view in task.results.items():
@@ -99,6 +97,12 @@ class Reads:
                 self._add(name, self._dense(value, torch.int32))
             elif name == SEED or (job.product and name in ("x", BIAS)):
                 self._add(name, self._dense(value, value.dtype, aligned=True))
+            elif name == X_SCALES:
+                scales = value if value.device == home else self._dense(value, value.dtype)
+                strides[name] = Strides(
+                    0, *(n > 1 and step for n, step in zip(scales.shape, scales.strides, strict=True))
+                )
+                self._add(name, scales)
         self.call = replace(task.geometry.call, strides=strides, seed_by_value=SEED not in self.tensors)
         tables = {name: operands[name].shape for name in job.tables}
         self.call = replace(self.call, alignment=_alignment(self.tensors), tables=tables)
@@ -106,7 +110,9 @@ class Reads:
             self.call = replace(self.call, indexed_rows=task.indexed.rows, run=task.run)
         if job.product:
             *leading, depth = operands["x"].shape
-            self.call = replace(self.call, tokens=prod(leading), strides={"x": Strides(0, depth, 1)})
+            self.call = replace(
+                self.call, tokens=prod(leading), strides=strides | {"x": Strides(0, depth, 1)}
+            )
 
     def _add(self, name: str, tensor: SymbolicTensor, nbytes: int | None = None) -> None:
         self.tensors[name] = tensor

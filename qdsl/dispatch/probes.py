@@ -72,7 +72,7 @@ def shrunken(job: Job, call: Call) -> Call:
     variant = classify(job, call)
     for rows in (round_up(rows, period) for rows in (37, 48, 128)):
         probe = _with_rows(job, call, rows)
-        alike = replace(classify(job, probe), small=variant.small, few_tokens=variant.few_tokens) == variant
+        alike = replace(classify(job, probe), small=variant.small) == variant
         if alike and rows * call.cols <= _MOST_ELEMENTS:
             return probe
     return _with_rows(job, call, (call.rows - 1) % lcm(period, *ROW_MULTIPLES) + 1)

@@ -10,13 +10,12 @@ from qdsl.errors import QdslError
 from qdsl.model import graph, jobs
 from qdsl.model.calls import OFFSETS
 from qdsl.model.grids import Flip, Frame
-from qdsl.model.jobs import BIAS, Job, Output, Product, RowIndex
+from qdsl.model.jobs import Job, Output, RowIndex
 from qdsl.model.layouts import LINEAR, Layout
 from qdsl.model.numbers import DTYPES, TYPES, Number
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import plain
 from qdsl.transforms import rows
-from qdsl.transforms.cutting import packing, unpacking
 from qdsl.transforms.given_fields import require_followed
 from qdsl.transforms.gradients import Backward, backward
 from qdsl.transforms.repacking import Repacking, reframed, repacking
@@ -24,7 +23,6 @@ from qdsl.transforms.sharding import shard
 
 QUANTIZE, DEQUANTIZE, VALUES, REPACK, PROVE_REPACK = "quantize", "dequantize", "values", "repack", "prove"
 UNPACK, PACK = "unpack", "pack"  # to and from a row-major grid of codes for each field
-MULTIPLY = "multiply"  # the generated GEMM, of `x` and the stored weights; a batch of them is grouped
 WRITE = "write"  # a quantization into some rows of stored tensors
 BACKWARD = "backward"  # the gradients of the operands of a quantization, from that of its decoded values
 
@@ -72,8 +70,7 @@ def recipe_of(text: str, dtype: str, flipped: bool = False) -> Recipe:
 
 def job_for(request: Request, types: Mapping[str, Number | None]) -> Job:
     """`types` has those of the given buffers. Equal requests share a job, and with it their kernels."""
-    batched = request.batched and request.verb == MULTIPLY
-    return _job(request._replace(batched=batched, backend=None), frozenset(types.items()))
+    return _job(request._replace(batched=False, backend=None), frozenset(types.items()))
 
 
 @lru_cache(maxsize=1024)
@@ -130,12 +127,6 @@ def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
         return backward_for(request, dict(types)).steps[int(detail.partition(":")[2])].job
     if request.verb == DEQUANTIZE:
         return _dequantize(recipe, TYPES[detail])
-    if request.verb == MULTIPLY:
-        x, bias = map(dict(types).get, ("x", BIAS))
-        assert x
-        return jobs.multiply(recipe, x, Product(TYPES[detail], bias, grouped=request.batched))
-    if request.verb in (UNPACK, PACK):
-        return unpacking(recipe) if request.verb == UNPACK else packing(recipe)
     if request.verb == VALUES:
         return _values(recipe, detail)
     return request.repacking.job if request.verb == REPACK else request.repacking.proof

@@ -14,7 +14,7 @@ from qdsl.dispatch.tracing import AnyTensor
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS, ROW_INDEX, SEED, SLOTS, Stacking
 from qdsl.model.graph import Input
-from qdsl.model.jobs import BIAS, Job, RowIndex
+from qdsl.model.jobs import Job, RowIndex
 from qdsl.model.numbers import F32, I32, I64, TYPES, Number
 from qdsl.model.storage import Stored
 from qdsl.model.symbols import value_of
@@ -54,8 +54,6 @@ class Task:
 
 def task_for(request: Request, shape: Shape, operands: Operands) -> Task:
     """`shape` is that of the `x` that is, or was, quantized."""
-    if request.verb == requests.MULTIPLY:
-        return _multiplying(request, shape, operands)
     if request.verb == requests.WRITE:
         return _writing(request, shape, operands)
     if request.verb == requests.DEQUANTIZE and ROW_INDEX in operands:
@@ -233,15 +231,6 @@ def _writing(request: Request, shape: Shape, operands: Operands) -> Task:
     }
     run = prod(x.shape[1:-1]) if in_runs else 1
     return Task(job, geometry, _left_out(request, job, operands), sources, results, whole, run)
-
-
-def _multiplying(request: Request, shape: Shape, operands: Operands) -> Task:
-    """The offsets of a product divide `x`, and the geometry is that of the weights."""
-    types = {name: READABLE[operands[name].dtype] for name in ("x", BIAS) if name in operands}
-    geometry = geometry_of(shape, request.batched, {})
-    sources = _views(request.recipe.tensors, geometry) | _arrays(request, "")
-    out = contiguous(dtype_of(TYPES[request.detail]), (*operands["x"].shape[:-1], shape[-2]))
-    return Task(requests.job_for(request, types), geometry, {}, sources, {"out": out})
 
 
 def _arrays(request: Request, suffix: str) -> dict[str, View]:

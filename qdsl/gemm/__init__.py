@@ -7,5 +7,6 @@ plan. On a miss `problem` checks the operands, and `select` takes the first path
 
 from qdsl.gemm.choices import Choice
 from qdsl.gemm.ops import explain_matmul, matmul
+from qdsl.gemm.prepacking import prepack
 
-__all__ = ["Choice", "explain_matmul", "matmul"]
+__all__ = ["Choice", "explain_matmul", "matmul", "prepack"]

@@ -49,6 +49,15 @@ def require(condition: object, otherwise: str) -> None:
         raise UnsuitedError(otherwise)
 
 
+def narrow_error(is_subnormal: bool = False) -> float:
+    """The bound for FP8 instructions, which on Hopper keep 13 bits after the point of their largest term.
+
+    Every 128 products, or four instructions, their sum moves to a float32 one. A subnormal counts as up to
+    eight times its size, so each of the 32 terms beside one may lose that much more.
+    """
+    return expm1((128 + 4 + 8 * 32 * is_subnormal) * log1p(2.0**-13))
+
+
 def float32_error(terms: int) -> float:
     """The bound for a float32 sum of products in any order: no term passes through more steps than that."""
     return expm1((value_of(terms) + OTHER_STEPS) * log1p(STEP_ERROR))

@@ -49,7 +49,14 @@ def values_of(operand: Operand, dtype: torch.dtype, backend: Backend) -> Tensor:
 def _path(problem: Problem, name: str, how: str, multiply: Callable[..., Tensor]) -> Path:
     def plan() -> Any:
         a, w = (deferred(values_of, each, problem.dtype, problem.backend) for each in problem.whole)
-        out = deferred(multiply, a, w, problem.bias, problem.offsets, problem.out_dtype)
+        out = deferred(
+            torch_mm.in_order if problem.is_invariant else multiply,
+            a,
+            w,
+            problem.bias,
+            problem.offsets,
+            problem.out_dtype,
+        )
         return deferred(memory.leading, deferred(Tensor.contiguous, out), problem.shape)
 
     return Path(Choice(name, how, problem.dtype, float32_error(problem.sizes[2])), plan)

@@ -17,7 +17,6 @@ _MOST_DEPTH = 2**31 // 128**2 - 1  # so that int32 holds any sum
 
 
 def path(problem: Problem) -> Path:
-    require(problem.gpu, "it needs a GPU")
     a, w = factored("a", problem.a), factored("w", problem.w)
     require(a.element == w.element == TYPES["i8"], "the codes are not both i8")
     require(w.zero is None, "only 'a' may have a zero point")

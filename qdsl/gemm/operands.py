@@ -20,7 +20,7 @@ from qdsl.dispatch.backends import Backend
 from qdsl.dispatch.requests import DEQUANTIZE, Request
 from qdsl.dispatch.shapes import Geometry, Shape, View, contiguous, dtype_of, row_major, tensor_view
 from qdsl.dispatch.tasks import Task, task_for
-from qdsl.dispatch.tracing import deferred
+from qdsl.dispatch.tracing import SymbolicTensor, deferred
 from qdsl.gemm.choices import UnsuitedError, require
 from qdsl.gemm.problem import Operand
 from qdsl.model import graph, jobs
@@ -28,6 +28,7 @@ from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Apply, Codes, Constant, Decode, Encode, Node, Op
 from qdsl.model.grids import ELEMENT, TENSOR, WHOLE
 from qdsl.model.jobs import Job, Output
+from qdsl.model.layouts import LINEAR
 from qdsl.model.numbers import F32, Number
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import Plane, Stored, plain
@@ -88,12 +89,35 @@ class Factored(NamedTuple):
         if view.transposed:
             # The rows that pad a transposed layout go with the rows that pad the codes.
             view = view._replace(shape=(view.strides[1], view.shape[1]))
-        alike = source and _description(source, geometry) == _description(wanted, geometry)
-        if source and alike and (found := self._in_place(source.name, view)) is not None:
+        if (
+            source
+            and self._lies_as(source, wanted)
+            and (found := self._in_place(source.name, view)) is not None
+        ):
             return found
-        return binding.plan(replace(self.task, job=job, results={"out": view}), backend, {**self.q}, {})[
-            "out"
-        ]
+        return binding.plan(
+            replace(self.task, job=job, results={"out": view}), backend, self.q._operands(), {}
+        )["out"]
+
+    def strided_scales(self, backend: Backend) -> tuple[SymbolicTensor, int]:
+        """The scales as a float32 matrix with a row for each of the operand's or for all, and their block."""
+        block, source, geometry = self.scale.grid.block, _stored_as_is(self.scale), self.task.geometry
+        name = "row" if block.cols == WHOLE else f"1x{block.cols}"
+        forms = [Form("f32", name, layout) for layout in ("linear", "tma_aligned", "column_major")]
+        forms = [PER_TENSOR] if block == TENSOR and self.q.offsets is None else forms
+        stored = (f for f in forms if source and self._lies_as(source, _job(self.scale, f).outputs[0].tensor))
+        form = next(stored, forms[0])
+        view = tensor_view(_job(self.scale, form).outputs[0].tensor, geometry)
+        scales = self.values(self.scale, form, backend)
+        symbol = scales.symbol if isinstance(scales, SymbolicTensor) else scales
+        return SymbolicTensor(symbol, torch.float32, self.q.device, view.shape, view.strides), block.cols
+
+    def _lies_as(self, tensor: Stored, other: Stored) -> bool:
+        """Whether the two hold their codes alike. Groups may each be padded, or laid out by columns."""
+        geometry = self.task.geometry
+        if self.q.offsets is not None and {tensor.planes[0].layout, other.planes[0].layout} != {LINEAR}:
+            return False
+        return _description(tensor, geometry) == _description(other, geometry)
 
     def _in_place(self, name: str, view: View) -> Any:
         """A stored tensor's own memory as `view`, or None if that cannot be had."""
@@ -108,20 +132,32 @@ class Factored(NamedTuple):
         return deferred(_viewed, tensor, dtype, view.shape, view.strides)
 
 
-def factored(name: str, operand: Operand) -> Factored:
+def factored(name: str, operand: Operand, in_groups: bool = False) -> Factored:
+    """The factors of one matrix, whose rows may have been quantized `in_groups`."""
     if not isinstance(operand, Quantized):
         raise UnsuitedError(f"'{name}' is plain")
-    require(not operand.batched and operand.offsets is None, f"'{name}' was quantized as several matrices")
+    is_whole = operand.offsets is None or (in_groups and not operand.grouped_columns)
+    require(is_whole and not operand.batched, f"'{name}' was quantized as several matrices")
     request, (*leading, cols) = Request(*operand._request(DEQUANTIZE, "f32", None)), operand._x_shape()
-    recipe, task = request.recipe, task_for(request, (*leading, int(cols)), {})
+    recipe, task = request.recipe, task_for(request, (*leading, int(cols)), operand._operands())
     found = _factors(recipe)
     if found is None:
         raise UnsuitedError(f"{recipe.name} does not decode as one tensor of codes times a scale")
     data, sizes = found[0], (task.geometry.rows, task.geometry.cols)
     unpadded = recipe.frame.shape(*sizes) == data.grid.frame.shape(*sizes)
+    unpadded = unpadded and (operand.offsets is None or data.grouped_rows(0, 2) == 0)
     dense = unpadded and _arrangement(data, task.geometry) == ROW_MAJOR
     require(dense, f"the codes of '{name}' are padded or not row-major")
     return Factored(operand, task, *found)
+
+
+def row_major_factors(recipe: Recipe) -> tuple[Number, Node] | None:
+    """The type of the codes and the scale, if there is no zero point and the codes may lie row by row."""
+    data, zero, scale = _factors(recipe) or (None, None, None)
+    if not data or zero or not scale:
+        return None
+    layout = data.planes[0].layout
+    return (data.planes[0].type, scale) if layout.order == layout.splits[0] + layout.splits[1] else None
 
 
 def _viewed(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape) -> Tensor:

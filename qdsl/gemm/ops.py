@@ -27,7 +27,13 @@ _OPERAND = (
     "bool {0}_batched",
     "bool {0}_grouped_columns",
 )
-_OTHERS = "Tensor? bias", "Tensor? offsets", "ScalarType? out_dtype", "str? backend"
+_OTHERS = (
+    "Tensor? bias",
+    "Tensor? offsets",
+    "ScalarType? out_dtype",
+    "str? backend",
+    "bool batch_invariant=False",
+)
 _W, _BIAS = len(_OPERAND), 2 * len(_OPERAND)  # where they begin among the arguments
 
 
@@ -39,18 +45,22 @@ def matmul(
     backend: str | None = None,
     *,
     offsets: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`a @ w.T + bias`, as in F.linear, where each operand is plain or quantized.
 
     `offsets` ends each group: of the rows of `a` if `w` is a stack of experts, and otherwise of the columns
-    of both, which gives a stack of products.
+    of both, which gives a stack of products. With `batch_invariant`, the bits of a row of the result depend
+    neither on the other rows nor on their number.
     """
     result: Tensor | None = None
     if not is_dynamo_compiling() and not (torch.is_grad_enabled() and _wants_gradient(a, w, bias)):
-        result = solve(select.plan, a, w, bias, offsets, out_dtype, backend)
+        result = solve(select.plan, a, w, bias, offsets, out_dtype, backend, batch_invariant)
     if result is None:
         check_kinds(a, w, bias, offsets)
-        result = torch.ops.qdsl.matmul(*_flatten(a), *_flatten(w), bias, offsets, out_dtype, backend)
+        result = torch.ops.qdsl.matmul(
+            *_flatten(a), *_flatten(w), bias, offsets, out_dtype, backend, batch_invariant
+        )
     return result
 
 
@@ -62,9 +72,10 @@ def explain_matmul(
     backend: str | None = None,
     *,
     offsets: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Choice:
     """The path that `matmul` takes for these arguments, why, and the bound on its error."""
-    choice: Choice | None = solve(select.explain, a, w, bias, offsets, out_dtype, backend)
+    choice: Choice | None = solve(select.explain, a, w, bias, offsets, out_dtype, backend, batch_invariant)
     if choice is None:
         problem_of(a, w, bias, offsets, out_dtype, backend)
         raise QdslError("the path depends on the device, so the operands must be real tensors")
@@ -128,7 +139,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     # Each operand's gradient needs only the other, so frozen weights keep no activations alive.
     kept_a = a if w[0].requires_grad else [None] * len(a)
     ctx.save_for_backward(*kept_a, *w, offsets)
-    ctx.count, ctx.a, ctx.w, ctx.backend = len(a), inputs[1:_W], inputs[_W + 1 : _BIAS], inputs[-1]
+    ctx.count, ctx.a, ctx.w, ctx.backend = len(a), inputs[1:_W], inputs[_W + 1 : _BIAS], inputs[_BIAS + 3]
     ctx.dtype = problem_of(*_operands(inputs)).dtype
 
 

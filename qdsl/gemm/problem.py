@@ -35,6 +35,7 @@ class Problem:
     out_dtype: torch.dtype
     device: torch.device
     backend: Backend
+    is_invariant: bool = False
     whole: tuple[Any, ...] = ()  # `a` and `w` as the caller's objects, for deferred calls
 
     @property
@@ -46,6 +47,12 @@ class Problem:
     def gpu(self) -> Target | None:
         return self.backend.gpu(self.device).target if self.backend.on_gpu else None
 
+    @property
+    def target(self) -> Target | None:
+        """That of the kernels, on a GPU or in a simulator."""
+        target = self.backend.simulated or self.gpu
+        return target.portable if target and self.backend.portable else target
+
 
 def solve(
     planner: Callable[[Problem], Any],
@@ -55,10 +62,11 @@ def solve(
     offsets: Tensor | None,
     out_dtype: torch.dtype | None,
     backend: BackendName,
+    invariant: bool = False,
 ) -> Any:
     """The result of the planner's plan for these operands, or None if they must go through the op."""
     (of_a, a_parts), (of_w, w_parts) = _parts(a, -1), _parts(w, 0)
-    key = planner, out_dtype, backend, of_a, of_w
+    key = planner, out_dtype, backend, invariant, of_a, of_w
     return plans.run(_plan, key, (a, w, bias, offsets, a_parts, w_parts))
 
 
@@ -72,13 +80,15 @@ def _parts(operand: Operand, steady: int) -> tuple[Any, Any]:
 
 
 def _plan(key: tuple[Any, ...], a: Any, w: Any, bias: Any, offsets: Any, *parts: Any) -> Any:
-    planner, out_dtype, backend, *_ = key
+    planner, out_dtype, backend, invariant, *_ = key
     check_kinds(*map(value_of, (a, w, bias, offsets)))
     left, right = (
         whole if own is None else whole.value.flatten()[1]._replace(shape=own[0]).unflatten(own[1])
         for whole, own in zip((a, w), parts, strict=True)
     )
-    return planner(replace(problem_of(left, right, bias, offsets, out_dtype, backend), whole=(a, w)))
+    return planner(
+        replace(problem_of(left, right, bias, offsets, out_dtype, backend, invariant), whole=(a, w))
+    )
 
 
 def check_kinds(a: object, w: object, bias: object, offsets: object) -> None:
@@ -97,6 +107,7 @@ def problem_of(
     offsets: Tensor | None,
     out_dtype: torch.dtype | None,
     backend: BackendName,
+    invariant: bool = False,
 ) -> Problem:
     """The problem, if the operands fit. Sizes may be symbolic."""
     dtype = _common_dtype(a, w)
@@ -105,8 +116,14 @@ def problem_of(
     shape = _shape(a, w) if offsets is None else _grouped_shape(a, w, offsets)
     if bias is not None:
         _check_bias(bias, w, offsets)
+    if invariant and offsets is not None and len(w.shape) == 2:
+        raise QdslError(
+            "a product over groups of columns sums over the batch, so it cannot be batch-invariant"
+        )
     device = common_device({"a": _any_tensor(a), "w": _any_tensor(w), "bias": bias, "offsets": offsets})
-    return Problem(a, w, bias, offsets, shape, dtype, out_dtype, device, find_backend(backend, device))
+    return Problem(
+        a, w, bias, offsets, shape, dtype, out_dtype, device, find_backend(backend, device), bool(invariant)
+    )
 
 
 def _any_tensor(operand: Operand) -> Tensor:

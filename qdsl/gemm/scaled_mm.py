@@ -5,7 +5,6 @@ What torch takes depends on its build, so each scaling is first tried on a small
 
 import warnings
 from functools import cache, partial
-from math import expm1, log1p
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from qdsl.dispatch import memory
 from qdsl.dispatch.backends import Backend
 from qdsl.dispatch.selfcheck import refuse_capture
 from qdsl.dispatch.tracing import deferred
-from qdsl.gemm.choices import Choice, Path, UnsuitedError, float32_error, require
+from qdsl.gemm.choices import Choice, Path, UnsuitedError, float32_error, narrow_error, require
 from qdsl.gemm.operands import PER_TENSOR, Factored, Form, factored, two_levels
 from qdsl.gemm.problem import Problem, solve
 from qdsl.gemm.scalings import SCALINGS, Scales, Scaling
@@ -25,24 +24,19 @@ from qdsl.gemm.torch_mm import aligned, finish
 from qdsl.model.graph import Node
 from qdsl.model.numbers import Number
 
-# Hopper's FP8 instructions keep 13 bits after the point. Every 128 products, or four instructions, the
-# kernel moves their sum to a float32 one.
-NARROW_ERROR = expm1((128 + 4) * log1p(2.0**-13))
-
 _PROBE = 256, 512  # rows and columns that every scaling takes
 
 
 def path(problem: Problem) -> Path:
     gpu = problem.gpu
-    if gpu is None:
-        raise UnsuitedError("it needs a GPU")
+    assert gpu
     a, w = factored("a", problem.a), factored("w", problem.w)
     elements = a.element, w.element
     require(not (a.zero or w.zero), "it takes no zero point")
     found = [s for s in SCALINGS if s.runs_on(gpu) and all(e in s.elements for e in elements)]
     native = all(element in gpu.native for element in elements) and elements[0].bits == elements[1].bits
     require(found and native, f"on {gpu.name} it does not multiply {elements[0]} by {elements[1]}")
-    found = [s for s in found if s.a.holds(_scales(s, a)[0]) and s.w.holds(_scales(s, w)[0])]
+    found = [s for s in found if s.a.holds(s.levels(a.scale)[0]) and s.w.holds(s.levels(w.scale)[0])]
     require(
         found,
         f"on {gpu.name} it does not take these scales, per {a.scale.grid.block} by {w.scale.grid.block}",
@@ -57,13 +51,9 @@ def path(problem: Problem) -> Path:
             reasons.append(str(error))
         else:
             how = f"torch's scaled matmul, with {scaling.name}"
-            choice = Choice("scaled", how, torch.float32, NARROW_ERROR + float32_error(problem.sizes[2]))
+            choice = Choice("scaled", how, torch.float32, narrow_error() + float32_error(problem.sizes[2]))
             return Path(choice, partial(_plan, scaling, fused, problem))
     raise UnsuitedError("; ".join(dict.fromkeys(reasons)))
-
-
-def _scales(scaling: Scaling, operand: Factored) -> tuple[Node, ...]:
-    return two_levels(operand.scale) if scaling.outer else (operand.scale,)
 
 
 def _is_fused(scaling: Scaling, problem: Problem, elements: tuple[Number, Number]) -> bool:
@@ -86,7 +76,7 @@ def _plan(scaling: Scaling, fused: bool, problem: Problem) -> Any:
     scales = [
         operand.values(node, form, problem.backend)
         for operand, first in ((a, scaling.a), (w, scaling.w))
-        for node, form in zip(_scales(scaling, operand), (first, PER_TENSOR), strict=False)
+        for node, form in zip(scaling.levels(operand.scale), (first, PER_TENSOR), strict=False)
     ]
     ending = problem.bias, problem.out_dtype
     out = deferred(
@@ -125,7 +115,7 @@ def _refusal(
     except (RuntimeError, ValueError) as error:
         return f"torch refuses: {str(error).strip().splitlines()[0]}"
     wanted, size = left @ right.T + bias, left.abs() @ right.abs().T + bias.abs()
-    if ((found.cpu() - wanted).abs() <= size * (NARROW_ERROR + torch.finfo(out_dtype).eps)).all():
+    if ((found.cpu() - wanted).abs() <= size * (narrow_error() + torch.finfo(out_dtype).eps)).all():
         return None
     reason = f"on this GPU, torch's scaled matmul with {scaling.name} gives a wrong product"
     warnings.warn(f"{reason}, so a slower path is used", RuntimeWarning, stacklevel=2)

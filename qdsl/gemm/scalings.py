@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from qdsl.codegen.targets import Target
 from qdsl.dispatch import torch_private
-from qdsl.gemm.operands import PER_ROW, PER_TENSOR, Form
+from qdsl.gemm.operands import PER_ROW, PER_TENSOR, Form, two_levels
+from qdsl.model.graph import Node
 from qdsl.model.numbers import TYPES, Number
 
 Scales = Sequence[Tensor]  # those of `a`, and then those of `w`
@@ -57,6 +58,13 @@ class Scaling(NamedTuple):
 
     def runs_on(self, target: Target) -> bool:
         return not self.targets or target.name in self.targets
+
+    def levels(self, scale: Node) -> tuple[Node, ...]:
+        """An operand's scale, as the factors that it takes."""
+        return two_levels(scale) if self.outer else (scale,)
+
+    def takes_weights(self, target: Target, element: Number, scale: Node) -> bool:
+        return self.runs_on(target) and element in self.elements and self.w.holds(self.levels(scale)[0])
 
 
 # Cheapest first.

@@ -28,6 +28,25 @@ def dense(a: Tensor, w: Tensor, bias: Tensor | None, _: None, out_dtype: torch.d
     return finish(sums(a, w), bias, out_dtype)
 
 
+def in_order(
+    a: Tensor, w: Tensor, bias: Tensor | None, offsets: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    """The product one column at a time, so that a row's bits depend on that row alone. It is slow."""
+    a = a[None].flatten(0, -2).double()
+    if offsets is None:
+        w, bias = w[None], None if bias is None else bias[None]
+    ends = a.new_full([1], len(a), dtype=torch.int64) if offsets is None else _bounds(offsets, len(a))[1:]
+    owners = torch.searchsorted(ends.long(), torch.arange(len(a), device=a.device), right=True)
+    # A last matrix of zeros takes the rows that are in no group.
+    w, total = torch.nn.functional.pad(w, (0, 0, 0, 0, 0, 1)), a.new_zeros(len(a), w.shape[1])
+    for column, weights in zip(a.T, w.permute(2, 0, 1), strict=True):
+        total += column[:, None] * weights[owners]
+    total = finish(
+        total, None if bias is None else torch.nn.functional.pad(bias, (0, 0, 0, 1))[owners], out_dtype
+    )
+    return total.masked_fill_((owners == len(ends))[:, None], 0)
+
+
 def sums(a: Tensor, w: Tensor) -> Tensor:
     """`a @ w.mT` for matrices or stacks of them, in float32 or wider."""
     product = torch.mm if a.dim() == 2 else torch.bmm

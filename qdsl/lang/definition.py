@@ -1,6 +1,7 @@
 """A checked format."""
 
 import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from weakref import WeakSet
 
@@ -9,6 +10,7 @@ from qdsl.lang.chains import procedure
 from qdsl.lang.checker import elaborate
 from qdsl.lang.diagnostics import Report
 from qdsl.lang.export import export
+from qdsl.lang.relayout import relaid
 from qdsl.lang.scopes import Entry
 from qdsl.model.numbers import DTYPES, Float
 from qdsl.model.recipe import Recipe
@@ -60,6 +62,10 @@ class Definition:
             return None
         head = dict.fromkeys(others, "yield x") | {last: "staged_values: dtype = x decode = staged_values"}
         return export(self.entry, head), export(self.entry, dict.fromkeys(first, "yield x"))
+
+    def relaid(self, layouts: Mapping[str, str], suffix: str) -> str:
+        """The text of the format with these fields in these layouts, and the others linear."""
+        return relaid(self.entry, self._links[-1], layouts, suffix)
 
     @cached_property
     def _text(self) -> str:

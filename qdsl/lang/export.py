@@ -13,15 +13,15 @@ _NEEDLESS_SPACE = re.compile(r"(?<=[(\[]) | (?=[)\],:\[])|(?<=\w) (?=\()")
 References = dict[Entry, dict[Span, Entry]]
 
 
-def export(root: Entry, bodies: Mapping[Entry, str] | None = None) -> str:
-    """The text of a format. `bodies` gives some of its links other statements."""
+def export(root: Entry, bodies: Mapping[Entry, str] | None = None, edits: Mapping[Span, str] | None = None) -> str:
+    """The text of a format. `bodies` gives some of its links other statements, and `edits` some tokens other text."""
     references = find_references(root)
     # The library comes first and a user's file keeps its order, so every name still finds what it found.
     shared = [entry for entry in references if entry.file.in_library]
     own = [entry for entry in references if not entry.file.in_library]
     order = shared + sorted(own, key=lambda entry: (entry is root, entry.declaration.at.start))
     names = distinct_names(order)
-    lines = {entry: line(entry, references[entry], names) for entry in order}
+    lines = {entry: line(entry, references[entry], names, edits) for entry in order}
     lines |= {
         entry: f"{lines[entry].partition('{')[0]}{{ {body} }}\n" for entry, body in (bodies or {}).items()
     }
@@ -57,10 +57,12 @@ def distinct_names(order: list[Entry]) -> dict[Entry, str]:
     return names
 
 
-def line(entry: Entry, references: dict[Span, Entry], names: dict[Entry, str]) -> str:
+def line(entry: Entry, references: dict[Span, Entry], names: dict[Entry, str], edits: Mapping[Span, str] | None = None) -> str:
+    """A declaration. An edit has {} where it keeps its token."""
     meant = references | {entry.declaration.at: entry}
     words = (names[meant[token]] if token in meant else token.text for token in entry.tokens)
-    return spell(words) + "\n"
+    edited = ((edits or {}).get(token, "{}").format(word) for token, word in zip(entry.tokens, words, strict=True))
+    return spell(filter(None, edited)) + "\n"
 
 
 def spell(tokens: Iterable[str]) -> str:

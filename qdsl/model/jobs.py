@@ -56,18 +56,24 @@ class Product:
     """`out` = `x` @ weights.T + BIAS, accumulated in float32, in an order that is the kernel's own.
 
     The weights are what the job would otherwise store, and `x` has their type. It has `Call.tokens` rows,
-    at the strides of an input. `out` is row-major and BIAS is dense.
+    at the strides of an input. Zeros follow each up to a whole vector. `out` is row-major and BIAS is dense.
 
     If it is grouped, the weights are a batch. Matrix m multiplies the rows of `x` from offsets[m - 1], or 0,
-    up to offsets[m], clamped into range, and has row m of BIAS. Rows of `out` in no group are not written.
+    up to offsets[m], clamped into range, and has row m of BIAS. Rows of `out` in no group are zero.
     """
 
     out: Number
     bias: Number | None = None
     grouped: bool = False
+    invariant: bool = False  # a row's bits depend neither on the other rows nor on their number
+    rounds_weights: bool = True  # or else the kernel may take them as float32 has them
+    # If there is one, `x` holds codes of this type, to be multiplied by X_SCALES. Those are strided float32,
+    # one for each `block` of a row's columns.
+    codes: Number | None = None
+    block: int = WHOLE
 
 
-BIAS = "bias.added"
+BIAS, X_SCALES = "bias.added", "x.scales"
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,20 @@ def as_linear(value: Symbol) -> tuple[Symbol, int, int]:
     return value, constants[1], constants[0]
 
 
+def reading(function: Callable[[Any], Any], value: Any) -> Any:
+    """A pure function of a value, with no guard."""
+    return Symbol(function, (value,), function(value.value)) if isinstance(value, Symbol) else function(value)
+
+
+def part_of(values: Any, number: int) -> Any:
+    """An entry of a tuple, which may be a reading."""
+    return (
+        Symbol(f"{{}}[{number}]", (values,), values.value[number])
+        if isinstance(values, Symbol)
+        else values[number]
+    )
+
+
 def lesser(a: int, b: int) -> int:
     """`min`, with no guard."""
     return compute(min, a, b)  # type: ignore[no-any-return]

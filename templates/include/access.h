@@ -21,6 +21,7 @@ template <> struct Piece<1> { u8 parts[1]; };
 
 // Between BYTES of memory and words, which start as zeros, in aligned pieces.
 template <int BYTES, int PIECE> DEVICE void copy_in(u32* words, const u8* address) {
+  CHECK_ACCESS(address, BYTES, PIECE);
   constexpr int PART = PIECE < 4 ? PIECE : 4, PARTS = PIECE / PART;
   UNROLL for (int i = 0; i < BYTES / PIECE; i++) {
     const Piece<PIECE> piece = reinterpret_cast<const Piece<PIECE>*>(address)[i];
@@ -29,6 +30,7 @@ template <int BYTES, int PIECE> DEVICE void copy_in(u32* words, const u8* addres
 }
 
 template <int BYTES, int PIECE> DEVICE void copy_out(u8* address, const u32* words) {
+  CHECK_ACCESS(address, BYTES, PIECE);
   constexpr int PART = PIECE < 4 ? PIECE : 4, PARTS = PIECE / PART;
   UNROLL for (int i = 0; i < BYTES / PIECE; i++) {
     Piece<PIECE> piece;
@@ -38,10 +40,7 @@ template <int BYTES, int PIECE> DEVICE void copy_out(u8* address, const u32* wor
 }
 
 // The same for global memory.
-template <int BYTES, int PIECE> DEVICE void load(u32* words, const u8* address) {
-  CHECK_ACCESS(address, BYTES, PIECE);
-  copy_in<BYTES, PIECE>(words, address);
-}
+template <int BYTES, int PIECE> DEVICE void load(u32* words, const u8* address) { copy_in<BYTES, PIECE>(words, address); }
 
 // The bytes at `aligned + skew`, where only PIECE divides the skew, as in a record of 18 bytes. It takes fewer
 // instructions to read the aligned pieces of WIDE bytes around them. The buffer must consist of whole ones.
@@ -58,10 +57,7 @@ template <int BYTES, int PIECE, int WIDE> DEVICE void load_around(u32* words, co
   UNROLL for (int i = 0; 4 * i < BYTES; i++) words[i] = prmt(around[i], around[i + 1], 0x3210 + skew % 4 * 0x1111);
 }
 
-template <int BYTES, int PIECE> DEVICE void store(u8* address, const u32* words) {
-  CHECK_ACCESS(address, BYTES, PIECE);
-  copy_out<BYTES, PIECE>(address, words);
-}
+template <int BYTES, int PIECE> DEVICE void store(u8* address, const u32* words) { copy_out<BYTES, PIECE>(address, words); }
 
 template <int BYTES> DEVICE void forward(u8* address, const u8* shared) {
   u32 words[BYTES / 4] = {};

@@ -123,27 +123,5 @@ DEVICE void permlane32_swap(u32& a, u32& b) {
 }
 #endif
 
-// A wave adds the product of 16 x 16 weights and 16 x 16 activations to its sums.
-#define MULTIPLY_ADD(type, Half, instruction)                                         \
-  DEVICE void multiply_add_##type(float* d, const u32* a, const u32* b) {             \
-    typedef Half Halves __attribute__((ext_vector_type(256 / WAVE_LANES)));           \
-    typedef float Sums __attribute__((ext_vector_type(256 / WAVE_LANES)));            \
-    Halves weights, tokens;                                                           \
-    Sums sums;                                                                        \
-    __builtin_memcpy(&weights, a, sizeof weights);                                    \
-    __builtin_memcpy(&tokens, b, sizeof tokens);                                      \
-    __builtin_memcpy(&sums, d, sizeof sums);                                          \
-    sums = __builtin_amdgcn_##instruction;                                            \
-    __builtin_memcpy(d, &sums, sizeof sums);                                          \
-  }
-
-#if WAVE_LANES == 64
-MULTIPLY_ADD(f16, _Float16, mfma_f32_16x16x16f16(weights, tokens, sums, 0, 0, 0))
-MULTIPLY_ADD(bf16, short, mfma_f32_16x16x16bf16_1k(weights, tokens, sums, 0, 0, 0))
-#else
-MULTIPLY_ADD(f16, _Float16, wmma_f32_16x16x16_f16_w32_gfx12(weights, tokens, sums))
-MULTIPLY_ADD(bf16, short, wmma_f32_16x16x16_bf16_w32_gfx12(weights, tokens, sums))
-#endif
-
 #undef NARROW
 #undef WIDEN

@@ -32,32 +32,6 @@ DEVICE u32 pack_e2m1_by_halves(const float* v) {
   return magnitudes | signs;
 }
 
-// Two 4-bit integers, at the bottom of a word's halves, less a zero point and times a scale. As the low bits of 1024
-// in f16, or of 128 in bf16, a code counts ones. Each member is one value twice.
-struct Scaling { u32 offset, scale, rest; };
-
-template <int LOWEST> DEVICE Scaling scaling_to_f16(float zero, float scale) {
-  const float offset = LOWEST - 1024 - zero;
-  return {cvt_f16x2(offset, offset), cvt_f16x2(scale, scale)};
-}
-
-template <int LOWEST> DEVICE u32 scale_to_f16(const Scaling& s, u32 word) {
-  const u32 steps = fma_f16x2(and_xor(word, 0x000f000f, (0x6400 - LOWEST) * 0x10001), 0x3c003c00, s.offset);
-  return fma_f16x2(steps, s.scale, 0);
-}
-
-// An f16 scale is its first 8 bits and a rest of 3, whose product with an integer below 32 is exact in bf16.
-template <int LOWEST> DEVICE Scaling scaling_to_bf16(float zero, float scale) {
-  const float offset = LOWEST - 128 - zero, top = as_float(as_bits(scale) & 0xffff0000);
-  const float rest = top == scale ? 0.0f : scale - top;
-  return {cvt_bf16x2(offset, offset), cvt_bf16x2(top, top), cvt_bf16x2(rest, rest)};
-}
-
-template <int LOWEST> DEVICE u32 scale_to_bf16(const Scaling& s, u32 word) {
-  const u32 steps = fma_bf16x2(and_xor(word, 0x000f000f, (0x4300 - LOWEST) * 0x10001), 0x3f803f80, s.offset);
-  return fma_bf16x2(steps, s.scale, fma_bf16x2(steps, s.rest, 0));
-}
-
 #if ARCH >= 89
 DEVICE u32 pack_e4m3(const float* v) { return join_halves(cvt_e4m3x2(v[0], v[1]), cvt_e4m3x2(v[2], v[3])); }
 DEVICE u32 pack_e5m2(const float* v) { return join_halves(cvt_e5m2x2(v[0], v[1]), cvt_e5m2x2(v[2], v[3])); }

@@ -78,18 +78,6 @@ NARROW(cvt_f16x2, u32, "=r", "cvt.rn.f16x2.f32 %0, %2, %1;")
 NARROW(cvt_bf16x2, u32, "=r", "cvt.rn.bf16x2.f32 %0, %2, %1;")
 DEVICE float cvt_f32_f16(u16 code) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(code)); return r; }
 
-// On the tensor cores, a warp adds the product of 16 x 16 weights and 16 x 8 activations to its sums.
-#define MULTIPLY_ADD(type)                                                                              \
-  DEVICE void multiply_add_##type(float* d, const u32* a, const u32* b) {                               \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 "                       \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                               \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                            \
-  }
-
-MULTIPLY_ADD(f16)
-MULTIPLY_ADD(bf16)
-
 #if ARCH >= 89
 NARROW(cvt_e4m3x2, u16, "=h", "cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;")
 NARROW(cvt_e5m2x2, u16, "=h", "cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;")

@@ -40,9 +40,6 @@ struct Floats { float low, high; };
 
 DEVICE u32 cvt_pk_f16_f32(float low, float high) { return narrow(Simulator::AMD, Simulator::F16, 16, low, high); }
 
-DEVICE void multiply_add_f16(float* d, const u32* a, const u32* b) { mfma_16x16x16(Simulator::F16, WAVE_LANES, d, a, b); }
-DEVICE void multiply_add_bf16(float* d, const u32* a, const u32* b) { mfma_16x16x16(Simulator::BF16, WAVE_LANES, d, a, b); }
-
 #define CONVERSIONS(narrowing, widening, type, bits)                                       \
   template <int PART> DEVICE u32 narrowing(u32 word, float low, float high) {              \
     const u32 kept = word & ~(((1u << 2 * bits) - 1) << 2 * bits * PART);                  \

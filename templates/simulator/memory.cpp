@@ -1,17 +1,22 @@
 // The memory that a kernel may touch.
 #include <simulator.h>
+#include <string.h>
 
 namespace Simulator {
 
 static Image image;
 static const Buffer *first, *last;
 
+alignas(1024) u8 shared[MAX_SHARED];
+static u32 shared_bytes;
+
 void set_memory(const Image& library, const Buffer* buffers, u64 count) {
   image = library, first = buffers, last = buffers + count;
 }
 
 // Byte by byte, because ASan would object to a memset across its red zones.
-__attribute__((no_sanitize_address)) void poison_shared(u8 byte) {
+__attribute__((no_sanitize_address)) void poison_shared(u8 byte, u32 launched_bytes) {
+  memset(shared, byte, shared_bytes = launched_bytes);
   for (volatile char* p = image.shared; p < image.end; p++) *p = byte;
 }
 
@@ -33,8 +38,14 @@ static void refuse(const char* what, u64 address, u64 bytes) {
   fault("%s access of %llu bytes at byte %lld of '%s', which has %llu", what, bytes, offset, nearest->name, nearest->bytes);
 }
 
+void check_shared(const u8* address, u64 bytes, u64 alignment) {
+  const char* what = u64(address) & (alignment - 1) ? "misaligned" : inside(u64(address), bytes, (char*)shared, shared_bytes) ? nullptr : "out-of-bounds";
+  if (what) fault("%s access of %llu bytes at byte %ld of shared memory, which has %u", what, bytes, address - shared, shared_bytes);
+}
+
 void check_access(const void* pointer, u64 bytes, u64 alignment) {
   const u64 address = u64(pointer);
+  if (inside(address, 1, (char*)shared, MAX_SHARED)) return check_shared((const u8*)pointer, bytes, alignment);
   if (address & (alignment - 1)) return refuse("misaligned", address, bytes);
   for (const Buffer* buffer = first; buffer != last; buffer++)
     if (inside(address, bytes, buffer->start, buffer->bytes)) return;

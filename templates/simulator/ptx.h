@@ -23,9 +23,6 @@ DEVICE float minimum(float a, float b) { return a != a || b != b ? as_float(0x7f
 NARROW(cvt_f16x2, F16, 16)
 NARROW(cvt_bf16x2, BF16, 16)
 
-DEVICE void multiply_add_f16(float* d, const u32* a, const u32* b) { mma_16x8x16(Simulator::F16, d, a, b); }
-DEVICE void multiply_add_bf16(float* d, const u32* a, const u32* b) { mma_16x8x16(Simulator::BF16, d, a, b); }
-
 #if ARCH >= 89
 NARROW(cvt_e4m3x2, E4M3, 8)
 NARROW(cvt_e5m2x2, E5M2, 8)

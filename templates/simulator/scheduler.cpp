@@ -1,6 +1,6 @@
 // Runs a launch: one workgroup at a time, one wave at a time, one lane at a time.
 //
-// A wave runs all the way to its next barrier before another starts, and a lane to its next shuffle, so
+// A wave runs all the way to its next barrier or wait before another starts, and a lane to its next shuffle, so
 // whatever is read without a barrier is stale or poison. Every other workgroup runs them in reverse.
 #include <signal.h>
 #include <simulator.h>
@@ -12,19 +12,23 @@
 
 namespace Simulator {
 
-u32 thread, workgroup[3];
+u32 thread, workgroup[3], workgroups;
 
-enum Stop { AT_SHUFFLE, AT_BARRIER, RETURNED };
-static const char* const STOPS[] = {"is at a shuffle", "is at a barrier", "has returned"};
+enum Stop { AT_SHUFFLE, AT_BARRIER, ASLEEP, RETURNED };
+static const char* const STOPS[] = {"is at a shuffle", "is at a barrier", "is at a wait", "has returned"};
 
 static struct Lane {
   Stop stop;
   u64 site;
   u32 shuffles;
   u32 offers[2];  // a lane may offer its next value before the others have taken its last
+  bool (*is_over)(void*, u32);
+  u32 number;
 } lanes[MAX_THREADS];
+static void* offered[MAX_THREADS];
 
 static const Launch* launch;
+static bool reversed;  // the order of waves, and of their lanes
 static char message[4096];  // empty until a fault
 
 static void describe(const char* what) {
@@ -57,6 +61,31 @@ u32 exchange(u32 value, u32 source) {
   return lanes[thread - thread % launch->wave_lanes + source].offers[turn];
 }
 
+u32 wave_lanes() { return launch->wave_lanes; }
+void sync_warp() { stop(AT_SHUFFLE); }
+
+void together(void* offer, void (*act)(void* const*)) {
+  offered[thread] = offer;
+  stop(AT_SHUFFLE);
+  const u32 lane = thread % wave_lanes();
+  if (lane == (reversed ? wave_lanes() - 1 : 0)) act(offered + thread - lane);
+}
+
+u32 count_lanes(bool holds) {
+  u32 own = holds;
+  together(&own, [](void* const* offers) {
+    u32 count = 0;
+    for (u32 i = 0; i < wave_lanes(); i++) count += *static_cast<u32*>(offers[i]);
+    for (u32 i = 0; i < wave_lanes(); i++) *static_cast<u32*>(offers[i]) = count;
+  });
+  return own;
+}
+
+void sleep_until(bool (*is_over)(void*, u32), void* what, u32 number) {
+  lanes[thread].is_over = is_over, offered[thread] = what, lanes[thread].number = number;
+  stop(ASLEEP);
+}
+
 // The caller removes the arguments, so a kernel may be passed more than it takes.
 template <size_t... I> static void call_kernel(std::index_sequence<I...>) {
   ((void (*)(decltype(u64(I))...))launch->kernel)(launch->args[I]...);
@@ -83,7 +112,7 @@ static bool converged(u32 first, u32 count, u32 step) {
 
 static u64 nth(u64 i, u64 count, bool reversed) { return reversed ? count - 1 - i : i; }
 
-static bool run_wave(u32 first, bool reversed) {
+static bool run_wave(u32 first) {
   do {
     for (u32 i = 0; i < launch->wave_lanes; i++) {
       thread = first + nth(i, launch->wave_lanes, reversed);
@@ -95,14 +124,33 @@ static bool run_wave(u32 first, bool reversed) {
   return true;
 }
 
-static bool run_workgroup(bool reversed) {
+// Runs every wave until it has returned, or is at a barrier.
+static bool run_waves(u32 waves) {
+  for (bool is_first = true, any_ran = true;; is_first = false) {
+    const bool was_stuck = !any_ran;
+    bool any_sleep = any_ran = false;
+    for (u32 i = 0; i < waves; i++) {
+      const u32 first = thread = nth(i, waves, reversed) * launch->wave_lanes;
+      const Lane& lane = lanes[first];
+      if (is_first || (lane.stop == ASLEEP && lane.is_over(offered[first], lane.number))) {
+        if (!run_wave(first)) return false;
+        any_ran = true;
+      } else if (lane.stop == ASLEEP && was_stuck) {
+        return describe("deadlock: it waits for a phase that nobody will end"), false;
+      }
+      any_sleep |= lane.stop == ASLEEP;
+    }
+    if (!any_sleep) return true;
+  }
+}
+
+static bool run_workgroup() {
   const u32 waves = launch->threads / launch->wave_lanes;
-  poison_shared(reversed ? 0xff : 0x7f);  // as floats, NaN and nearly the largest
+  poison_shared(reversed ? 0xff : 0x7f, launch->shared_bytes);  // as floats, NaN and nearly the largest
+  if (launch->shared_bytes) reset_pipeline(launch->shared_bytes, launch->threads), reset_matrices();
   for (u32 i = 0; i < launch->threads; i++) lanes[i].shuffles = 0, start_fiber(i, lane_main);
   do {
-    for (u32 i = 0; i < waves; i++)
-      if (!run_wave(nth(i, waves, reversed) * launch->wave_lanes, reversed)) return false;
-    if (!converged(0, waves, launch->wave_lanes)) return false;
+    if (!run_waves(waves) || !converged(0, waves, launch->wave_lanes)) return false;
   } while (lanes[0].stop == AT_BARRIER);
   return true;
 }
@@ -134,11 +182,13 @@ const char* run(const Launch& next, u32 order) {
   const CrashHandler handler;
   launch = &next;
   *message = 0;
+  workgroups = next.workgroups[0];
   const u64 x = next.workgroups[0], y = next.workgroups[1], count = x * y * next.workgroups[2];
   for (u64 i = 0; i < count; i++) {
     const u64 index = nth(i, count, order & 2);
     workgroup[0] = index % x, workgroup[1] = index / x % y, workgroup[2] = index / x / y;
-    if (!run_workgroup((order + i) & 1)) return message;
+    reversed = (order + i) & 1;
+    if (!run_workgroup()) return message;
   }
   return nullptr;
 }

@@ -2,7 +2,9 @@
 //
 //   ORDER WAVE_LANES BUFFERS
 //   NAME PLACE BYTES                                  for each buffer
-//   KERNEL X Y Z THREADS ARGS [IS_PLACE VALUE]...     for each launch
+//   KERNEL X Y Z THREADS SHARED_BYTES ARGS ARG...     for each launch
+//
+// An argument is 0 NUMBER, or 1 PLACE, or for a tensor map 2 PLACE ROW_BYTES ROWS BOX_ROWS.
 #include <dlfcn.h>
 #include <simulator.h>
 #include <stdio.h>
@@ -38,9 +40,11 @@ struct Reader {
     if (!word("%1023s%n", launch.name)) return false;
     for (u32& count : launch.workgroups) count = number();
     launch.threads = number();
+    launch.shared_bytes = number();
     for (u64 i = 0, args = number(); i < args; i++) {
-      const u64 base = number() ? u64(arena) : 0;
-      launch.args[i] = base + number();
+      const u64 kind = number();
+      launch.args[i] = (kind ? u64(arena) : 0) + number();
+      if (kind == 2) launch.map = {(const u8*)launch.args[i], number(), number(), number()}, launch.args[i] = u64(&launch.map);
     }
     return true;
   }

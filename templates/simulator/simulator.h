@@ -5,7 +5,7 @@
 
 namespace Simulator {
 
-constexpr int MAX_THREADS = 1024, MAX_ARGS = 64;
+constexpr int MAX_THREADS = 1024, MAX_ARGS = 64, MAX_SHARED = 256 << 10;
 
 struct Buffer {
   char name[256];
@@ -16,8 +16,9 @@ struct Buffer {
 struct Launch {
   char name[1024];
   void* kernel;
-  u32 workgroups[3], threads, wave_lanes;
+  u32 workgroups[3], threads, wave_lanes, shared_bytes;
   u64 args[MAX_ARGS];
+  TensorMap map;  // that an argument may point to
 };
 
 // Ends the launch. Only a lane may call it.
@@ -27,7 +28,19 @@ __attribute__((format(printf, 1, 2))) void fault(const char* format, ...);
 const char* run(const Launch& launch, u32 order);
 
 void set_memory(const Image& image, const Buffer* buffers, u64 count);
-void poison_shared(u8 byte);
+void poison_shared(u8 byte, u32 launched_bytes);
+void check_shared(const u8* address, u64 bytes, u64 alignment);
+inline u32 swizzled(u32 address) { return address ^ address / 128 % 8 * 16; }
+
+// Before each workgroup.
+void reset_pipeline(u32 shared_bytes, u32 threads);
+void reset_matrices();
+
+// Every lane of the wave calls these two. The first calls `act` once, with what each lane offers, before any goes on.
+// The second lets the other waves run, and goes on once `is_over(what, number)`.
+void together(void* offer, void (*act)(void* const* offers));
+void sleep_until(bool (*is_over)(void*, u32), void* what, u32 number);
+u32 wave_lanes();
 
 // Fibers 0 to MAX_THREADS - 1 are lanes, and SCHEDULER is the thread that called the simulator.
 constexpr u32 SCHEDULER = MAX_THREADS;

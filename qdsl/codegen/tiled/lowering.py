@@ -11,8 +11,6 @@ from qdsl.codegen.expressions import each_turn, spell
 from qdsl.codegen.layout import LinearLayout, Order, log2
 from qdsl.codegen.nodes import (
     DecodeMinusZero,
-    DequantByTable,
-    DequantInt4,
     Gather,
     Ordinal,
     Read,
@@ -38,20 +36,29 @@ _INLINE_CHARACTERS = 64
 
 
 class Lowering:
-    """Computes some nodes for the elements at a cursor. `reads` are those that may load vectors."""
+    """Computes some nodes for the elements at a cursor. `reads` are those that may load vectors.
+
+    The `known` nodes have been computed, and some of them lie in `words`.
+    """
 
     def __init__(
-        self, builder: Builder, cursor: Cursor, nodes: Sequence[Node], reads: Mapping[Node, Access]
+        self,
+        builder: Builder,
+        cursor: Cursor,
+        nodes: Sequence[Node],
+        reads: Mapping[Node, Access],
+        known: Mapping[Node, Value] | None = None,
+        words: Mapping[Node, Words] | None = None,
     ) -> None:
         self._builder = builder
-        self._nodes = nodes
+        self._nodes = [node for node in nodes if node not in (known or ())]
         self._reads = reads
-        self.values = Registers(builder, cursor)
-        self._words: dict[Node, Words] = {}
+        self.values = Registers(builder, cursor, known)
+        self._words = dict(words or {})
         self._finals: dict[Node, list[Value]] = {}
         self._extremes: dict[Node, dict[Reduction, Value]] = defaultdict(dict)
         self._users: dict[Node, list[Node]] = defaultdict(list)
-        for node in nodes:
+        for node in self._nodes:
             for arg in operands(node):
                 self._users[arg].append(node)
 
@@ -74,7 +81,7 @@ class Lowering:
                 if loaded := loads.load(builder, cursor, self._reads[node], node.label, *args):
                     self._words[node] = loaded
                     return loaded.codes
-            case graph.Decode() | DecodeMinusZero() | DequantByTable() | DequantInt4():
+            case graph.Decode() | DecodeMinusZero():
                 loaded = self._words.get(node.args[0])
                 unpacked = loaded and fast_dequant.unpack(builder, cursor.fragment, node, loaded, *args[1:])
                 if unpacked:

@@ -46,7 +46,7 @@ def compile_source(source: Source) -> bytes:
 def device_build(source: Source) -> Build:
     target = source.target
     sources = {f"kernels{target.family.suffix}": source.text}
-    flags = tuple(FLAGS[target.family].format(target.name).split())
+    flags = tuple(FLAGS[target.family].format(target.architecture).split())
     find = partial(find_compiler, target)
     return Build(f"{source.name}-{target.name}", sources, source.headers, flags, find)
 

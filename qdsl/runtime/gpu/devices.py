@@ -10,7 +10,7 @@ from qdsl.codegen.program import Address, Launch, Program, Source
 from qdsl.codegen.targets import Target
 from qdsl.model.calls import SCRATCH, Call
 from qdsl.runtime.compile.compilers import compile_source
-from qdsl.runtime.gpu.driver import Cuda, Driver
+from qdsl.runtime.gpu.driver import Cuda, Driver, Signature
 from qdsl.runtime.gpu.graphs import Graphs
 from qdsl.runtime.gpu.hardware import check_limits
 from qdsl.runtime.gpu.launches import Launches, one_by_one
@@ -69,11 +69,11 @@ class Gpu:
         for launch in listed:
             check_limits(launch, self.target)
         functions = self._module(program.source, listed).functions if listed else {}
-        args = [arg for launch in listed for arg in (*launch.args, *launch.workgroups)]
+        args = [arg for launch in listed for arg in _words(launch)]
         starts = {SCRATCH: 0} | {name: buffer.word for name, buffer in buffers.items()}
         words = [starts[arg.buffer] + arg.offset if isinstance(arg, Address) else arg for arg in args]
         launches = Launches(
-            [(each.kernel, functions[each.kernel], each.threads, len(each.args)) for each in listed],
+            [_signature(launch, functions[launch.kernel]) for launch in listed],
             [i for i, arg in enumerate(args) if isinstance(arg, Address) and arg.buffer not in buffers],
         )
         run, allocate = (
@@ -87,7 +87,8 @@ class Gpu:
             scratch = allocate(nbytes)
             run(*launches.placed(words, scratch.data_ptr()))
 
-        repeated = self._graphs.launcher(launches, run_with_scratch) if self._graphs and listed[1:] else None
+        graphs = self._graphs if listed[1:] and not listed[-1].tensor_map else None
+        repeated = graphs and graphs.launcher(launches, run_with_scratch)
         return partial(repeated or run_with_scratch, program.scratch_bytes(call), *words)
 
     def _module(self, source: Source, launches: list[Launch]) -> _Module:
@@ -98,12 +99,30 @@ class Gpu:
             with self._loading():
                 self._modules.setdefault(key, _Module(self._driver.load_module(binary), binary, {}))
         module = self._modules[key]
-        for kernel in {launch.kernel for launch in launches} - module.functions.keys():
+        for launch in (launch for launch in launches if launch.kernel not in module.functions):
             with self._loading():
-                module.functions[kernel] = self._driver.function(module.handle, kernel)
+                function = self._driver.function(module.handle, launch.kernel)
+                if launch.shared_bytes is not None:
+                    self._driver.allow_shared(function, self.target.shared_bytes)
+                module.functions[launch.kernel] = function
         return module
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
         with self._driver.using(self._context), self._driver.loading(self._current_stream()):
             yield
+
+
+def _signature(launch: Launch, function: c_void_p) -> Signature:
+    extras = launch.shared_bytes is not None, launch.tensor_map is not None
+    return Signature(launch.kernel, function, launch.threads, len(launch.args), *extras)
+
+
+def _words(launch: Launch) -> Iterator[Address | int]:
+    """Those of its Signature."""
+    if launch.tensor_map:
+        buffer, row_bytes, rows, box_rows = launch.tensor_map
+        yield from (Address(buffer), row_bytes, rows, row_bytes, 128, box_rows)
+    yield from (*launch.args, *launch.workgroups)
+    if launch.shared_bytes is not None:
+        yield from (launch.threads, 1, 1, launch.shared_bytes)

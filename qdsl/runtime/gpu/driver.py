@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from qdsl.errors import QdslError
 
@@ -16,6 +16,15 @@ Context = c_void_p | c_int  # what a thread makes current to use a device: a CUc
 CAPTURE_MODE_RELAXED = 2
 INVALID_DEVICE = 101
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
+MAX_DYNAMIC_SHARED_SIZE_BYTES, PREFERRED_SHARED_MEMORY_CARVEOUT = 8, 9
+
+# A CUtensorMap, and what describes one: its start, two sizes, a stride, and the two sides of its box.
+_MAP_BYTES, _MAP_WORDS = 128, 5
+_UNIT_STEPS = (c_uint * 2)(1, 1)
+_MAP_OF_BYTES = 0, 2  # UINT8, in two dimensions
+_MAP_SWIZZLED = 0, 3, 3, 0  # INTERLEAVE_NONE, SWIZZLE_128B, L2_PROMOTION_L2_256B, and zeros past its edges
+# A CUlaunchAttribute of the kind PROGRAMMATIC_STREAM_SERIALIZATION.
+_MAY_START_EARLY = (c_uint64 * 9)(6, 1)
 
 
 class LaunchConfig(ctypes.Structure):
@@ -31,23 +40,46 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
+class Signature(NamedTuple):
+    """What stays the same in all the launches of a kernel."""
+
+    name: str
+    function: c_void_p
+    threads: int
+    arguments: int
+    asks_for_shared: bool = False
+    has_map: bool = False
+
+    @property
+    def words(self) -> str:
+        """What a launch brings, as a format of `struct`: a map's sizes, the arguments and the grid."""
+        grid = "I" * (7 if self.asks_for_shared else 3)
+        return "PQQQII" * self.has_map + "P" * self.arguments + grid
+
+
 class Kernel:
     """A kernel, and the memory from which the driver reads its arguments and its grid.
 
     The driver copies them before it returns, so they are busy for one launch only.
     """
 
-    def __init__(self, name: str, function: c_void_p, threads: int, arguments: int) -> None:
-        self.name, self.function = name, function
-        # The grid follows the arguments, so that one call fills both.
-        words = ctypes.sizeof(c_uint64) * arguments
-        memory = (c_uint64 * (arguments + ctypes.sizeof(LaunchConfig) // ctypes.sizeof(c_uint64)))()
-        self.fill = partial(struct.Struct(f"{arguments}P3I").pack_into, memory, 0)
-        start = ctypes.addressof(memory)
-        self.parameters = (c_void_p * arguments)(*range(start, start + words, ctypes.sizeof(c_uint64)))
-        self.config = LaunchConfig.from_buffer(memory, words)
-        self.config.threads = threads, 1, 1
+    def __init__(self, signature: Signature) -> None:
+        self.name, self.function = signature.name, signature.function
+        # One call fills them all, since the grid follows the arguments.
+        first, size = _MAP_WORDS * signature.has_map, ctypes.sizeof(c_uint64)
+        self.words = (c_uint64 * (first + signature.arguments + ctypes.sizeof(LaunchConfig) // size))()
+        self.fill = partial(struct.Struct(signature.words).pack_into, self.words, 0)
+        addresses = [ctypes.addressof(self.words) + (first + i) * size for i in range(signature.arguments)]
+        self.config = LaunchConfig.from_buffer(self.words, (first + signature.arguments) * size)
+        self.config.threads = signature.threads, 1, 1
         self.stream = c_void_p.from_buffer(self.config, LaunchConfig.stream.offset)
+        self.tensor_map: int | None = None
+        if signature.has_map:
+            self._room = ctypes.create_string_buffer(2 * _MAP_BYTES)
+            self.tensor_map = ctypes.addressof(self._room) + -ctypes.addressof(self._room) % _MAP_BYTES
+            addresses.insert(0, self.tensor_map)
+            self.config.attributes, self.config.attribute_count = ctypes.addressof(_MAY_START_EARLY), 1
+        self.parameters = (c_void_p * len(addresses))(*addresses)
 
 
 class Driver(ABC):
@@ -76,6 +108,9 @@ class Driver(ABC):
     @abstractmethod
     def loading(self, stream: int) -> AbstractContextManager[None]:
         """Within this, modules and their kernels may be loaded without harm to a capture of `stream`."""
+
+    def allow_shared(self, function: c_void_p, nbytes: int) -> None:  # noqa: B027 (HIP needs no leave)
+        """Lets a kernel's launches ask for so much shared memory."""
 
     def check(self, status: int, action: str) -> None:
         if status:
@@ -124,7 +159,17 @@ class Cuda(Driver):
     def starter(self, context: Context, kernel: Kernel) -> Callable[[], int]:
         """The driver itself refuses a function that does not belong to the stream's context."""
         config, handle = byref(kernel.config), c_void_p.from_param(kernel.function.value)
-        return partial(self.library.cuLaunchKernelEx, config, handle, byref(kernel.parameters), None)
+        launch = partial(self.library.cuLaunchKernelEx, config, handle, byref(kernel.parameters), None)
+        if not kernel.tensor_map:
+            return launch
+        sizes = (byref(kernel.words, word * ctypes.sizeof(c_uint64)) for word in (1, 3, 4))
+        described = *_MAP_OF_BYTES, c_void_p.from_buffer(kernel.words), *sizes, _UNIT_STEPS, *_MAP_SWIZZLED
+        encode = partial(self.brief.cuTensorMapEncodeTiled, c_void_p(kernel.tensor_map), *described)
+        return lambda: encode() or launch()
+
+    def allow_shared(self, function: c_void_p, nbytes: int) -> None:
+        self.call("FuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
+        self.call("FuncSetAttribute", function, PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
 
     def allocate(self, nbytes: int) -> int:
         """The address of new memory on the current device."""

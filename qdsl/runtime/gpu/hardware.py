@@ -39,10 +39,11 @@ def target_for(gpu: str) -> Target:
     if name == "gfx1200":
         return replace(TARGETS["gfx1201"], name=name)
     if re.fullmatch(r"gfx9\w\w", name):
-        kept = tuple(i for i in TARGETS["gfx90a"].matrix_instructions if (name, i.type) == ("gfx908", F16))
-        return replace(TARGETS["gfx90a"], name=name, matrix_instructions=kept)
+        cores = replace(TARGETS["gfx90a"].tensor_cores, types=(F16,) if name == "gfx908" else ())
+        return replace(TARGETS["gfx90a"], name=name, tensor_cores=cores)
     if re.fullmatch(r"gfx1\w\w\w", name):  # the WMMA of gfx11 and of gfx1250 takes other operands
-        return replace(TARGETS["gfx1201"], name=name, native=(F16,), matrix_instructions=())
+        cores = replace(TARGETS["gfx1201"].tensor_cores, types=())
+        return replace(TARGETS["gfx1201"], name=name, native=(F16,), tensor_cores=cores)
     raise QdslError(f"there are no kernels for {name}: they need sm_80, gfx900 or later")
 
 

@@ -1,4 +1,4 @@
-"""A program's launches on a stream. Their words are each kernel's arguments and then its grid, in turn."""
+"""A program's launches on a stream. Their words are those of each kernel's Signature, in turn."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from ctypes import c_void_p
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from qdsl.runtime.gpu.driver import Context, Driver, Kernel
+from qdsl.runtime.gpu.driver import Context, Driver, Kernel, Signature
 
 Run = Callable[..., None]
 
@@ -14,14 +14,14 @@ Run = Callable[..., None]
 class Launches(NamedTuple):
     """All that stays the same from call to call."""
 
-    kernels: Sequence[tuple[str, c_void_p, int, int]]  # what makes each Kernel
+    kernels: Sequence[Signature]
     scratch_words: Sequence[int]  # the places of the words that are offsets into scratch memory
 
     def lay_out(self) -> list[tuple[Kernel, slice]]:
         """New memory for each kernel, and which of the words it takes."""
-        ends = accumulate((arguments + 3 for *_, arguments in self.kernels), initial=0)
+        ends = accumulate((len(kernel.words) for kernel in self.kernels), initial=0)
         return [
-            (Kernel(*kernel), slice(*own)) for kernel, own in zip(self.kernels, pairwise(ends), strict=True)
+            (Kernel(kernel), slice(*own)) for kernel, own in zip(self.kernels, pairwise(ends), strict=True)
         ]
 
     def placed(self, words: Sequence[int], scratch: int) -> list[int]:

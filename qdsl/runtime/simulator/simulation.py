@@ -66,7 +66,11 @@ def _plan(
     for name, array in arena.buffers.items():
         yield from (name[:60], arena.place(name) % 2**64, array.size)
     for launch in launches:
-        yield from (launch.kernel, *launch.workgroups, launch.threads, len(launch.args))
+        yield from (launch.kernel, *launch.workgroups, launch.threads, launch.shared_bytes or 0)
+        yield len(launch.args) + bool(launch.tensor_map)
+        if launch.tensor_map:
+            buffer, *sizes = launch.tensor_map
+            yield from (2, arena.place(buffer) % 2**64, *sizes)
         for arg in launch.args:
             if not isinstance(arg, Address):
                 yield from (0, arg % 2**64)

@@ -1,0 +1,111 @@
+"""Which of a format's GEMM kernels a call takes."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from qdsl.codegen import heuristics
+from qdsl.codegen.builder import KernelBody, Unit, UntiledError
+from qdsl.codegen.gemm import costs
+from qdsl.codegen.gemm.configs import Config, Tiling, tilings
+from qdsl.codegen.gemm.costs import Chooser, Cut, Model, Weights
+from qdsl.codegen.gemm.decoding import Decoding, decodings
+from qdsl.codegen.gemm.kernel import kernel
+from qdsl.codegen.gemm.staging import DEPTH
+from qdsl.codegen.schedule import schedule
+from qdsl.codegen.targets import Target
+from qdsl.codegen.tiled.tile_limits import tile_limits
+from qdsl.codegen.tuning import Tuning
+from qdsl.codegen.variant import Variant, activations
+from qdsl.model.calls import VECTOR_BYTES, Call
+from qdsl.model.grids import COLS, ceil_div
+from qdsl.model.jobs import Job
+
+_MOST_COUNTED = 1 << 21  # gemm_work.h divides in float32
+
+
+@dataclass(frozen=True)
+class _Series:
+    """The kernels that serve a product at every number of tokens."""
+
+    job: Job
+    variant: Variant
+    target: Target
+    is_wide: bool
+    segments: int  # of K, which are fixed for batch invariance, or 0
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """One kernel of a series."""
+
+    series: _Series
+    config: Config
+    splits: int | None  # if a tuning sets them
+
+    def kernel(self, scheduled: Job, unit: Unit) -> KernelBody:
+        whole, cheap = decodings(scheduled, unit)
+        decoding = cheap if cheap and self.config.is_cheap else whole
+        return kernel(scheduled, unit, Tiling(decoding, self.config, unit.target), self._cut)
+
+    def _cut(self, call: Call) -> Cut:
+        chooser = _chooser(self.series, _weights(self.series.job, call), self.splits)
+        return chooser.cut(self.config, call.tokens)  # type: ignore[no-any-return]
+
+
+def choose(job: Job, call: Call, variant: Variant, target: Target, tuning: Tuning) -> Chosen:
+    """The kernel for a call. Raises UntiledError if the tensor cores cannot take the job."""
+    assert job.product
+    weights, x, spacing = _weights(job, call), activations(job), dict(variant.spacings)["x"]
+    assert x.type
+    if spacing.dense_axis != COLS or spacing.multiple * x.type.bits < 8 * VECTOR_BYTES:
+        raise UntiledError(f"the rows of the activations are not multiples of {VECTOR_BYTES} bytes")
+    blocks = target.multiprocessors * heuristics.MOST_RESIDENT_WHEN_LIGHT
+    if blocks * (ceil_div(weights.cols, DEPTH) + heuristics.MOST_SPLITS) >= _MOST_COUNTED:
+        raise UntiledError("K is too large for the kernel to count its stages")
+    is_wide = weights.rows * max(weights.experts, 1) >= heuristics.WIDE_ROWS * target.multiprocessors
+    if job.product.invariant:  # a tuning for one batch size would change the bits
+        series, tuning = _steadiest(job, variant, target, is_wide, weights), Tuning()
+    else:
+        series = _Series(job, variant, target, tuning.tile_rows == 256 if tuning.tile_rows else is_wide, 0)
+    tuned = (model.config for model in _models(series) if model.config.tokens == tuning.tokens)
+    config = next(tuned, None) or _chooser(series, weights, None).config(call.tokens)
+    tiles = (call.tokens // config.tokens + weights.experts + 1) * ceil_div(weights.rows, config.rows)
+    if tiles >= _MOST_COUNTED:
+        raise UntiledError("the result is too large for the kernel to count its tiles")
+    return Chosen(series, config, tuning.splits)
+
+
+def _weights(job: Job, call: Call) -> Weights:
+    rows, cols = activations(job).grid.shape(call.rows, call.cols)
+    return Weights(int(rows), int(cols), int(call.matrices) if job.product and job.product.grouped else 0)
+
+
+@lru_cache(maxsize=256)
+def _decodings(job: Job, variant: Variant, target: Target) -> tuple[Decoding, Decoding | None]:
+    unit = Unit(target, variant)
+    return decodings(schedule(job, unit.buffers, next(tile_limits(job, variant)))[1], unit)
+
+
+@lru_cache(maxsize=256)
+def _models(series: _Series) -> list[Model]:
+    job, target = series.job, series.target
+    assert job.product
+    block = job.product.block
+    found = tilings(
+        *_decodings(job, series.variant, target), target, block, series.is_wide, series.segments > 1
+    )
+    if models := [Model.of(tiling, block) for tiling in found]:
+        return models
+    raise UntiledError("two stages of its weights do not fit shared memory")
+
+
+@lru_cache(maxsize=1024)
+def _chooser(series: _Series, weights: Weights, splits: int | None) -> Chooser:
+    return Chooser(_models(series), weights, series.segments or splits or 0)
+
+
+@lru_cache(maxsize=256)
+def _steadiest(job: Job, variant: Variant, target: Target, is_wide: bool, weights: Weights) -> _Series:
+    """The series with the number of segments that suits all batch sizes best."""
+    options = [_Series(job, variant, target, is_wide, n + 1) for n in range(costs.most_splits(weights))]
+    return options[costs.steadiest([_chooser(series, weights, None) for series in options], weights)]

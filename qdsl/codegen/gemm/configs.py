@@ -1,0 +1,184 @@
+"""The GEMM's configurations: the at most eight kernels that serve one format and shape at any batch size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from qdsl.codegen import heuristics
+from qdsl.codegen.gemm import staging
+from qdsl.codegen.gemm.decoding import Decoding, tile_bits
+from qdsl.codegen.gemm.packed import Handed
+from qdsl.codegen.gemm.staging import DEPTH, Staged
+from qdsl.codegen.layout import Bit, Fragment, Order, leading, log2
+from qdsl.codegen.targets import Target
+from qdsl.model.graph import Constant, Node
+from qdsl.model.grids import COLS, ROWS, WHOLE, round_up
+
+_JOB_BYTES, _RESERVED_BYTES = 48, 1024  # of gemm_work.h's Job, and what NVIDIA keeps for each thread block
+
+
+class Config(NamedTuple):
+    """The settings of one kernel. gemm_tiles.h says what they mean."""
+
+    tokens: int
+    warps: int
+    strips: int
+    producers: int
+    resident: int  # thread blocks on a multiprocessor
+    batch: int
+    consumer_registers: int
+    is_cheap: bool  # whether it takes the cheaper decoding
+    segmented: bool
+    stages: int = 0
+    shared_bytes: int = 0
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps * self.strips
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """A decoding on a configuration's tile: who holds which weights, and what a stage holds."""
+
+    decoding: Decoding
+    config: Config
+    target: Target
+
+    @cached_property
+    def batch(self) -> Fragment:
+        """The weights that the consumers decode at once."""
+        operand, config = self.target.operand(self.decoding.operand), self.config
+        steps = [bit for bit in tile_bits(1).bits if bit not in operand.registers.bits + operand.threads.bits]
+        warps = _rows(log2(16 * config.strips), log2(config.rows))
+        registers = Order([*operand.registers.bits, *steps[: log2(config.batch)]])
+        return Fragment(registers, Order([*operand.threads.bits, *warps]))
+
+    @cached_property
+    def loops(self) -> tuple[Order, Order]:
+        """A warp's strips, and a strip's batches."""
+        held = self.batch.registers.bits + self.batch.threads.bits
+        rest = tile_bits(self.config.rows).only(lambda bit: bit not in held)
+        return rest.only(lambda bit: bit.axis == ROWS), rest.only(lambda bit: bit.axis == COLS)
+
+    @cached_property
+    def producer(self) -> Fragment:
+        """A whole stage in one warp, for its coarse values. Each lane has some neighbouring rows."""
+        tile = tile_bits(self.config.rows)
+        return Fragment(*tile.split(len(tile.bits) - self.target.lane_bits))
+
+    @cached_property
+    def scales(self) -> Staged | None:
+        """The scales of the sums, which come first, where the skeleton reads them."""
+        if not self.decoding.period:
+            return None
+        periods = tile_bits(1).split(log2(self.decoding.period))[1]
+        order = Order([*_rows(0, log2(self.config.rows)), *periods.bits])
+        return Staged.dense(0, 32, order, leading(order.bits[:2], self.producer.registers.bits.__contains__))
+
+    @cached_property
+    def contents(self) -> dict[Node | Handed, Staged]:
+        """The rest of a stage's weights."""
+        contents: dict[Node | Handed, Staged] = {}
+        tile, end = tile_bits(self.config.rows), self.scales.end if self.scales else 0
+        lanes = Order(self.batch.threads.bits[: self.target.lane_bits])
+        for read, access in self.decoding.staged.items():
+            contents[read] = staging.lay_out(end, access, tile, lanes)
+            end = contents[read].end
+        for handed in (each for each in self.decoding.handed if not isinstance(each.node, Constant)):
+            own = tile.only(lambda bit, grid=handed.node.grid: bit.changes(grid)).bits  # type: ignore[misc]
+            held = (bit for bit in self.batch.registers.bits + self.loops[1].bits if bit in own)
+            vector = [bit for bit in held if bit in self.producer.registers.bits][:2]
+            others = (bit for bit in own if bit not in vector)
+            contents[handed] = Staged.spread(
+                end, 32, Order(vector), others, lanes, self.producer.threads.bits
+            )
+            end = contents[handed].end
+        return contents
+
+    @property
+    def weight_bytes(self) -> int:
+        return max((each.end for each in (self.scales, *self.contents.values()) if each), default=0)
+
+    @property
+    def has_marks(self) -> bool:
+        return bool(self.decoding.packed and self.decoding.packed.factor)
+
+    def stage_bytes(self, block: int) -> int:
+        """For activations with a scale for each `block` of columns."""
+        scales = 0 if block == WHOLE else max(DEPTH // block, 1)
+        token = DEPTH * self.decoding.operand.bits // 8 + 4 * scales
+        rest = self.weight_bytes + 4 * self.target.wave * self.has_marks + 16
+        return round_up(self.config.tokens * token + rest, 1024)
+
+
+def _rows(low: int, high: int) -> list[Bit]:
+    return [Bit(ROWS, level) for level in range(low, high)]
+
+
+def tilings(
+    whole: Decoding, cheap: Decoding | None, target: Target, block: int, is_wide: bool, segmented: bool
+) -> Iterator[Tiling]:
+    """Those that fit the target, by their tokens. `is_wide` weights fill the GPU with tiles of 256 rows."""
+    sets = 1 + bool(whole.period) + segmented  # of sums
+    choices = heuristics.WARPGROUP_TOKENS[sets] if target.warpgroups else heuristics.WARP_TOKENS[sets]
+    for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
+        is_cheap = bool(cheap) and tokens <= heuristics.MOST_TOKENS_WITH_SCALED_SUMS
+        decoding = cheap if cheap and is_cheap else whole
+        fitted = (
+            _fitted(Tiling(decoding, config, target), block)
+            for config in _preferred(decoding, target, tokens, is_wide, is_cheap, segmented)
+        )
+        yield from [tiling for tiling in fitted if tiling][:1]
+
+
+def _preferred(
+    decoding: Decoding, target: Target, tokens: int, is_wide: bool, is_cheap: bool, segmented: bool
+) -> Iterator[Config]:
+    """The configurations for so many tokens, the best first. A later one needs less shared memory."""
+
+    def sums(strips: int) -> int:
+        """The registers that they take."""
+        return tokens * 16 // target.wave * (strips * (1 + segmented) + bool(decoding.period))
+
+    is_light = decoding.instructions <= heuristics.LIGHT_DECODING and not decoding.is_slow
+    most = heuristics.MOST_RESIDENT_WHEN_LIGHT if is_light else heuristics.MOST_RESIDENT_WHEN_LIGHT - 1
+    shapes: Sequence[tuple[int, int, int]] = (
+        [(8, 2, 1)]
+        * (
+            target.warpgroups
+            and is_wide
+            and tokens <= 96
+            and sums(2) <= heuristics.MOST_SUMS - 48 * (not is_light)
+        )
+        + [(4, 1, resident) for resident in range(most, 2, -1) if tokens <= 16 and not decoding.is_slow]
+        + [(4, 1, 2)] * (tokens <= 64 and sums(1) <= 32 + 32 * is_light and not decoding.is_slow)
+        + [(8, 1, 1), (4, 1, 1)]
+    )
+    operand = target.operand(decoding.operand)
+    step = 1 << sum(bit.axis == COLS for bit in operand.registers.bits + operand.threads.bits)
+    for warps, strips, resident in shapes:
+        is_crowded = target.warpgroups and warps == 8 and sums(strips) > 64 + 32 * is_light
+        columns = (
+            2 * step if sums(strips) >= 32 and not is_crowded and decoding.operand.bits == 16 else 4 * step
+        )
+        batch = min(max(columns, decoding.columns), decoding.period or DEPTH) // step
+        producers = 2 if resident > 2 and target.copies_in_background else 4
+        registers = heuristics.CONSUMER_REGISTERS * is_crowded
+        yield Config(tokens, warps, strips, producers, resident, batch, registers, is_cheap, segmented)
+
+
+def _fitted(tiling: Tiling, block: int) -> Tiling | None:
+    """The tiling with as many stages as there is room for, if those are enough."""
+    config, stage = tiling.config, tiling.stage_bytes(block) + _JOB_BYTES
+    stages = min((shared_share(tiling.target, config.resident) - _JOB_BYTES) // stage, heuristics.MOST_STAGES)
+    if stages < (2 if (config.warps, config.resident) == (4, 1) else 3):
+        return None
+    config = config._replace(stages=stages, shared_bytes=stages * stage + _JOB_BYTES)
+    return Tiling(tiling.decoding, config, tiling.target)
+
+
+def shared_share(target: Target, resident: int) -> int:
+    """The most shared memory that each of so many thread blocks on a multiprocessor can have."""
+    return (target.shared_bytes + _RESERVED_BYTES) // resident // 1024 * 1024 - _RESERVED_BYTES

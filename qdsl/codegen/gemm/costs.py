@@ -1,0 +1,191 @@
+"""The choice of a GEMM kernel for a call, and of how its work is cut, by a model of their times.
+
+The model knows no shapes. Its constants were fitted on an H200, and every target uses them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from math import ceil, erfc, exp, sqrt
+from typing import Any, NamedTuple
+
+from qdsl.codegen.gemm.configs import Config, Tiling, shared_share
+from qdsl.codegen.gemm.staging import DEPTH
+from qdsl.codegen.heuristics import MOST_SPLITS
+from qdsl.codegen.targets import Target
+from qdsl.model.grids import WHOLE, ceil_div
+from qdsl.model.symbols import reading
+
+# The numbers of tokens fall into classes that end here. Up to 1024, those of a class make the same tiles.
+_CLASSES = (
+    *(1, 2, 4, 8),
+    *range(16, 1024, 16),
+    *range(1024, 4096, 64),
+    *(quarters << power for power in range(10, 60) for quarters in (4, 5, 6, 7)),
+)
+_class_of = partial(bisect_left, _CLASSES)
+_NEVER = 1 << 20  # a cost of splitting that rules out streaming
+
+
+class Weights(NamedTuple):
+    """The sizes of a GEMM that stay the same from call to call."""
+
+    rows: int
+    cols: int
+    experts: int  # 0 unless it is grouped
+
+
+class Model(NamedTuple):
+    """What a kernel's time depends on."""
+
+    config: Config
+    target: Target
+    stage_us: float  # a multiprocessor's time for one thread block's stage
+    weight_bytes: float  # of one weight
+
+    @classmethod
+    def of(cls, tiling: Tiling, block: int) -> "Model":
+        """A stage takes the tensor cores' time, or that of issuing the decode and the products, or L2's."""
+        config, decoding = tiling.config, tiling.decoding
+        x_bytes, periods = decoding.operand.bits // 8, decoding.period and DEPTH // decoding.period
+        promoting = periods * (0.1 + 0.09 * (block != WHOLE)) / x_bytes
+        issue = 8.3 + 0.57 * decoding.instructions + config.tokens * (0.15 + 4 / config.rows + promoting)
+        operand_ns = max(0.3 * (config.tokens + decoding.instructions), issue)
+        stage_ns = max(operand_ns * x_bytes * config.rows / 16, tiling.stage_bytes(block) / 80)
+        return cls(config, tiling.target, stage_ns / 1000, tiling.weight_bytes / config.rows / DEPTH)
+
+    def joining_us(self, pieces: int, rounds: int = 1) -> float:
+        """The time to leave pieces in L2, and for the last thread block to add them."""
+        size = self.config.rows * self.config.tokens / 256
+        return rounds * (1 + 0.024 * size * self.config.resident) + 0.0093 * size * pieces
+
+
+class Cut(NamedTuple):
+    """How a kernel is launched for a class of calls."""
+
+    microseconds: float
+    splits: int
+    split_cost: int
+    blocks: int
+    shared_bytes: int
+    slots: int  # the most tiles of partial sums
+
+
+class Chooser:
+    """The kernel and the cut for each number of tokens, which may be symbolic."""
+
+    def __init__(self, models: Sequence[Model], weights: Weights, segments: int = 0) -> None:
+        """With `segments`, K is always cut into so many, for batch invariance."""
+        self._models, self._weights, self._segments = models, weights, segments
+        self._best = cache(self._find_best)
+        self._cuts = {model.config: cache(partial(self._find_cut, model)) for model in models}
+
+    def config(self, tokens: int) -> Config:
+        return self._models[int(reading(self._best, reading(_class_of, tokens)))].config
+
+    def cut(self, config: Config, tokens: int) -> Any:
+        return reading(self._cuts[config], reading(_class_of, tokens))
+
+    def microseconds(self, tokens: int) -> float:
+        return float(self.cut(self.config(tokens), tokens).microseconds)
+
+    def _find_best(self, number: int) -> int:
+        enough = next((m.config.tokens for m in self._models if m.config.tokens >= _CLASSES[number]), 1 << 30)
+        configs = [model.config for model in self._models if model.config.tokens <= enough]
+        return configs.index(min(configs, key=lambda config: self._cuts[config](number).microseconds))
+
+    def _find_cut(self, model: Model, number: int) -> Cut:
+        config, tokens, (rows, _, experts) = model.config, _CLASSES[number], self._weights
+        dense = ceil_div(tokens, config.tokens)
+        expected = _expected_tiles(tokens, experts, config.tokens) if experts else dense
+        row_tiles, sms = ceil_div(rows, config.rows), model.target.multiprocessors
+        microseconds, busy, splits, cost = min(
+            (*self._estimate(model, expected, splits, cost), splits, cost)
+            for splits, cost in self._policies(model, expected * row_tiles)
+        )
+        # Thread blocks that start early crowd together, unless each asks for more shared memory.
+        resident = config.resident if experts else min(config.resident, ceil_div(busy, sms))
+        shared = config.shared_bytes if resident == config.resident else shared_share(model.target, resident)
+        blocks, tiles = sms * resident, dense * row_tiles * max(experts, 1)
+        odd = min(tiles, blocks)
+        parts = odd * splits if config.segmented else min(odd * splits, blocks)
+        return Cut(microseconds, splits, cost, blocks, shared, (odd + parts) * (splits > 1))
+
+    def _policies(self, model: Model, tiles: int) -> Iterator[tuple[int, int]]:
+        """Each number of splits and cost of one that is worth estimating."""
+        depth, resident = ceil_div(self._weights.cols, DEPTH), model.config.resident
+        cost = ceil(model.joining_us(self._segments or 2) / model.stage_us / resident)
+        counts, blocks = range(1, most_splits(self._weights) + 1), model.target.multiprocessors * resident
+        if self._segments:
+            yield self._segments, cost
+        elif self._weights.experts:  # only the device knows the tiles
+
+            def alone(splits: int) -> float:
+                return depth / splits * model.stage_us * resident + model.joining_us(splits) * (splits > 1)
+
+            yield min(counts, key=alone), 2 * cost
+        else:
+            yield from ((splits, _NEVER) for splits in counts[: blocks // (tiles % blocks or blocks)])
+            yield counts[-1], 0
+
+    def _estimate(self, model: Model, token_tiles: int, splits: int, cost: int) -> tuple[float, int]:
+        """The time, and the thread blocks that have work."""
+        config, sms, (rows, cols, experts) = model.config, model.target.multiprocessors, self._weights
+        depth, blocks, tiles = (
+            ceil_div(cols, DEPTH),
+            sms * config.resident,
+            token_tiles * ceil_div(rows, config.rows),
+        )
+        odd, parts, share, pitch = cut_work(tiles, depth, blocks, splits, cost, config.segmented)
+
+        def crowd(count: int) -> int:
+            """The thread blocks on the busiest multiprocessor. One warpgroup takes as long as two."""
+            last = count % blocks and max(8 // config.warps, ceil_div(count % blocks, sms))
+            return count // blocks * config.resident + last
+
+        streams = not config.segmented and pitch % share
+        stages = crowd(tiles - odd) * (depth + 0.3 * self._segments) + crowd(parts) * share * (
+            1.08 if streams else 1
+        )
+        memory = min(experts or 1, token_tiles) * rows * cols * model.weight_bytes / 28_800 / sms
+        joining = model.joining_us(ceil_div(depth, share), 2 if streams else ceil_div(parts, blocks))
+        total = 1.6 + ((stages * model.stage_us) ** 4 + memory**4) ** 0.25 + joining * (parts > odd)
+        return total, parts + tiles - odd
+
+
+def most_splits(weights: Weights) -> int:
+    return max(1, min(MOST_SPLITS, ceil_div(weights.cols, DEPTH) // 2))
+
+
+def steadiest(choosers: Sequence[Chooser], weights: Weights) -> int:
+    """The number of the one whose worst loss to the others, over all batch sizes, is least."""
+    sizes = [1 << power for power in range(3, 13 + weights.experts.bit_length())]
+    times = [[chooser.microseconds(tokens) for tokens in sizes] for chooser in choosers]
+    best = list(map(min, zip(*times, strict=True)))
+    losses = [max(own / least for own, least in zip(row, best, strict=True)) for row in times]
+    return losses.index(min(losses))
+
+
+def cut_work(tiles: int, depth: int, blocks: int, splits: int, cost: int, segmented: bool) -> tuple[int, ...]:
+    """The cut that gemm_work.h makes."""
+    odd = tiles % blocks
+    room = blocks // odd if odd else 1
+    share = ceil_div(depth, splits if segmented else min(room, splits))
+    pieces, stream = ceil_div(depth, share), ceil_div(odd * depth, blocks)
+    if segmented and ceil_div(odd * pieces, blocks) * (share + cost) >= depth:
+        return 0, 0, share, depth
+    if not segmented and odd and room < splits and stream + cost < share:
+        return odd, ceil_div(odd * depth, stream), stream, depth
+    return odd, odd * pieces, share, pieces * share
+
+
+def _expected_tiles(tokens: int, experts: int, height: int) -> int:
+    """The tiles of tokens, for groups that are a little less even than chance would make them."""
+    mean = tokens / experts
+    if mean < 2:
+        return ceil(experts * (1 - exp(-mean)))
+    if mean > 16 * height:
+        return ceil(experts * (mean / height + 0.5))
+    spread = sqrt(2 * (mean + (0.05 * mean) ** 2))
+    ends = range(0, int(mean + 3 * spread) + 1, height)
+    return ceil(experts * sum(erfc((end + 0.5 - mean) / spread) / 2 for end in ends))

@@ -1,0 +1,108 @@
+"""How many digits a node's values have, which tells when a product of them is exact."""
+
+from functools import lru_cache
+from math import floor, inf
+from typing import NamedTuple
+
+from qdsl.codegen.nodes import DecodeMinusZero, Gather, Round
+from qdsl.model.graph import Apply, Broadcast, Constant, Decode, Node, Op
+from qdsl.model.numbers import F32, Exponent, Float, Integer, Table
+
+
+class Digits(NamedTuple):
+    """What holds of all finite values."""
+
+    count: int  # of significant bits
+    grain: float  # a power of two that divides them
+    largest: float
+
+    def times(self, other: "Digits") -> "Digits":
+        """Those of the exact product. A power of two adds no digit."""
+        count = self.count + other.count - (1 in (self.count, other.count))
+        return Digits(count, self.grain * other.grain, self.largest * other.largest)
+
+    @property
+    def fit_float32(self) -> bool:
+        """Whether float32 holds every value, short of overflowing."""
+        return self.count <= F32.man + 1 and self.grain >= F32.smallest
+
+
+_ANY = Digits(F32.man + 1, F32.smallest, F32.largest)
+
+
+@lru_cache(maxsize=4096)
+def digits(node: Node) -> Digits:
+    match node:
+        case Constant(value=value):
+            return _of_values((value,))
+        case Decode(type=Table(values=values)):
+            return _of_values(values)
+        case Decode(type=Float() as type) | Round(type=Float() as type):
+            return Digits(type.man + 1, type.smallest, type.largest)
+        case Decode(type=Exponent()):
+            return Digits(1, Exponent.smallest, Exponent.largest)
+        case Gather(args=(_, source)) | Broadcast(args=(source,)):
+            return digits(source)
+    if bounds := integer_range(node):
+        largest = max(map(abs, bounds))
+        return Digits(max(largest.bit_length(), 1), 1.0, largest)
+    if isinstance(node, Apply) and node.op is Op.MULTIPLY:
+        product = digits(node.args[0]).times(digits(node.args[1]))
+        return product if product.fit_float32 else _ANY
+    return _ANY
+
+
+def _of_values(values: tuple[float, ...]) -> Digits:
+    ratios = [abs(value).as_integer_ratio() for value in values if 0 < abs(value) < inf]
+    counts = ((top // (top & -top)).bit_length() for top, _ in ratios)
+    grains = ((top & -top) / bottom for top, bottom in ratios)
+    return Digits(max(counts, default=1), min(grains, default=1.0), max(map(abs, values)))
+
+
+@lru_cache(maxsize=4096)
+def integer_range(node: Node) -> tuple[int, int] | None:
+    """The least and the greatest value, if all are integers that float32 counts exactly."""
+    found = _integer_range(node)
+    return found if found and max(map(abs, found)) <= 1 << F32.man else None
+
+
+def _integer_range(node: Node) -> tuple[int, int] | None:
+    match node:
+        case Constant(value=value) if value.is_integer():
+            return int(value), int(value)
+        case Decode(type=Integer() as type):
+            return type.lowest, type.largest
+        case DecodeMinusZero(type=type, args=(_, zero)):
+            return (taken := integer_range(zero)) and (type.lowest - taken[1], type.largest - taken[0])
+        case Gather(args=(_, source)) | Broadcast(args=(source,)):
+            return integer_range(source)
+        case Apply(op=Op.FLOOR) if quotient := _quotient(node):
+            (low, high), divisor = quotient[1:]
+            return low // divisor, high // divisor
+        case Apply(
+            op=Op.SUBTRACT, args=(whole, Apply(op=Op.MULTIPLY, args=(Constant(value=n), floored)))
+        ) if (quotient := _quotient(floored)) and (quotient[0], quotient[2]) == (whole, n):
+            return 0, int(n) - 1  # a remainder
+        case Apply(op=Op.ADD | Op.SUBTRACT | Op.MULTIPLY | Op.WHERE as op):
+            first, second = map(integer_range, node.args[-2:])
+            if first and second:
+                ends = [_ENDS[op](a, b) for a in first for b in second]
+                return min(map(min, ends)), max(map(max, ends))
+    return None
+
+
+_ENDS = {
+    Op.ADD: lambda a, b: (a + b,),
+    Op.SUBTRACT: lambda a, b: (a - b,),
+    Op.MULTIPLY: lambda a, b: (a * b,),
+    Op.WHERE: lambda a, b: (a, b),
+}
+
+
+def _quotient(node: Node) -> tuple[Node, tuple[int, int], int] | None:
+    """The dividend, its range and the divisor, if the node floors an integer over a power of two."""
+    match node:
+        case Apply(op=Op.FLOOR, args=(Apply(op=Op.MULTIPLY, args=(whole, Constant(value=factor) as over)),)):
+            if 0 < factor <= 1 and digits(over).count == 1 and (bounds := integer_range(whole)):
+                return whole, bounds, floor(1 / factor)
+    return None

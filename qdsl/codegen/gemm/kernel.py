@@ -1,0 +1,202 @@
+"""The tensor-core GEMM for one format: the skeleton's settings, the format's functions and the launch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from qdsl.codegen import ir
+from qdsl.codegen.addressing import KernelBuffer
+from qdsl.codegen.builder import Builder, KernelBody, Pipeline, Unit
+from qdsl.codegen.codecs import group_size
+from qdsl.codegen.gemm import producer
+from qdsl.codegen.gemm.configs import Tiling
+from qdsl.codegen.gemm.consumer import Consumer
+from qdsl.codegen.gemm.costs import Cut
+from qdsl.codegen.gemm.scalar import read_bias
+from qdsl.codegen.gemm.staging import DEPTH, STAGE
+from qdsl.codegen.index import Index, index, lesser, symbol
+from qdsl.codegen.layout import Order
+from qdsl.codegen.program import Multiplication
+from qdsl.codegen.text import address, call, literal
+from qdsl.codegen.tiled.cursor import Cursor, Tile
+from qdsl.codegen.variant import activations
+from qdsl.model.calls import OFFSETS, SCRATCH, VECTOR_BYTES, Call
+from qdsl.model.grids import COLS, ROWS, WHOLE, Block, ceil_div, round_up
+from qdsl.model.jobs import X_SCALES, Job
+from qdsl.model.numbers import TYPES, Integer, Mode, Number
+from qdsl.model.symbols import part_of
+
+_PLACE = "const Gemm::Place&", "place"
+
+
+class _Builder(Builder):
+    """A thread block meets many matrices, so its pointers stay at the first."""
+
+    def pointer(self, buffer: KernelBuffer, written: bool = False) -> str:
+        return address(super().pointer(buffer, written), buffer.advance)
+
+
+def kernel(job: Job, unit: Unit, tiling: Tiling, cut_of: Callable[[Call], Cut]) -> KernelBody:
+    """The kernel. `cut_of` tells how it is launched for a call."""
+    return _Kernel(job, unit, tiling, cut_of).finish()
+
+
+class _Kernel:
+    def __init__(self, job: Job, unit: Unit, tiling: Tiling, cut_of: Callable[[Call], Cut]) -> None:
+        assert job.product
+        self._job, self._product, self._tiling, self._config = job, job.product, tiling, tiling.config
+        self._builder, self._buffers, self._cut_of = _Builder(unit), unit.buffers, cut_of
+        self._x = activations(job)
+        self._shape = self._x.grid.shape(*self._builder.live)
+
+    def finish(self) -> KernelBody:
+        builder, config, tiling = self._builder, self._config, self._tiling
+        builder.emit(ir.let("u32", "thread", call("thread_index")), ir.BlankLine())
+        with self._function("runs", ("const auto&", "copy")) as cursor:
+            producer.emit_runs(builder, tiling, cursor)
+        with self._function("fill", ("u8*", STAGE), ("u32", "thread")) as cursor:
+            by_lanes = producer.emit_copies(builder, tiling, cursor)
+            producer.emit_scales(builder, tiling, cursor, self._x.grid)
+        consumer = Consumer(builder, tiling)
+        parameters = ("const u8*", STAGE), ("bool", "is_usual"), ("const auto&", "multiply")
+        with self._function("decode", *parameters, before=consumer.constants) as cursor:
+            consumer.emit(cursor)
+        self._emit_epilogue()
+        tensor_map = self._emit_problem()
+        builder.emit(ir.Evaluate(call("Gemm::run", "problem", "runs", "fill", "decode", "bias", "pack")))
+
+        threads = (config.warps + config.producers) * builder.target.wave
+        summary = (
+            f"out: tiles of {config.tokens} tokens by {config.rows} rows, through {config.stages} stages"
+        )
+        settings, decoding = self._settings(threads, by_lanes), tiling.decoding
+        is_subnormal = decoding.operand.bits == 8 and bool(decoding.packed and decoding.packed.shift)
+        made = Multiplication(decoding.operand, bool(decoding.period), is_subnormal, decoding.is_slow)
+        pipeline = Pipeline(settings, self._of_cut("shared_bytes"), tensor_map, made)
+        body = builder.finish("out", summary, threads, self._of_cut("blocks"))
+        return replace(body, resident=config.resident, pipeline=pipeline)
+
+    @contextmanager
+    def _function(
+        self, name: str, *parameters: tuple[str, str], before: Sequence[ir.Statement] = ()
+    ) -> Iterator[Cursor]:
+        """Emits a function of a stage's place, and gives a cursor there. `before` may grow meanwhile."""
+        rows, builder = self._config.rows, self._builder
+        corner = symbol("tile_row", rows), symbol("tile_col", DEPTH)
+        tile = Tile(Block(rows, DEPTH), self._tiling.producer, skipped=Order())
+        bounds = round_up(self._shape[ROWS], rows), round_up(self._shape[COLS], DEPTH)
+        place = {"matrix": "place.matrix", "tile_row": "place.row", "tile_col": f"place.chunk * {DEPTH}"}
+        with builder.inside(ir.Lambda(name, (_PLACE, *parameters)), before):
+            builder.emit(ir.Define("u64", place))
+            yield Cursor(tile, corner, bounds, tile.fragment, corner)
+        builder.emit(ir.BlankLine())
+
+    def _emit_epilogue(self) -> None:
+        builder, out = self._builder, self._product.out
+        with builder.inside(ir.Lambda("bias", [("u64", "n")])):
+            builder.emit(ir.Return(read_bias(builder, self._product, symbol("n")) or "-0.0f"))
+        with builder.inside(ir.Lambda("pack", [("const float*", "v")])):
+            packer = builder.codecs.packer(out, Mode.EVEN)
+            codes = (
+                f"{builder.codecs.encoder(out, Mode.EVEN)}(v[{i}]){' << 16' * i}"
+                for i in range(group_size(out))
+            )
+            builder.emit(ir.Return(call(packer, "v") if packer else " | ".join(codes)))
+
+    def _emit_problem(self) -> tuple[str, Index, Index, Index] | None:
+        """Emits the skeleton's Problem, and returns the map of the activations if it takes one."""
+        builder, buffers, product, config = self._builder, self._buffers, self._product, self._config
+        assert self._x.type
+        tokens = buffers.size("tokens", lambda call: call.tokens)
+        stride = buffers.size("x_stride", lambda call: call.strides["x"].row * (self._x.type.bits // 8))  # type: ignore[union-attr]
+        height = lesser(tokens, config.tokens) if product.grouped else _evened(tokens, config.tokens)
+        numbers = {"m": tokens, "x_stride": stride, "splits": self._of_cut("splits")}
+        numbers |= {"split_cost": self._of_cut("split_cost"), "height": self._size("height", height, tokens)}
+        pointers = {"out": builder.pointer(buffers.shared_by_all("out"), written=True)}
+        slots = self._of_cut("slots")
+        scratch = {
+            "counters": slots * config.warps * 8,
+            "partials": slots * (config.rows * config.tokens * 4),
+        }
+        for name, nbytes in scratch.items():
+            buffer = KernelBuffer(
+                SCRATCH, builder.fresh(f"{name}_ptr"), VECTOR_BYTES, index(0), (), buffers.reserve(nbytes)
+            )
+            pointers[name] = builder.pointer(buffer, written=True)
+        if product.grouped:
+            pointers["offsets"] = builder.pointer(buffers.shared_by_all(OFFSETS))
+        if product.codes:
+            pointers["x_scales"] = builder.pointer(buffers.shared_by_all(X_SCALES))
+            numbers["token_stride"] = buffers.size("token_stride", lambda call: call.strides[X_SCALES].row)
+            numbers["block_stride"] = buffers.size("block_stride", lambda call: call.strides[X_SCALES].col)
+        has_map = builder.target.warpgroups
+        pointers |= {"x_map": "&x_map"} if has_map else {"x": builder.pointer(buffers.shared_by_all("x"))}
+        builder.sizes += numbers.values()
+        shape = {
+            "n": self._shape[ROWS],
+            "k": self._shape[COLS],
+            "experts": "matrices" if product.grouped else 1,
+        }
+        builder.emit(ir.BlankLine(), ir.variable("Gemm::Problem", "problem", "{}"))
+        fields = [ir.Assign(f"problem.{name}", value) for name, value in (pointers | shape | numbers).items()]
+        builder.emit(*(ir.Together(fields[first : first + 3]) for first in range(0, len(fields), 3)))
+        return ("x", stride, tokens, height) if has_map else None
+
+    def _size(self, name: str, value: Index, tokens: Index) -> Index:
+        """A parameter that the host computes from the tokens."""
+        return self._buffers.size(name, lambda call: value.evaluate({str(tokens): call.tokens}))
+
+    def _of_cut(self, field: str) -> Index:
+        return self._buffers.size(field, partial(_part_of_cut, self._cut_of, Cut._fields.index(field)))
+
+    def _settings(self, threads: int, by_lanes: bool) -> dict[str, object]:
+        config, decoding, product, target = (
+            self._config,
+            self._tiling.decoding,
+            self._product,
+            self._builder.target,
+        )
+        assert self._x.type
+        shift = decoding.packed.shift if decoding.packed and decoding.period else 0
+        settings = {
+            "TOKENS": config.tokens,
+            "WARPS": config.warps,
+            "STRIPS": config.strips,
+            "THREADS": threads,
+            "STAGES": config.stages,
+            "WARPGROUPS": target.warpgroups,
+            "CONSUMER_REGISTERS": config.consumer_registers,
+            "W_TYPE": _instruction_name(decoding.operand),
+            "X_TYPE": _instruction_name(self._x.type),
+            "X_BYTES": self._x.type.bits // 8,
+            "INTEGER_SUMS": isinstance(self._x.type, Integer),
+            "BATCH": config.batch,
+            "WEIGHT_BYTES": self._tiling.weight_bytes,
+            "COPIES_BY_LANES": by_lanes or not target.warpgroups,
+            "PERIOD": decoding.period,
+            "SUM_FACTOR": literal(2.0**shift),
+            "X_BLOCK": product.block if product.block < WHOLE else 0,
+            "TOKEN_SCALES": bool(product.codes) and product.block == WHOLE,
+            "MARKS": self._tiling.has_marks,
+            "GROUPED": product.grouped,
+            "SEGMENTED": config.segmented,
+            "RAGGED_K": self._shape[COLS].multiple % DEPTH != 0,
+            "ODD_N": self._shape[ROWS].multiple % 2 != 0,
+            "OUT_BYTES": product.out.bits // 8,
+        }
+        return {name: int(value) if isinstance(value, bool) else value for name, value in settings.items()}
+
+
+def _part_of_cut(cut_of: Callable[[Call], Cut], number: int, call: Call) -> int:
+    return part_of(cut_of(call), number)
+
+
+def _evened(tokens: Index, most: int) -> Index:
+    """The height of tiles that share out the tokens evenly."""
+    tiles = ceil_div(tokens, most)
+    return (tokens - 1) // tiles + 1
+
+
+def _instruction_name(type: Number) -> str:
+    return "s8" if isinstance(type, Integer) else next(name for name, known in TYPES.items() if known == type)

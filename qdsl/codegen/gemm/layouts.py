@@ -1,0 +1,50 @@
+"""The layouts in which the GEMM reads a format's fields fastest."""
+
+from qdsl.codegen.gemm.decoding import COARSE_COLS, tile_bits
+from qdsl.codegen.gemm.staging import DEPTH
+from qdsl.codegen.layout import Bit, is_pow2, log2
+from qdsl.codegen.targets import Target
+from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.grids import COLS, ROWS, WHOLE, Grid
+from qdsl.model.numbers import TYPES
+from qdsl.model.recipe import Recipe
+
+_STRIP = 16  # the rows of a warp's operand
+_PRODUCER_ROWS = 8  # the most that a lane of the producer has
+
+
+def fastest_layouts(recipe: Recipe, target: Target) -> dict[str, str] | None:
+    """By field, in a spec's words, where that is not linear. None if the tensor cores cannot take the format."""
+    fields = {field.name: field.codes for field in recipe.fields}
+    if not target.tensor_cores.types or not all(is_pow2(n) for codes in fields.values() for n in codes.grid.block):
+        return None
+    along_rows = {name: c for name, c in fields.items() if c.grid.block.rows == 1 and c.grid.block.cols < WHOLE}
+    return {
+        name: _coarse(codes.grid) if codes.grid.block.cols >= COARSE_COLS else _fine(codes.grid, codes.type.bits, target)
+        for name, codes in along_rows.items()
+    }
+
+
+def _coarse(grid: Grid) -> str:
+    """A stage's cells lie together, row by row."""
+    cells = max(DEPTH // grid.block.cols, 1)
+    return f"(N r:{_PRODUCER_ROWS}) (K k:{cells}) -> K (N r k)"
+
+
+def _fine(grid: Grid, bits: int, target: Target) -> str:
+    """A stage's codes lie together, so one copy brings them in. A lane's own are whole vectors.
+
+    Two codes that share a register of an operand lie at the same bit of a word's halves, so one mask takes both.
+    """
+    operand, strip = target.operand(TYPES["i8" if bits == 8 else "f16"]), tile_bits(_STRIP).bits
+    lanes = [bit for bit in operand.threads.bits if bit.changes(grid)]
+    own = [bit for bit in dict.fromkeys([*operand.registers.bits, *strip]) if bit.changes(grid) and bit not in lanes]
+    if bits < 8 and own[0] == Bit(COLS, 0):
+        own.insert(log2(16 // bits) if is_pow2(bits) else len(own), own.pop(0))
+    inner = log2(8 * VECTOR_BYTES // bits) if is_pow2(bits) else len(own)
+
+    def spelled(order: list[Bit], size: str = "") -> str:
+        return " ".join(f"{'rk'[bit.axis]}{bit.level}{size}" for bit in reversed(order))
+
+    rows, cols = (spelled([b for b in strip if b.axis == axis and b.changes(grid)], ":2") for axis in (ROWS, COLS))
+    return f"(N {rows}) (K {cols}) -> K N ({spelled([*own[:inner], *lanes, *own[inner:]])})"

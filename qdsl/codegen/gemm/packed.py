@@ -1,0 +1,184 @@
+"""Decodes that go from words of codes straight to the tensor cores' operands, several values at a time.
+
+They take weights that are a small integer less a zero point, or a small float, times a scale. The scale
+multiplies either the operands, which rounds them as `decode` does, or the sums. gemm_codes.h has the steps.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from qdsl.codegen import ir
+from qdsl.codegen.builder import Builder
+from qdsl.codegen.gemm.digits import digits, integer_range
+from qdsl.codegen.gemm.staging import Window
+from qdsl.codegen.index import index
+from qdsl.codegen.layout import LOOP, Order, log2
+from qdsl.codegen.text import Text, call, subscript
+from qdsl.codegen.values import Value
+from qdsl.model.graph import Node
+from qdsl.model.numbers import BF16, TYPES, Float, Integer, Number, Specials
+
+_E4M3, _I8 = (TYPES["e4m3"], TYPES["e4m3fnuz"]), TYPES["i8"]
+_HALF_DIGITS = 11  # of f16, and of two bf16 where the second's product with a code must be exact
+_MOST_STEPS = 32  # from the zero point, for that product
+
+
+class Handed(NamedTuple):
+    """A value that the producer computes for the consumers. The form makes a word of it."""
+
+    node: Node
+    form: str = "as_bits({})"
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A decode whose operands are the values of the codes, less the zero point, over 2^shift."""
+
+    element: Number
+    operand: Number
+    shift: int
+    instructions: int  # for one operand of NVIDIA's
+    zero: Handed | None = None
+    factor: Handed | None = None  # unless the sums are scaled
+    has_rest: bool = False  # whether the factor takes two products
+
+    def scaled(self, scale: Node) -> "Packed | None":
+        """The decode that also multiplies by a scale, if that has few enough digits."""
+        known, own = digits(scale), self._digits
+        has_rest = self.operand == BF16 and known.count > BF16.man + 1  # type: ignore[attr-defined]
+        # An unusual factor takes the scale's last bit as its mark.
+        if known.count > _HALF_DIGITS or known.grain < 2.0**-148:
+            return None
+        if self.operand == BF16 and known.grain * 2.0**self.shift < BF16.smallest:
+            return None
+        if has_rest and (own[0] > _MOST_STEPS or own[1] * known.grain < BF16.smallest):
+            return None
+        form = f"Gemm::factor_of<{self._arithmetic}, {self.shift}, {int(has_rest)}>({{}})"
+        more = 8 if has_rest else 4
+        return replace(
+            self, factor=Handed(scale, form), has_rest=has_rest, instructions=self.instructions + more
+        )
+
+    @property
+    def _digits(self) -> tuple[float, float]:
+        """A bound on the elements' significands, as integers, and their grain."""
+        if isinstance(self.element, Float):
+            return 2 << self.element.man, self.element.smallest
+        assert isinstance(self.element, Integer) and self.zero
+        return _steps(self.element, self.zero.node)[2], 1.0
+
+    @property
+    def _arithmetic(self) -> str:
+        return f"Gemm::{self.operand.name.capitalize()}"
+
+    def emit(self, builder: Builder, codes: Window, order: Order, words: Mapping[Handed, Value]) -> str:
+        """Emits a batch's operands, in that order, and returns their name."""
+        name, loop = builder.fresh("operands"), order.split(log2(32 // self.operand.bits))[1]
+        own = subscript(name, LOOP)
+        builder.emit(ir.DefineArray("u32", name, (loop.size,)))
+        zero = words[self.zero].at(loop) if self.zero else None
+        builder.emit(ir.Each(loop.size, ir.Assign(own, self._elements(codes, order, zero))))
+        if self.factor:
+            factor, rest = words[self.factor].at(loop), int(self.has_rest)
+            usual = call(f"Gemm::times_usual<{self._arithmetic}, {rest}>", own, factor)
+            other = call(f"Gemm::times_any<{self._arithmetic}, {self.shift}, {rest}>", own, factor)
+            each = (ir.Each(loop.size, ir.Assign(own, product)) for product in (usual, other))
+            builder.emit(ir.If(["is_usual"], [next(each)], [next(each)]))
+        return name
+
+    def _elements(self, codes: Window, order: Order, zero: Text | None) -> Text:
+        element, is_pair = self.element, self.operand.bits == 16
+        flipped = -element.lowest if isinstance(element, Integer) and zero else 0
+        found = gathered(codes, order, self.operand.bits, flipped, isinstance(element, Float))
+        if zero:
+            kind = f"<{self._arithmetic}>" if is_pair else "_i8" if self.operand == _I8 else "_e4m3"
+            return call(f"Gemm::integers_as{kind}", found, zero)
+        if element == self.operand:
+            return found
+        assert isinstance(element, Float) and isinstance(self.operand, Float)
+        if is_pair:
+            return call(f"Gemm::floats_as<{self._arithmetic}, {element.exp}, {element.man}>", found)
+        return call(f"Gemm::widen_floats<{element.exp}, {element.man}, 8, {self.operand.man}>", found, 0)
+
+
+def gathered(codes: Window, order: Order, width: int, flipped: int = 0, level: bool = False) -> Text:
+    """Word `i` of codes in that order, each in a field that is `width` wide."""
+    together, loop = order.split(log2(32 // width))
+    places = (codes.place((together, index(k)), (loop, LOOP)) for k in range(together.size))
+    settings = f"{codes.bits}, {flipped}"
+    function = f"pair_at<{settings}, {int(level)}>" if width == 16 else f"quad_at<{settings}>"
+    return call(f"Gemm::{function}", codes.name, codes.own or "Gemm::Nothing()", *places)
+
+
+def in_pairs(element: Number, zero: Node, operand: Number) -> Packed | None:
+    """The decode to a 16-bit type, if that holds every value."""
+    assert isinstance(operand, Float)
+    if isinstance(element, Integer) and element.bits <= 8:
+        if max(_steps(element, zero)[2], *map(abs, _steps(element, zero)[3:])) > 2 << BF16.man:
+            return None
+        form = f"Gemm::offset_of<Gemm::{operand.name.capitalize()}>({_unsigned(element)})"
+        return Packed(element, operand, operand.man - 1, 9, Handed(zero, form))
+    if _is_small_float(element, operand) and isinstance(element, Float):
+        return Packed(element, operand, operand.bias - element.bias, 13)
+    return None
+
+
+def in_bytes(element: Number, zero: Node, activations: Number, has_zero: bool) -> Packed | None:
+    """The decode to a type that the tensor cores multiply by 8-bit activations, if that holds every value."""
+    if (
+        element.bits == 8
+        and isinstance(element, type(activations))
+        and not has_zero
+        and element != TYPES["u8"]
+    ):
+        return Packed(element, element, 0, 1)
+    e4m3 = _E4M3[isinstance(activations, Float) and activations.specials is Specials.FNUZ]
+    assert isinstance(e4m3, Float)
+    if isinstance(element, Integer) and element.bits <= 8:
+        low, high, _, least, greatest = _steps(element, zero)
+        if activations == _I8 and -128 <= low and high <= 127:
+            return Packed(
+                element,
+                _I8,
+                0,
+                14,
+                Handed(zero, f"u32(128 - nearest_int({_unsigned(element)})) * 0x01010101"),
+            )
+        if activations != _I8 and -16 <= low and high <= 16 and 0 <= least <= greatest <= 16:
+            form = f"nearest_int({_unsigned(element)}) * 0x01010101"
+            return Packed(element, e4m3, e4m3.bias + e4m3.man - 1, 18, Handed(zero, form))
+    # The other flavour of e4m3 has no -0.
+    elif (
+        activations != _I8
+        and e4m3 == _E4M3[0]
+        and _is_small_float(element, e4m3)
+        and isinstance(element, Float)
+    ):
+        return Packed(element, e4m3, e4m3.bias - element.bias, 18)
+    return None
+
+
+def _is_small_float(element: Number, wider: Float) -> bool:
+    """Whether every code is a number, and its fields fit the wider type's."""
+    return (
+        isinstance(element, Float)
+        and element.signed
+        and element.specials is Specials.NONE
+        and element.bits <= 8
+        and element.exp < wider.exp
+        and element.man <= wider.man
+        and 0 <= element.bias <= wider.bias
+    )
+
+
+def _steps(element: Integer, zero: Node) -> tuple[int, int, int, int, int]:
+    """The range of a value less the zero point, its largest magnitude, and the zero point's range as a code."""
+    least, greatest = integer_range(zero) or (-1 << 30, 1 << 30)
+    low, high = element.lowest - greatest, element.largest - least
+    return low, high, max(-low, high), least - element.lowest, greatest - element.lowest
+
+
+def _unsigned(element: Integer) -> str:
+    """The form of a zero point for codes whose sign bit is flipped."""
+    return f"{{}} + {-element.lowest}" if element.signed else "{}"

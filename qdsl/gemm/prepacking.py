@@ -1,0 +1,52 @@
+"""Prepacking: the same weights in the layouts that the generated GEMM reads fastest."""
+
+from functools import lru_cache
+
+from qdsl.api import formats
+from qdsl.api.formats import Format
+from qdsl.api.quantized import Quantized
+from qdsl.codegen.gemm.layouts import fastest_layouts
+from qdsl.codegen.targets import TARGETS, Target
+from qdsl.dispatch.backends import find_backend
+from qdsl.errors import QdslError
+from qdsl.gemm import scalings
+from qdsl.gemm.operands import PER_ROW, row_major_factors
+from qdsl.model.numbers import BF16, TYPES
+
+_SUFFIX = "_prepacked"
+
+
+def prepack(w: Quantized, *, backend: str | None = None) -> Quantized:
+    """The same values, in a format that is derived from theirs and that `matmul` reads fastest.
+
+    `repack(w.format)` leads back. Weights that are best as they are come back themselves.
+    """
+    if not isinstance(w, Quantized):
+        raise QdslError(f"prepack takes a Quantized, and not a {type(w).__name__}")
+    chosen = find_backend(backend, w.device)
+    on_gpu = chosen.on_gpu and w.device.type != "meta"
+    target = chosen.simulated or (chosen.gpu(w.device).target if on_gpu else TARGETS["sm_90"])
+    format = prepacked(w.format, target)
+    is_weight = w.offsets is None and w.counts is None and len(w.shape) > 1
+    return w.repack(format, backend=backend) if is_weight and format != w.format else w
+
+
+@lru_cache(maxsize=256)
+def prepacked(format: Format, target: Target) -> Format:
+    recipe = format.definition.recipe(BF16)
+    layouts = fastest_layouts(recipe, target)
+    if layouts is None or _suits_torch(format, target):
+        return format
+    derived = formats.restore(format.definition.relaid(layouts, _SUFFIX))
+    return format if derived.definition.recipe(BF16).tensors == recipe.tensors else derived
+
+
+def _suits_torch(format: Format, target: Target) -> bool:
+    """Whether torch's 8-bit or 4-bit kernels take such weights, which they do only row by row."""
+    found = row_major_factors(format.definition.recipe(BF16))
+    if not found:
+        return False
+    element, scale = found
+    if element == TYPES["i8"]:
+        return not target.warpgroups and PER_ROW.holds(scale)
+    return element in target.native and any(s.takes_weights(target, element, scale) for s in scalings.SCALINGS)

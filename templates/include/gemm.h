@@ -1,0 +1,46 @@
+// The GEMM: out[M, N] = x[M, K] times the transpose of quantized weights [N, K], or of each group's own.
+//
+// A thread block is persistent. Its producer warps cut the work into jobs, and fill a ring of stages, each 128 columns
+// deep. Its consumer warps decode the weights in registers, and multiply them by the activations in shared memory.
+// docs/gemm.md gives the reasons.
+//
+// The source defines the settings that gemm_tiles.h lists, and brings the format as functions:
+//   runs(place, copy)                       calls copy(offset, address, bytes) for each field whose codes for a stage lie together
+//   fill(place, stage, lane)                brings in the other codes, computes the scales, and returns them ORed together
+//   decode(place, stage, is_usual, multiply) calls multiply(operands, strip, batch) for all of a warp's weights, in order
+//   bias(index), pack(values)               read the bias, and round a word of results
+#pragma once
+
+#include <gemm_tiles.h>
+#include <gemm_work.h>
+#include <gemm_producer.h>
+#include <gemm_consumer.h>
+#include <gemm_codes.h>
+
+namespace Gemm {
+
+template <class Runs, class Fill, class Decode, class Bias, class Pack>
+DEVICE void run(const Problem& p, const Runs& runs, const Fill& fill, const Decode& decode, const Bias& bias, const Pack& pack) {
+  const u32 lane = thread_index() % LANES, warp = uniform(thread_index() / LANES);
+  if (thread_index() < STAGES) {
+    const Ring ring = {address_of(shared) + thread_index() * STAGE_BYTES};
+    init_barrier(ring.full(), 1), init_barrier(ring.empty(), WARPS);
+#if WARPGROUPS
+    fence_async_proxy();
+#endif
+  }
+  barrier();
+  if (warp >= WARPS) {
+#if CONSUMER_REGISTERS
+    lower_registers<504 - 2 * CONSUMER_REGISTERS>();  // three warpgroups begin with 168 each
+#endif
+    if (warp - WARPS < WORKERS) produce(p, runs, fill, warp - WARPS, lane);
+  } else {
+#if CONSUMER_REGISTERS
+    raise_registers<CONSUMER_REGISTERS>();
+#endif
+    consume(p, decode, bias, pack, warp, lane);
+  }
+}
+
+}  // namespace Gemm

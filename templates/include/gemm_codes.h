@@ -1,0 +1,132 @@
+// From the words that hold weights' codes straight to the tensor cores' operands, two or four values at a time.
+//
+// Places count bits from the start of the words, and are constants once loops are unrolled. A lane's codes may lie some
+// bytes further into each word: `own` is that many, times 0x1111, or Nothing.
+#pragma once
+
+namespace Gemm {
+
+struct Nothing {};
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector, u32 own) { return prmt(low, high, selector + own); }
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector, Nothing) { return selector == 0x3210 ? low : prmt(low, high, selector); }
+
+// The words that begin `shift` bits after an address in shared memory.
+template <int WORDS> DEVICE void load_shifted(u32* words, const u8* address, u32 shift) {
+  u32 around[WORDS + 1] = {};
+  copy_in<4 * WORDS + 4, 4>(around, address + shift / 32 * 4);
+  UNROLL for (int i = 0; i < WORDS; i++) words[i] = (u64(around[i + 1]) << 32 | around[i]) >> shift % 32;
+}
+
+// A code at the bottom of a word, with anything above it.
+template <int BITS> DEVICE u32 bits_from(const u32* words, int place) {
+  const int word = place / 32, shift = place % 32;
+  return shift + BITS > 32 ? funnel_left(words[word + 1], words[word], 32 - shift) : words[word] >> shift;
+}
+
+// The word that has a code in the byte where it begins. If it `moves`, it is at the bottom of that byte.
+template <int BITS> DEVICE u32 word_with(const u32* words, int place, bool moves) {
+  const int word = place / 32, shift = moves ? place % 8 : 0;
+  return place % 32 + BITS > 32 ? funnel_left(words[word + 1], words[word], 32 - shift) : words[word] >> shift;
+}
+
+// Two codes alone in the low bytes of a word's halves, at these bits.
+struct Pair { u32 word; int low, high; };
+
+// FLIPPED is XORed into each. If they must be LEVEL, they come at the same bit.
+template <int BITS, u32 FLIPPED, bool LEVEL, class Own> DEVICE Pair pair_at(const u32* words, Own own, int first, int second) {
+  const bool differ = LEVEL && first % 8 != second % 8, straddles = first % 8 + BITS > 8 || second % 8 + BITS > 8;
+  const bool moves = differ || straddles, is_one_word = first / 32 == second / 32 && !moves;
+  const int a = first / 8 % 4, b = second / 8 % 4 + 4 * !is_one_word, low = moves ? 0 : first % 8, high = moves ? 0 : second % 8;
+  const u32 selector = a == 0 && b == 2 && sizeof(Own) == sizeof(Nothing) ? 0x3210 : a * 0x11 + b * 0x1100;
+  const u32 both = pick_bytes(word_with<BITS>(words, first, moves), word_with<BITS>(words, second, moves), selector, own);
+  const u32 ones = 1 << low | 0x10000 << high, mask = ((1 << BITS) - 1) * ones;
+  return {FLIPPED ? and_xor(both, mask, FLIPPED * ones) : both & mask, low, high};
+}
+
+// Four codes alone at the bottom of a word's bytes, with FLIPPED XORed into each.
+template <int BITS, u32 FLIPPED, class Own> DEVICE u32 quad_at(const u32* words, Own own, int a, int b, int c, int d) {
+  const int places[4] = {a, b, c, d}, shift = a % 8;
+  // If they lie alike in their bytes, one shift serves them all, and the bytes serve other registers too.
+  const bool alike = b % 8 == shift && c % 8 == shift && d % 8 == shift && shift + BITS <= 8;
+  u32 sources[4];
+  int kinds[4], selector = 0, second = 0;
+  UNROLL for (int i = 0; i < 4; i++) {
+    sources[i] = word_with<BITS>(words, places[i], !alike), kinds[i] = places[i] / 32 * 8 + places[i] % 8;
+    second = kinds[i] != kinds[0] ? i : second;
+  }
+  bool has_two = true;
+  UNROLL for (int i = 0; i < 4; i++) {
+    has_two = has_two && (kinds[i] == kinds[0] || kinds[i] == kinds[second]) && places[i] % 32 + BITS <= 32;
+    selector += (places[i] / 8 % 4 + 4 * (kinds[i] != kinds[0])) << 4 * i;
+  }
+  const auto two = [&](int i) { return pick_bytes(sources[i], sources[i + 1], places[i] / 8 % 4 + (places[i + 1] / 8 % 4 + 4) * 16, own); };
+  const u32 bytes = has_two ? pick_bytes(sources[0], sources[second], selector, own) : prmt(two(0), two(2), 0x5410);
+  const u32 codes = bytes >> (alike ? shift : 0), mask = ((1 << BITS) - 1) * 0x01010101u;
+  return FLIPPED ? and_xor(codes, mask, FLIPPED * 0x01010101) : codes & mask;
+}
+
+// Small floats in the fields of wider ones, where they are off only by the bias. `place` is that of the codes in each
+// part of the word, and the wider type has BITS of which MANTISSA are that.
+template <int EXP, int MAN, int BITS, int MANTISSA> DEVICE u32 widen_floats(u32 codes, int place) {
+  constexpr u32 EACH = BITS == 16 ? 0x10001 : 0x01010101, SIGNS = EACH << (BITS - 1);
+  constexpr u32 MAGNITUDES = ((1 << (EXP + MAN)) - 1 << (MANTISSA - MAN)) * EACH;
+  const int to_sign = BITS - 1 - EXP - MAN - place, to_magnitude = MANTISSA - MAN - place;
+  if (to_sign - to_magnitude > EXP + MAN) return codes * ((1u << to_sign) + (1u << to_magnitude)) & (SIGNS | MAGNITUDES);
+  return and_xor(codes << to_sign, SIGNS, codes << to_magnitude & MAGNITUDES);
+}
+
+// Codes less a zero point, as int8. `offset` is 128 less the zero point, times 0x01010101.
+DEVICE u32 integers_as_i8(u32 codes, u32 offset) { return (codes + offset) ^ 0x80808080; }
+// The same as e4m3, whose codes up to 16 are evenly spaced. `zero` is the zero point in each byte.
+DEVICE u32 integers_as_e4m3(u32 codes, u32 zero) { return and_xor(zero + 0x7f7f7f7f - codes, 0x80808080, distance_u8x4(codes, zero)); }
+
+#ifndef WAVE_LANES
+// The two 16-bit types. Their subnormals count in steps, as integers do.
+struct F16 {
+  static constexpr int MANTISSA = 10, BIAS = 15;
+  DEVICE u32 fma(u32 a, u32 b, u32 c) { return fma_f16x2(a, b, c); }
+  DEVICE u32 pack(float low, float high) { return cvt_f16x2(low, high); }
+  DEVICE void unpack(u32 word, float* v) { unpack_f16(word, v); }
+};
+struct Bf16 {
+  static constexpr int MANTISSA = 7, BIAS = 127;
+  DEVICE u32 fma(u32 a, u32 b, u32 c) { return fma_bf16x2(a, b, c); }
+  DEVICE u32 pack(float low, float high) { return cvt_bf16x2(low, high); }
+  DEVICE void unpack(u32 word, float* v) { unpack_bf16(word, v); }
+};
+constexpr u32 MINUS_ZEROS = 0x80008000;
+template <class T> DEVICE u32 power_of_two(int exponent) { return T::BIAS + exponent << T::MANTISSA; }
+
+// Codes less a zero point, over 2^(MANTISSA - 1): read as subnormals, they can be raised no further in one step.
+template <class T> DEVICE u32 offset_of(float zero) { return T::pack(zero / -(1 << (T::MANTISSA - 1)), zero / -(1 << (T::MANTISSA - 1))); }
+template <class T> DEVICE u32 integers_as(Pair codes, u32 offset) {
+  return T::fma(codes.word, power_of_two<T>(T::BIAS - codes.low) | power_of_two<T>(T::BIAS - codes.high) << 16, offset);
+}
+template <class T, int EXP, int MAN> DEVICE u32 floats_as(Pair codes) { return widen_floats<EXP, MAN, 16, T::MANTISSA>(codes.word, codes.low); }
+
+// A factor is a scale for values that are too small by 2^SHIFT. Its upper half is the scale times that power, and if it
+// has a REST, its lower half is what bf16 had no room for. An odd one is unusual: the scale did not fit, and is a float32.
+template <class T, int SHIFT, bool REST> DEVICE u32 factor_of(float scale) {
+  const float raised = scale * as_float(127 + SHIFT << 23), top = as_float(as_bits(raised) & 0xffff0000);
+  u32 word = REST ? prmt(as_bits(raised - top), as_bits(raised), 0x7632) : as_bits(raised);
+  bool fits = magnitude(raised) < INFINITE;
+  if (T::MANTISSA == 10) {
+    float back[2];
+    word = T::pack(0, raised), T::unpack(word, back), fits = fits && back[1] == raised;
+  }
+  return fits ? word : as_bits(scale) | 1;
+}
+
+// The product with the rest is exact, so the result is rounded once.
+template <class T, bool REST> DEVICE u32 times_usual(u32 pair, u32 factor) {
+  return T::fma(pair, twice<1>(factor), REST ? T::fma(pair, twice<0>(factor), MINUS_ZEROS) : MINUS_ZEROS);
+}
+
+template <class T, int SHIFT, bool REST> DEVICE u32 times_any(u32 pair, u32 factor) {
+  float v[2];
+  T::unpack(T::fma(pair, power_of_two<T>(SHIFT) * 0x10001, MINUS_ZEROS), v);
+  return factor & 1 ? T::pack(v[0] * as_float(factor - 1), v[1] * as_float(factor - 1)) : times_usual<T, REST>(pair, factor);
+}
+#endif
+
+}  // namespace Gemm

@@ -1,0 +1,205 @@
+// The GEMM's consumers: warps that decode and multiply, add up the pieces of a tile, and store it.
+#pragma once
+
+namespace Gemm {
+
+typedef float Sums[STRIPS][SUMS];
+#define EACH_SUM UNROLL for (int s = 0; s < STRIPS; s++) UNROLL for (int i = 0; i < SUMS; i++)
+
+#if INTEGER_SUMS
+typedef i32 Narrow;
+#else
+typedef float Narrow;
+#endif
+
+constexpr int PERIOD_STEPS = PERIOD ? STEPS / PERIODS : STEPS;
+// Whether a batch runs on while the next stage begins. ptxas lets the loop overwrite the operands of a lone batch.
+constexpr bool PENDING = WARPGROUPS && !PERIOD;
+static_assert(!PENDING || STEPS * STRIPS >= 2 * BATCH);
+
+DEVICE void give_back(u32 empty, u32 lane) {
+  sync_warp();
+  if (empty && lane == 0) arrive(empty);
+}
+
+// Whatever the codes past K decode to, they must add nothing.
+DEVICE void clear_tail(u32* operands, int first_step, int bytes_left, u32 lane) {
+  UNROLL for (int i = 0; i < BATCH * OPERAND_WORDS; i++) {
+    const int own = bytes_left - (first_step + i / OPERAND_WORDS) * STEP_BYTES - int(byte_of_operand(i % OPERAND_WORDS, lane));
+    operands[i] &= own >= 4 ? ~0u : own <= 0 ? 0 : (1u << 8 * own) - 1;
+  }
+}
+
+#if WARPGROUPS
+// Starts a batch, and waits for the one before it. If `restarts`, the sums begin from zero.
+template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, u32) {
+  // Rows of 128 swizzled bytes, with 1024 bytes between groups of eight. It counts in 16 bytes.
+  const u64 x = 0x40000040ull << 32 | stage / 16 % 0x4000;
+  UNROLL for (int i = 0; i < BATCH * 4; i++) pin(operands[i]);
+  wgmma_fence();
+  UNROLL for (int i = 0; i < BATCH; i++) wgmma(sums, operands + 4 * i, x + x_offset(0, (first_step + i) * 32) / 16, i || !restarts);
+  wgmma_commit();
+  wgmma_wait<1>();
+}
+
+template <class Sum> DEVICE void finish_batches(Sum* sums, int count) {
+  wgmma_wait<0>();
+  UNROLL for (int i = 0; i < count; i++) pin(sums[i]);
+}
+#else
+template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, u32 lane) {
+  UNROLL for (int i = 0; i < SUMS; i++) sums[i] = restarts ? 0 : sums[i];
+  UNROLL for (int i = 0; i < BATCH; i++) UNROLL for (int j = 0; j < TOKENS / STEP_TOKENS; j++) {
+    const u32 token = j * STEP_TOKENS + lane % STEP_TOKENS, byte = (first_step + i) * STEP_BYTES;
+    u32 x[OPERAND_WORDS] = {};
+#ifdef WAVE_LANES
+    copy_in<4 * OPERAND_WORDS, 4 * OPERAND_WORDS>(x, pointer_to(stage + x_offset(token, byte + byte_of_operand(0, lane))));
+#else
+    load_matrices(x, stage + x_offset(token, byte + lane / 8 % 2 * 16));
+#endif
+    multiply_add(sums + j * STEP_SUMS, operands + i * OPERAND_WORDS, x);
+  }
+}
+
+template <class Sum> DEVICE void finish_batches(Sum*, int) {}
+#endif
+
+// Adds a period's sums to the rest, times the scales of their rows and tokens.
+DEVICE void promote(float* sums, Narrow* narrow, const u8* stage, int period, u32 row, u32 lane) {
+  u32 rows[LANE_ROWS] = {}, tokens[OWN_TOKENS] = {};
+  copy_in<4 * LANE_ROWS, LANE_ROWS < 4 ? 8 : 16>(rows, stage + W_AT + 4 * (period * ROWS + row));
+#if X_BLOCK
+  const u8* const scales = stage + X_SCALES_AT + 4 * (period * PERIOD / X_BLOCK * TOKENS + first_token_of(lane));
+  UNROLL for (int j = 0; j < OWN_TOKENS; j += LANE_TOKENS) copy_in<4 * LANE_TOKENS, 4 * LANE_TOKENS>(tokens + j, scales + 4 * token_offset(j));
+#endif
+  finish_batches(narrow, SUMS);
+  UNROLL for (int j = 0; j < OWN_TOKENS; j++) UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+    const float scale = X_BLOCK ? as_float(rows[r]) * as_float(tokens[j]) : as_float(rows[r]);
+    sums[sum_of(j, r)] = fused(float(narrow[sum_of(j, r)]), scale, sums[sum_of(j, r)]);
+  }
+}
+
+template <class Decode>
+DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stages, Ring& ring, const Decode& decode, u32 first_row, u32 lane) {
+  EACH_SUM sums[s][i] = 0;
+  u32 held = 0;  // the barrier of the stage that a pending batch still reads
+  NO_UNROLL do {
+    wait(ring.full(), ring.parity);
+    const u8* const stage = pointer_to(ring.stage);
+    const bool is_usual = !MARKS || !in_any_lane(reinterpret_cast<const u32*>(stage + MARKS_AT)[lane] & 1);
+    const u32 bytes_left = (p.k - 128 * place.chunk) * X_BYTES;
+    Narrow narrow[SUMS];
+    decode(place, stage + W_AT, is_usual, [&](u32* operands, int strip, int batch) {
+      const int step = batch * BATCH;
+      if (RAGGED_K && bytes_left < 128 * X_BYTES) clear_tail(operands, step, bytes_left, lane);
+#if PERIOD
+      multiply_batch(narrow, operands, ring.stage, step, step % PERIOD_STEPS == 0, lane);
+      if ((step + BATCH) % PERIOD_STEPS == 0) promote(sums[strip], narrow, stage, step / PERIOD_STEPS, first_row + 16 * strip, lane);
+#else
+      multiply_batch(sums[strip], operands, ring.stage, step, false, lane);
+      if (PENDING && strip == 0 && batch == 0) give_back(held, lane);
+#endif
+    });
+    if (PENDING) held = ring.empty();
+    else give_back(ring.empty(), lane);
+    ring.advance(), place.chunk++;
+  } while (--stages);
+  if (PENDING) finish_batches(sums[0], STRIPS * SUMS), give_back(held, lane);
+}
+
+// A counter lies in scratch memory that nobody has cleared. It counts only while its upper 56 bits hold this mark, which
+// the first piece to find something else puts there, and the last piece takes away.
+constexpr u64 COUNTING = 0xb5ad4eceda1ce200;
+
+// A warp leaves its piece of a tile in L2. The last to do so adds them all in the order of K, and returns true.
+// `found` is what the counter held at any time since the kernel began.
+DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64* counter, u64 found, u32 warp, u32 lane) {
+  constexpr int VECTORS = STRIPS * SUMS / 4, VECTOR = 4 * LANES, SLOT = WARPS * VECTORS * VECTOR;
+  // Up to eight loads are in flight: SPAN vectors of each of TOGETHER pieces.
+  constexpr int SPAN = VECTORS <= 8 ? VECTORS : VECTORS % 8 == 0 ? 8 : 6, TOGETHER = 8 / SPAN;
+  static_assert(VECTORS % SPAN == 0);
+  float* const slots = reinterpret_cast<float*>(p.partials) + u64(job.first_slot) * SLOT + warp * VECTORS * VECTOR + lane * 4;
+  UNROLL for (int v = 0; v < VECTORS; v++) publish(slots + job.piece * SLOT + v * VECTOR, &sums[4 * v / SUMS][4 * v % SUMS]);
+  sync_warp();
+  u32 arrived = 0;
+  if (lane == 0) {
+    if (found >> 8 != COUNTING >> 8) replace_counter(counter, found, COUNTING);
+    arrived = count_up(counter) % 256 + 1;
+    if (arrived == job.pieces) *counter = 0;
+  }
+  if (uniform(arrived) != job.pieces) return false;
+  sync_warp();
+  // The first two pieces may be added in either order, so their owner need not read its own again.
+  const bool keeps = job.piece < 2;
+  const u32 own = keeps ? job.piece : ~0u, others = job.pieces - keeps;
+  EACH_SUM sums[s][i] = keeps ? sums[s][i] : 0;
+  NO_UNROLL for (u32 other = 0; other < others; other += TOGETHER)
+    UNROLL for (int first = 0; first < VECTORS; first += SPAN) {
+      float v[TOGETHER][SPAN * 4] = {};
+      UNROLL for (int j = 0; j < TOGETHER; j++)
+        if (j == 0 || other + j < others)
+          UNROLL for (int i = 0; i < SPAN; i++) collect(v[j] + 4 * i, slots + (other + j + (other + j >= own)) * SLOT + (first + i) * VECTOR);
+      UNROLL for (int j = 0; j < TOGETHER; j++)
+        UNROLL for (int i = 0; i < SPAN * 4; i++) sums[(first * 4 + i) / SUMS][(first * 4 + i) % SUMS] += v[j][i];
+    }
+  return true;
+}
+
+// Straight from the registers: a lane's rows are neighbours, so a few lanes fill a sector.
+template <class Bias, class Pack>
+DEVICE void store_tile(const Problem& p, const Job& job, const Sums& sums, const Bias& bias, const Pack& pack, u32 first_row, u32 lane) {
+  const u32 row = job.place.row + first_row, token = first_token_of(lane);
+  float biases[STRIPS][LANE_ROWS], scales[OWN_TOKENS];
+  UNROLL for (int s = 0; s < STRIPS; s++) UNROLL for (int r = 0; r < LANE_ROWS; r++)
+    biases[s][r] = bias(u64(job.place.matrix) * p.n + least(row + 16 * s + r, p.n - 1));
+  UNROLL for (int j = 0; j < OWN_TOKENS; j++)
+    scales[j] = TOKEN_SCALES ? x_scale(p, job.token + least(token + token_offset(j), job.tokens - 1), 0) * SUM_FACTOR : SUM_FACTOR;
+  u8* const corner = p.out + (u64(job.token + token) * p.n + row) * OUT_BYTES;
+  UNROLL for (int j = 0; j < OWN_TOKENS; j++) UNROLL for (int s = 0; s < STRIPS; s++) UNROLL for (int r = 0; r < LANE_ROWS; r += 2) {
+    const float v[2] = {sums[s][sum_of(j, r)] * scales[j] + biases[s][r], sums[s][sum_of(j, r + 1)] * scales[j] + biases[s][r + 1]};
+    const u32 words[2] = {pack(v), OUT_BYTES == 4 ? pack(v + 1) : pack(v) >> 16}, below = 16 * s + r;
+    u8* const to = corner + (u64(token_offset(j)) * p.n + below) * OUT_BYTES;
+    const bool is_wanted = token + token_offset(j) < job.tokens && row + below < p.n;
+    if (!ODD_N && is_wanted) store<2 * OUT_BYTES, 2 * OUT_BYTES>(to, words);
+    if (ODD_N && is_wanted) store<OUT_BYTES, OUT_BYTES>(to, words);
+    if (ODD_N && is_wanted && row + below + 1 < p.n) store<OUT_BYTES, OUT_BYTES>(to + OUT_BYTES, words + 1);
+  }
+}
+
+DEVICE void clear_rows_in_no_group(const Problem& p) {
+  const u32 zero = 0;
+  for (u32 token = end_of_group(p, p.experts - 1) + workgroup_x(); token < p.m; token += block_count())
+    for (u32 row = thread_index(); row < p.n; row += WARPS * LANES) store<OUT_BYTES, OUT_BYTES>(p.out + (u64(token) * p.n + row) * OUT_BYTES, &zero);
+}
+
+template <class Decode, class Bias, class Pack>
+DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, const Pack& pack, u32 warp, u32 lane) {
+#if WARPGROUPS
+  wait_for_earlier_kernels();
+#endif
+  if (GROUPED) clear_rows_in_no_group(p);
+  const u32 first_row = kept(first_row_of(warp, lane));
+  Ring ring;
+  Sums total = {};
+  for (u32 slot = 0;; slot = next_job(slot)) {
+    wait(ring.full(), ring.parity);
+    const Job& announced = job_at(slot);
+    const u32 stages = uniform(announced.stages);
+    if (!stages) return;
+    const auto counter = [&] { return reinterpret_cast<u64*>(p.counters) + announced.tile * WARPS + warp; };
+    const u64 found = announced.pieces > 1 && lane == 0 ? read_counter(counter()) : 0;
+    const Place place = {announced.place.matrix, announced.place.row, RAGGED_K ? uniform(announced.place.chunk) : announced.place.chunk};
+    Sums sums;
+    multiply_stages(p, sums, place, stages, ring, decode, first_row, lane);
+    const Job job = announced;
+    if (SEGMENTED) {
+      EACH_SUM total[s][i] += sums[s][i];
+      if (uniform(job.goes_on)) continue;
+      EACH_SUM sums[s][i] = total[s][i], total[s][i] = 0;
+    }
+    if (uniform(job.pieces) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, first_row, lane);
+    sync_warp();
+  }
+}
+
+}  // namespace Gemm

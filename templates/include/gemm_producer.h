@@ -1,0 +1,112 @@
+// The GEMM's producers: warps that take turns at filling the ring's stages.
+#pragma once
+
+namespace Gemm {
+
+// One more than there are stages could come to a barrier two phases early.
+constexpr int WORKERS = THREADS / LANES - WARPS < STAGES ? THREADS / LANES - WARPS : STAGES;
+
+template <int BYTES, int PIECE> DEVICE void copy_later(u8* to, const u8* from) {
+  UNROLL for (int at = 0; at < BYTES; at += PIECE) start_copy<PIECE>(to + at, from + at);
+}
+
+#if WARPGROUPS
+// Starts the copies of the activations and of the runs, and returns their bytes in the lane that leads.
+template <class Runs> DEVICE u32 start_copies(const Problem& p, const Job& job, const Place& place, const Ring& ring, const Runs& runs, u32, bool leads) {
+  u32 expected = p.height * 128 * X_BYTES;
+  if (leads) {
+    runs(place, [&](u32 offset, const u8* from, u32 bytes) { copy_run(ring.stage + W_AT + offset, from, bytes, ring.full()), expected += bytes; });
+    UNROLL for (int i = 0; i < X_BYTES; i++)
+      copy_box(ring.stage + x_offset(0, 128 * i), *p.x_map, (place.chunk * X_BYTES + i) * 128, job.token, ring.full());
+  }
+  return expected;
+}
+#else
+// As with the TMA, columns past K are zero, and the rows of absent tokens may hold anything.
+template <class Runs> DEVICE u32 start_copies(const Problem& p, const Job& job, const Place& place, const Ring& ring, const Runs& runs, u32 lane, bool) {
+  u8* const stage = pointer_to(ring.stage);
+  runs(place, [&](u32 offset, const u8* from, u32 bytes) {
+    _Pragma("unroll 4") for (u32 at = 16 * lane; at < bytes; at += 16 * LANES) start_copy<16>(stage + W_AT + offset + at, from + at);
+  });
+  constexpr int ACROSS = 8 * X_BYTES, DOWN = LANES / ACROSS;
+  const u32 byte = lane % ACROSS * 16, column = place.chunk * 128 * X_BYTES + byte;
+  const bool is_there = !RAGGED_K || column < p.k * X_BYTES;
+  const u8* const from = p.x + u64(job.token) * p.x_stride + (is_there ? column : 0);
+  _Pragma("unroll 4") for (u32 token = lane / ACROSS; token < job.tokens; token += DOWN)
+    start_copy<16>(stage + x_offset(token, byte), from + u64(token) * p.x_stride, is_there);
+  return 0;
+}
+#endif
+
+DEVICE float x_scale(const Problem& p, u32 token, u32 block) {
+  return as_float(read_bytes<4, 4>(p.x_scales + 4 * (u64(token) * p.token_stride + u64(block) * p.block_stride)));
+}
+
+// One warp fills a stage. The first of a job also announces it.
+template <class Runs, class Fill>
+DEVICE void fill_stage(const Problem& p, const Job& job, u32 number, Job& slot, const Ring& ring, const Runs& runs, const Fill& fill, u32 lane) {
+  const Place place = {job.place.matrix, job.place.row, job.place.chunk + number};
+  u8* const stage = pointer_to(ring.stage);
+  wait(ring.empty(), ring.parity ^ 1);
+#if WARPGROUPS
+  const bool leads = is_elected();
+#else
+  const bool leads = lane == 0;
+#endif
+  const u32 expected = start_copies(p, job, place, ring, runs, lane, leads);
+  if (leads && number == 0) slot = job;
+#if X_BLOCK
+  constexpr int SHARE = (TOKENS + LANES - 1) / LANES;
+  float x_scales[X_SCALES * SHARE];
+  UNROLL for (int i = 0; i < X_SCALES * SHARE; i++) {
+    const u32 block = least(place.chunk * 128 / X_BLOCK + i / SHARE, (p.k - 1) / X_BLOCK);
+    x_scales[i] = x_scale(p, job.token + least(i % SHARE * LANES + lane, job.tokens - 1), block);
+  }
+#endif
+  const u32 marks = fill(place, stage + W_AT, lane);
+#if X_BLOCK
+  UNROLL for (int i = 0; i < X_SCALES * SHARE; i++)
+    if (i % SHARE * LANES + lane < TOKENS)
+      reinterpret_cast<float*>(stage + X_SCALES_AT)[i / SHARE * TOKENS + i % SHARE * LANES + lane] = x_scales[i];
+#endif
+  if (MARKS) reinterpret_cast<u32*>(stage + MARKS_AT)[lane] = marks;
+  if (COPIES_BY_LANES) hold_for_copies(ring.full());
+  sync_warp();
+#if WARPGROUPS
+  if (leads) arrive_expecting(ring.full(), expected);
+#else
+  if (leads) arrive(ring.full());
+#endif
+}
+
+// Every worker walks through all of the thread block's jobs.
+template <class Runs, class Fill> DEVICE void produce(const Problem& p, const Runs& runs, const Fill& fill, u32 worker, u32 lane) {
+#if WARPGROUPS
+  prefetch_map(*p.x_map);
+  bool has_waited = GROUPED;
+  if (GROUPED) wait_for_earlier_kernels(), let_next_kernel_start();
+#endif
+  Ring ring;
+  u32 turn = 0, slot = 0;
+  for_each_job(p, lane, [&](const Job& job) {
+#if WARPGROUPS
+    if (!has_waited) {  // a prefetch is safe even if the earlier kernel is still writing the weights
+      if (worker < least(job.stages, 2) && is_elected())
+        runs(Place{job.place.matrix, job.place.row, job.place.chunk + worker}, [](u32, const u8* from, u32 bytes) { prefetch_run(from, bytes); });
+      wait_for_earlier_kernels(), let_next_kernel_start();
+      has_waited = true;
+    }
+#endif
+    NO_UNROLL for (u32 number = 0; number < job.stages; number++) {
+      if (turn == worker) fill_stage(p, job, number, job_at(slot), ring, runs, fill, lane);
+      ring.advance(), turn = turn + 1 == WORKERS ? 0 : turn + 1;
+    }
+    slot = next_job(slot);
+  });
+  if (turn == worker) {
+    wait(ring.empty(), ring.parity ^ 1);
+    if (lane == 0) job_at(slot).stages = 0, arrive(ring.full());
+  }
+}
+
+}  // namespace Gemm

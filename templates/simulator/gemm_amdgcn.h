@@ -1,0 +1,17 @@
+// Models of AMD's instructions for the GEMM, in place of include/gemm_amdgcn.h.
+#pragma once
+
+#include <gemm_portable.h>
+
+namespace Gemm {
+
+template <int BYTES> DEVICE void start_copy(u8* to, const u8* from, bool wanted = true) {
+  u32 words[BYTES / 4] = {};
+  if (wanted) load<BYTES, BYTES>(words, from);
+  copy_out<BYTES, BYTES>(to, words);
+}
+DEVICE void hold_for_copies(u32) {}
+
+DEVICE void multiply_add(void* d, const u32* a, const u32* b) { Simulator::mfma(TYPES, d, a, b); }
+
+}  // namespace Gemm
