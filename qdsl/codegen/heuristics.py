@@ -110,7 +110,7 @@ MOST_TOKENS_WITH_SCALED_SUMS = 128
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
 WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
 # The registers that a consumer spends on sums, and those that it has if the producers give up some.
-MOST_SUMS, CONSUMER_REGISTERS = 144, 216
+MOST_SUMS, CONSUMER_REGISTERS = 144, 208
 # A decode of up to so many instructions needs few registers, and so many thread blocks fit a multiprocessor.
 LIGHT_DECODING, MOST_RESIDENT_WHEN_LIGHT = 24, 4
 # More stages than this hide no more latency.
@@ -119,5 +119,7 @@ MOST_STAGES = 12
 MOST_SPLITS = 8
 # A consumer loads a field for a whole stage at once if that takes at most so many words for each strip.
 WORDS_LOADED_AHEAD = 8
+# The words that each lane of a producer loads for its coarse values at once, where registers are short.
+PRODUCER_WORDS = 28
 # The vectors that each lane of a producer copies in one turn of its loop.
 COPIES_IN_FLIGHT = 8

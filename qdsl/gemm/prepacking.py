@@ -49,4 +49,6 @@ def _suits_torch(format: Format, target: Target) -> bool:
     element, scale = found
     if element == TYPES["i8"]:
         return not target.warpgroups and PER_ROW.holds(scale)
-    return element in target.native and any(s.takes_weights(target, element, scale) for s in scalings.SCALINGS)
+    return element in target.native and any(
+        s.takes_weights(target, element, scale) for s in scalings.SCALINGS
+    )

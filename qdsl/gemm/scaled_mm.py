@@ -17,11 +17,10 @@ from qdsl.dispatch.backends import Backend
 from qdsl.dispatch.selfcheck import refuse_capture
 from qdsl.dispatch.tracing import deferred
 from qdsl.gemm.choices import Choice, Path, UnsuitedError, float32_error, narrow_error, require
-from qdsl.gemm.operands import PER_TENSOR, Factored, Form, factored, two_levels
+from qdsl.gemm.operands import PER_TENSOR, Form, factored
 from qdsl.gemm.problem import Problem, solve
 from qdsl.gemm.scalings import SCALINGS, Scales, Scaling
 from qdsl.gemm.torch_mm import aligned, finish
-from qdsl.model.graph import Node
 from qdsl.model.numbers import Number
 
 _PROBE = 256, 512  # rows and columns that every scaling takes

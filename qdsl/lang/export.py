@@ -13,7 +13,9 @@ _NEEDLESS_SPACE = re.compile(r"(?<=[(\[]) | (?=[)\],:\[])|(?<=\w) (?=\()")
 References = dict[Entry, dict[Span, Entry]]
 
 
-def export(root: Entry, bodies: Mapping[Entry, str] | None = None, edits: Mapping[Span, str] | None = None) -> str:
+def export(
+    root: Entry, bodies: Mapping[Entry, str] | None = None, edits: Mapping[Span, str] | None = None
+) -> str:
     """The text of a format. `bodies` gives some of its links other statements, and `edits` some tokens other text."""
     references = find_references(root)
     # The library comes first and a user's file keeps its order, so every name still finds what it found.
@@ -57,11 +59,18 @@ def distinct_names(order: list[Entry]) -> dict[Entry, str]:
     return names
 
 
-def line(entry: Entry, references: dict[Span, Entry], names: dict[Entry, str], edits: Mapping[Span, str] | None = None) -> str:
+def line(
+    entry: Entry,
+    references: dict[Span, Entry],
+    names: dict[Entry, str],
+    edits: Mapping[Span, str] | None = None,
+) -> str:
     """A declaration. An edit has {} where it keeps its token."""
     meant = references | {entry.declaration.at: entry}
     words = (names[meant[token]] if token in meant else token.text for token in entry.tokens)
-    edited = ((edits or {}).get(token, "{}").format(word) for token, word in zip(entry.tokens, words, strict=True))
+    edited = (
+        (edits or {}).get(token, "{}").format(word) for token, word in zip(entry.tokens, words, strict=True)
+    )
     return spell(filter(None, edited)) + "\n"
 
 

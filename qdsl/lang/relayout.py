@@ -41,7 +41,9 @@ def _edits(entry: Entry, statement: syntax.Statement, names: Mapping[str, str]) 
         case syntax.Record(at, _, members):
             yield from dropped(at, members[-1].at)
         case syntax.Plane(at, field, _, _, layout):
-            yield from dropped(at, layout.at if layout else _closing_bracket(tokens[tokens.index(field.at) + 1 :]))
+            yield from dropped(
+                at, layout.at if layout else _closing_bracket(tokens[tokens.index(field.at) + 1 :])
+            )
         case syntax.Field(at, type, mode, block, layout):
             yield from dropped(layout.at, layout.at) if layout else ()
             if at.text in names:

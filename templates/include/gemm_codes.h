@@ -104,29 +104,43 @@ template <class T> DEVICE u32 integers_as(Pair codes, u32 offset) {
 }
 template <class T, int EXP, int MAN> DEVICE u32 floats_as(Pair codes) { return widen_floats<EXP, MAN, 16, T::MANTISSA>(codes.word, codes.low); }
 
-// A factor is a scale for values that are too small by 2^SHIFT. Its upper half is the scale times that power, and if it
-// has a REST, its lower half is what bf16 had no room for. An odd one is unusual: the scale did not fit, and is a float32.
-template <class T, int SHIFT, bool REST> DEVICE u32 factor_of(float scale) {
-  const float raised = scale * as_float(127 + SHIFT << 23), top = as_float(as_bits(raised) & 0xffff0000);
-  u32 word = REST ? prmt(as_bits(raised - top), as_bits(raised), 0x7632) : as_bits(raised);
-  bool fits = magnitude(raised) < INFINITE;
-  if (T::MANTISSA == 10) {
-    float back[2];
-    word = T::pack(0, raised), T::unpack(word, back), fits = fits && back[1] == raised;
+// A factor is a word for values that are too small by 2^SHIFT. Its upper half is their scale times that power. Where
+// that does not fit, the factor is unusual, and holds the scale in a way that takes longer to use.
+//
+// These are for any scale of few digits. With a REST, the lower half has what bf16 had no room for, and its product
+// is exact, so that the result is rounded once. An unusual one is the scale as a float32 whose last bit is set.
+template <class T, int SHIFT, bool REST, bool ALWAYS_FITS> struct Factors {
+  DEVICE u32 of(float scale) {
+    const float raised = scale * as_float(127 + SHIFT << 23), top = as_float(as_bits(raised) & 0xffff0000);
+    u32 word = REST ? prmt(as_bits(top == raised ? 0.0f : raised - top), as_bits(raised), 0x7632) : as_bits(raised);
+    bool fits = ALWAYS_FITS || magnitude(raised) < INFINITE;
+    if (T::MANTISSA == 10) {
+      float back[2];
+      word = T::pack(0, raised), T::unpack(word, back), fits = fits && back[1] == raised;
+    }
+    return fits ? word : as_bits(scale) | 1;
   }
-  return fits ? word : as_bits(scale) | 1;
-}
+  DEVICE bool is_unusual(u32 factor) { return factor & 1; }
+  DEVICE u32 times(u32 pair, u32 factor) {
+    return T::fma(pair, twice<1>(factor), REST ? T::fma(pair, twice<0>(factor), MINUS_ZEROS) : MINUS_ZEROS);
+  }
+  DEVICE u32 times_any(u32 pair, u32 factor) {
+    float v[2];
+    T::unpack(T::fma(pair, power_of_two<T>(SHIFT) * 0x10001, MINUS_ZEROS), v);
+    return is_unusual(factor) ? T::pack(v[0] * as_float(factor - 1), v[1] * as_float(factor - 1)) : times(pair, factor);
+  }
+};
 
-// The product with the rest is exact, so the result is rounded once.
-template <class T, bool REST> DEVICE u32 times_usual(u32 pair, u32 factor) {
-  return T::fma(pair, twice<1>(factor), REST ? T::fma(pair, twice<0>(factor), MINUS_ZEROS) : MINUS_ZEROS);
-}
-
-template <class T, int SHIFT, bool REST> DEVICE u32 times_any(u32 pair, u32 factor) {
-  float v[2];
-  T::unpack(T::fma(pair, power_of_two<T>(SHIFT) * 0x10001, MINUS_ZEROS), v);
-  return factor & 1 ? T::pack(v[0] * as_float(factor - 1), v[1] * as_float(factor - 1)) : times_usual<T, REST>(pair, factor);
-}
+// These are for the codes of e8m0 scales, in bf16. The exponent of an unusual one runs on into the sign.
+template <int SHIFT> struct Exponents {
+  DEVICE u32 of(u32 code) { return code * 0x800000 + (SHIFT << 23); }
+  DEVICE bool is_unusual(u32 factor) { return factor >= 0x7f800000; }
+  DEVICE u32 times(u32 pair, u32 factor) { return Bf16::fma(pair, twice<1>(factor), MINUS_ZEROS); }
+  DEVICE u32 times_any(u32 pair, u32 factor) {
+    const u32 rest = factor == of(255) ? 0x7fc00000 : factor - (SHIFT << 23);
+    return is_unusual(factor) ? times(times(pair, 127 + SHIFT << 23), rest) : times(pair, factor);
+  }
+};
 #endif
 
 }  // namespace Gemm

@@ -86,7 +86,7 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
   NO_UNROLL do {
     wait(ring.full(), ring.parity);
     const u8* const stage = pointer_to(ring.stage);
-    const bool is_usual = !MARKS || !in_any_lane(reinterpret_cast<const u32*>(stage + MARKS_AT)[lane] & 1);
+    const bool is_usual = !MARKS || !in_any_lane(*reinterpret_cast<const u32*>(stage + MARK_AT));
     const u32 bytes_left = (p.k - 128 * place.chunk) * X_BYTES;
     Narrow narrow[SUMS];
     decode(place, stage + W_AT, is_usual, [&](u32* operands, int strip, int batch) {

@@ -42,19 +42,17 @@ DEVICE float x_scale(const Problem& p, u32 token, u32 block) {
   return as_float(read_bytes<4, 4>(p.x_scales + 4 * (u64(token) * p.token_stride + u64(block) * p.block_stride)));
 }
 
-// One warp fills a stage. The first of a job also announces it.
+// One warp fills a stage that the consumers have given back.
 template <class Runs, class Fill>
-DEVICE void fill_stage(const Problem& p, const Job& job, u32 number, Job& slot, const Ring& ring, const Runs& runs, const Fill& fill, u32 lane) {
+DEVICE void fill_stage(const Problem& p, const Job& job, u32 number, const Ring& ring, const Runs& runs, const Fill& fill, u32 lane) {
   const Place place = {job.place.matrix, job.place.row, job.place.chunk + number};
   u8* const stage = pointer_to(ring.stage);
-  wait(ring.empty(), ring.parity ^ 1);
 #if WARPGROUPS
   const bool leads = is_elected();
 #else
   const bool leads = lane == 0;
 #endif
   const u32 expected = start_copies(p, job, place, ring, runs, lane, leads);
-  if (leads && number == 0) slot = job;
 #if X_BLOCK
   constexpr int SHARE = (TOKENS + LANES - 1) / LANES;
   float x_scales[X_SCALES * SHARE];
@@ -63,13 +61,14 @@ DEVICE void fill_stage(const Problem& p, const Job& job, u32 number, Job& slot, 
     x_scales[i] = x_scale(p, job.token + least(i % SHARE * LANES + lane, job.tokens - 1), block);
   }
 #endif
-  const u32 marks = fill(place, stage + W_AT, lane);
+  const bool is_marked = fill(place, stage + W_AT, lane);
 #if X_BLOCK
   UNROLL for (int i = 0; i < X_SCALES * SHARE; i++)
     if (i % SHARE * LANES + lane < TOKENS)
       reinterpret_cast<float*>(stage + X_SCALES_AT)[i / SHARE * TOKENS + i % SHARE * LANES + lane] = x_scales[i];
 #endif
-  if (MARKS) reinterpret_cast<u32*>(stage + MARKS_AT)[lane] = marks;
+  const bool is_unusual = MARKS && in_any_lane(is_marked);
+  if (MARKS && leads) *reinterpret_cast<u32*>(stage + MARK_AT) = is_unusual;
   if (COPIES_BY_LANES) hold_for_copies(ring.full());
   sync_warp();
 #if WARPGROUPS
@@ -87,7 +86,13 @@ template <class Runs, class Fill> DEVICE void produce(const Problem& p, const Ru
   if (GROUPED) wait_for_earlier_kernels(), let_next_kernel_start();
 #endif
   Ring ring;
-  u32 turn = 0, slot = 0;
+  ring.advance(worker);
+  u32 number = worker, slot = 0;  // of the worker's next stage, counted from the job's first
+  // A job comes with its first stage.
+  const auto announce = [&](const Job& job) {
+    wait(ring.empty(), ring.parity ^ 1);
+    if (lane == 0) job_at(slot) = job;
+  };
   for_each_job(p, lane, [&](const Job& job) {
 #if WARPGROUPS
     if (!has_waited) {  // a prefetch is safe even if the earlier kernel is still writing the weights
@@ -97,15 +102,16 @@ template <class Runs, class Fill> DEVICE void produce(const Problem& p, const Ru
       has_waited = true;
     }
 #endif
-    NO_UNROLL for (u32 number = 0; number < job.stages; number++) {
-      if (turn == worker) fill_stage(p, job, number, job_at(slot), ring, runs, fill, lane);
-      ring.advance(), turn = turn + 1 == WORKERS ? 0 : turn + 1;
+    if (number == 0) announce(job);
+    NO_UNROLL for (; number < job.stages; number += WORKERS, ring.advance(WORKERS)) {
+      wait(ring.empty(), ring.parity ^ 1);
+      fill_stage(p, job, number, ring, runs, fill, lane);
     }
-    slot = next_job(slot);
+    number -= job.stages, slot = next_job(slot);
   });
-  if (turn == worker) {
-    wait(ring.empty(), ring.parity ^ 1);
-    if (lane == 0) job_at(slot).stages = 0, arrive(ring.full());
+  if (number == 0) {
+    announce(Job{});
+    if (lane == 0) arrive(ring.full());
   }
 }
 

@@ -80,26 +80,26 @@ DEVICE u64 count_up(u64* counter) {
 #if INTEGER_SUMS
 #define IN_OUT "+r"
 #define SUM_TYPE ".s32"
-#define SIGNS ""
+#define IMMEDIATES ""
 #else
 #define IN_OUT "+f"
 #define SUM_TYPE ".f32"
 #if X_BYTES == 1
-#define SIGNS ", 1, 1"
+#define IMMEDIATES ", 1, 1"
 #else
-#define SIGNS ", 1, 1, 0"
+#define IMMEDIATES ", 1, 1, 0"
 #endif
 #endif
 #if X_BYTES == 1
-#define DEPTH "k32"
+#define STEP_SHAPE "k32"
 #else
-#define DEPTH "k16"
+#define STEP_SHAPE "k16"
 #endif
-#define TYPES SUM_TYPE "." QUOTED(W_TYPE) "." QUOTED(X_TYPE)
+#define OPERAND_TYPES SUM_TYPE "." QUOTED(W_TYPE) "." QUOTED(X_TYPE)
 
 // A warp adds the product of 16 rows of weights and 8 tokens to its sums.
 template <class Sum> DEVICE void multiply_add(Sum* d, const u32* a, const u32* b) {
-  asm volatile("mma.sync.aligned.m16n8" DEPTH ".row.col" TYPES SUM_TYPE " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm volatile("mma.sync.aligned.m16n8" STEP_SHAPE ".row.col" OPERAND_TYPES SUM_TYPE " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : IN_OUT(d[0]), IN_OUT(d[1]), IN_OUT(d[2]), IN_OUT(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
@@ -188,8 +188,8 @@ template <int PENDING> DEVICE void wgmma_wait() { HOPPER("wgmma.wait_group.sync.
 #define WGMMA_192 WGMMA(192, 96, 97, 98, 99, 100, 101)
 #define WGMMA_256 WGMMA(256, 128, 129, 130, 131, 132, 133)
 #define WGMMA(n, a0, a1, a2, a3, tile, adds)                                                               \
-  HOPPER("{.reg .pred p; setp.ne.u32 p, %" #adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n DEPTH TYPES   \
-         " {" NAMES_##n "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #tile ", p" SIGNS ";}"            \
+  HOPPER("{.reg .pred p; setp.ne.u32 p, %" #adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n STEP_SHAPE OPERAND_TYPES   \
+         " {" NAMES_##n "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #tile ", p" IMMEDIATES ";}"            \
          : SUMS_##n : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(x), "r"(u32(keeps)))
 #define PASTED_(a, b) a##b
 #define PASTED(a, b) PASTED_(a, b)

@@ -10,7 +10,7 @@
 //   PERIOD                 unless 0, so many columns are summed from zero, and then scaled and added to the rest.
 //                          The weights' scales are the stage's floats [128 / PERIOD][rows], and all is times SUM_FACTOR
 //   X_BLOCK, TOKEN_SCALES  a token has a scale for so many columns, unless 0, or one for them all
-//   MARKS                  whether `fill` marks a stage as unusual, with an odd result
+//   MARKS                  whether `fill` may mark a stage as unusual
 //   GROUPED, SEGMENTED     the weights are experts; K is summed in fixed segments, for batch invariance
 //   RAGGED_K, ODD_N        K may be no multiple of 128, and N none of 2
 //   OUT_BYTES              of a result
@@ -39,10 +39,10 @@ DEVICE u32 first_token_of(u32 lane) { return lane % TOKEN_LANES * LANE_TOKENS; }
 DEVICE int token_offset(int own) { return own / LANE_TOKENS * STEP_TOKENS + own % LANE_TOKENS; }
 DEVICE int sum_of(int own, int row) { return own / LANE_TOKENS * STEP_SUMS + row * LANE_TOKENS + own % LANE_TOKENS; }
 
-// A stage holds the activations, the weights, the scales of both, the producer's marks and two barriers.
+// A stage holds the activations, the weights, the scales of both, the producer's mark and two barriers.
 constexpr int PERIODS = PERIOD ? 128 / PERIOD : 0, X_SCALES = !X_BLOCK ? 0 : X_BLOCK < 128 ? 128 / X_BLOCK : 1;
-constexpr int W_AT = TOKENS * 128 * X_BYTES, X_SCALES_AT = W_AT + WEIGHT_BYTES, MARKS_AT = X_SCALES_AT + X_SCALES * TOKENS * 4;
-constexpr int FULL_AT = MARKS_AT + MARKS * LANES * 4, EMPTY_AT = FULL_AT + 8;
+constexpr int W_AT = TOKENS * 128 * X_BYTES, X_SCALES_AT = W_AT + WEIGHT_BYTES, MARK_AT = X_SCALES_AT + X_SCALES * TOKENS * 4;
+constexpr int FULL_AT = MARK_AT + 8, EMPTY_AT = FULL_AT + 8;
 constexpr int STAGE_BYTES = (EMPTY_AT + 8 + 1023) / 1024 * 1024, RING_BYTES = STAGES * STAGE_BYTES;
 
 // The activations are X_BYTES boxes of 128 bytes for each token, in the 128-byte swizzle that wgmma reads.
@@ -53,8 +53,8 @@ struct Ring {
   u32 stage = address_of(shared), parity = 0;
   MEMBER u32 full() const { return stage + FULL_AT; }
   MEMBER u32 empty() const { return stage + EMPTY_AT; }
-  MEMBER void advance() {
-    stage += STAGE_BYTES;
+  MEMBER void advance(u32 stages = 1) {
+    stage += stages * STAGE_BYTES;
     if (stage >= RING_BYTES) stage -= RING_BYTES, parity ^= 1;  // the ring begins less than a stage into shared memory
   }
 };

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from qdsl.codegen import heuristics
@@ -10,10 +10,11 @@ from qdsl.codegen.gemm import staging
 from qdsl.codegen.gemm.decoding import Decoding, tile_bits
 from qdsl.codegen.gemm.packed import Handed
 from qdsl.codegen.gemm.staging import DEPTH, Staged
-from qdsl.codegen.layout import Bit, Fragment, Order, leading, log2
+from qdsl.codegen.layout import Bit, Fragment, Order, ceil_pow2, leading, log2
+from qdsl.codegen.nodes import Gather, Read
 from qdsl.codegen.targets import Target
-from qdsl.model.graph import Constant, Node
-from qdsl.model.grids import COLS, ROWS, WHOLE, round_up
+from qdsl.model.graph import Constant, Lookup, Node
+from qdsl.model.grids import COLS, ROWS, WHOLE, ceil_div, round_up
 
 _JOB_BYTES, _RESERVED_BYTES = 48, 1024  # of gemm_work.h's Job, and what NVIDIA keeps for each thread block
 
@@ -63,10 +64,31 @@ class Tiling:
         return rest.only(lambda bit: bit.axis == ROWS), rest.only(lambda bit: bit.axis == COLS)
 
     @cached_property
+    def slabs(self) -> Order:
+        """The parts of a stage's rows, whose coarse values the producer computes in turn to spare registers."""
+        config, tile = self.config, tile_bits(self.config.rows)
+        reads = (node for node in self.decoding.coarse if isinstance(node, Read | Gather | Lookup))
+        # What is gathered takes a register for each value.
+        bits = sum(
+            (node.at.bits if isinstance(node, Read) else 32) * tile.only(partial(Bit.changes, grid=node.grid)).size
+            for node in reads
+        )
+        is_tight = config.consumer_registers or config.resident > 2
+        most = 32 * self.target.wave * heuristics.PRODUCER_WORDS * (1 if is_tight else 2)
+        count = min(ceil_pow2(ceil_div(bits, most)), config.rows // heuristics.GEMM_FEWEST_ROWS)
+        return tile.split(len(tile.bits) - log2(count))[1]
+
+    @cached_property
     def producer(self) -> Fragment:
-        """A whole stage in one warp, for its coarse values. Each lane has some neighbouring rows."""
-        tile = tile_bits(self.config.rows)
-        return Fragment(*tile.split(len(tile.bits) - self.target.lane_bits))
+        """A slab in one warp. Each lane has some neighbouring rows.
+
+        What is gathered is found by its column, so there the lanes share out the columns first.
+        """
+        slab = tile_bits(self.config.rows // self.slabs.size)
+        gathers = [node.grid for node in self.decoding.coarse if isinstance(node, Gather)]
+        cols = [bit for bit in tile_bits(1).bits if any(map(bit.changes, gathers))]
+        lanes = Order([*cols, *slab.bits[len(cols) - self.target.lane_bits :]])
+        return Fragment(slab.only(lambda bit: bit not in lanes.bits), lanes)
 
     @cached_property
     def scales(self) -> Staged | None:
@@ -103,14 +125,13 @@ class Tiling:
 
     @property
     def has_marks(self) -> bool:
-        return bool(self.decoding.packed and self.decoding.packed.factor)
+        return bool(self.decoding.packed and self.decoding.packed.has_marks)
 
     def stage_bytes(self, block: int) -> int:
         """For activations with a scale for each `block` of columns."""
         scales = 0 if block == WHOLE else max(DEPTH // block, 1)
         token = DEPTH * self.decoding.operand.bits // 8 + 4 * scales
-        rest = self.weight_bytes + 4 * self.target.wave * self.has_marks + 16
-        return round_up(self.config.tokens * token + rest, 1024)
+        return round_up(self.config.tokens * token + self.weight_bytes + 24, 1024)
 
 
 def _rows(low: int, high: int) -> list[Bit]:
@@ -154,7 +175,8 @@ def _preferred(
         )
         + [(4, 1, resident) for resident in range(most, 2, -1) if tokens <= 16 and not decoding.is_slow]
         + [(4, 1, 2)] * (tokens <= 64 and sums(1) <= 32 + 32 * is_light and not decoding.is_slow)
-        + [(8, 1, 1), (4, 1, 1)]
+        + [(8, 1, 1)]
+        + [(4, 1, 1)] * (tokens <= 64)
     )
     operand = target.operand(decoding.operand)
     step = 1 << sum(bit.axis == COLS for bit in operand.registers.bits + operand.threads.bits)

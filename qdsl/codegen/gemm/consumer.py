@@ -57,9 +57,9 @@ class Consumer:
 
     def _load(self, keys: list[Node | Handed], whole_stage: bool) -> None:
         for key in keys:
-            staged, node = self._tiling.contents[key], key.node if isinstance(key, Handed) else key
+            staged, name = self._tiling.contents[key], key.name if isinstance(key, Handed) else key.label
             by_bytes = bool(self._decoding.packed) or self._is_gathered(key)
-            self._windows[key] = self._reader.load(staged, node.label or "factor", whole_stage, by_bytes)
+            self._windows[key] = self._reader.load(staged, name, whole_stage, by_bytes)
 
     def _is_gathered(self, key: Node | Handed) -> bool:
         """Whether the codes are bytes, which are put side by side so that they convert together."""

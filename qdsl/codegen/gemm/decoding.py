@@ -40,6 +40,12 @@ class Decoding:
     columns: int = 1  # across which it combines values
 
     @cached_property
+    def coarse(self) -> list[Node]:
+        """The nodes that the producer computes."""
+        roots = [each.node for each in self.handed if not isinstance(each.node, Constant)]
+        return graph.walk([*roots, *filter(None, [self.scale])], operands)
+
+    @cached_property
     def is_slow(self) -> bool:
         """Whether the consumers wait for global memory."""
         fine = (node for node in self.nodes if node not in self.staged and not is_coarse(node))
@@ -48,10 +54,7 @@ class Decoding:
     @cached_property
     def instructions(self) -> float:
         """About what it costs to decode eight weights in each lane, with the producer's share."""
-        roots = [each.node for each in self.handed] + ([self.scale] if self.scale else [])
-        coarse = sum(
-            _cost(node) * 8 / min(node.grid.block.cols, DEPTH) for node in graph.walk(roots, operands)
-        )
+        coarse = sum(_cost(node) * 8 / min(node.grid.block.cols, DEPTH) for node in self.coarse)
         if self.packed:
             return self.packed.instructions + coarse
         return (

@@ -16,11 +16,17 @@ _PRODUCER_ROWS = 8  # the most that a lane of the producer has
 def fastest_layouts(recipe: Recipe, target: Target) -> dict[str, str] | None:
     """By field, in a spec's words, where that is not linear. None if the tensor cores cannot take the format."""
     fields = {field.name: field.codes for field in recipe.fields}
-    if not target.tensor_cores.types or not all(is_pow2(n) for codes in fields.values() for n in codes.grid.block):
+    if not target.tensor_cores.types or not all(
+        is_pow2(n) for codes in fields.values() for n in codes.grid.block
+    ):
         return None
-    along_rows = {name: c for name, c in fields.items() if c.grid.block.rows == 1 and c.grid.block.cols < WHOLE}
+    along_rows = {
+        name: c for name, c in fields.items() if c.grid.block.rows == 1 and c.grid.block.cols < WHOLE
+    }
     return {
-        name: _coarse(codes.grid) if codes.grid.block.cols >= COARSE_COLS else _fine(codes.grid, codes.type.bits, target)
+        name: _coarse(codes.grid)
+        if codes.grid.block.cols >= COARSE_COLS
+        else _fine(codes.grid, codes.type.bits, target)
         for name, codes in along_rows.items()
     }
 
@@ -38,7 +44,11 @@ def _fine(grid: Grid, bits: int, target: Target) -> str:
     """
     operand, strip = target.operand(TYPES["i8" if bits == 8 else "f16"]), tile_bits(_STRIP).bits
     lanes = [bit for bit in operand.threads.bits if bit.changes(grid)]
-    own = [bit for bit in dict.fromkeys([*operand.registers.bits, *strip]) if bit.changes(grid) and bit not in lanes]
+    own = [
+        bit
+        for bit in dict.fromkeys([*operand.registers.bits, *strip])
+        if bit.changes(grid) and bit not in lanes
+    ]
     if bits < 8 and own[0] == Bit(COLS, 0):
         own.insert(log2(16 // bits) if is_pow2(bits) else len(own), own.pop(0))
     inner = log2(8 * VECTOR_BYTES // bits) if is_pow2(bits) else len(own)
@@ -46,5 +56,7 @@ def _fine(grid: Grid, bits: int, target: Target) -> str:
     def spelled(order: list[Bit], size: str = "") -> str:
         return " ".join(f"{'rk'[bit.axis]}{bit.level}{size}" for bit in reversed(order))
 
-    rows, cols = (spelled([b for b in strip if b.axis == axis and b.changes(grid)], ":2") for axis in (ROWS, COLS))
+    rows, cols = (
+        spelled([b for b in strip if b.axis == axis and b.changes(grid)], ":2") for axis in (ROWS, COLS)
+    )
     return f"(N {rows}) (K {cols}) -> K N ({spelled([*own[:inner], *lanes, *own[inner:]])})"

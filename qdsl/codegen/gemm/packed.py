@@ -16,8 +16,8 @@ from qdsl.codegen.index import index
 from qdsl.codegen.layout import LOOP, Order, log2
 from qdsl.codegen.text import Text, call, subscript
 from qdsl.codegen.values import Value
-from qdsl.model.graph import Node
-from qdsl.model.numbers import BF16, TYPES, Float, Integer, Number, Specials
+from qdsl.model.graph import Decode, Node
+from qdsl.model.numbers import BF16, TYPES, Exponent, Float, Integer, Number, Specials
 
 _E4M3, _I8 = (TYPES["e4m3"], TYPES["e4m3fnuz"]), TYPES["i8"]
 _HALF_DIGITS = 11  # of f16, and of two bf16 where the second's product with a code must be exact
@@ -30,6 +30,10 @@ class Handed(NamedTuple):
     node: Node
     form: str = "as_bits({})"
 
+    @property
+    def name(self) -> str:
+        return self.node.label or "factor"
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -41,7 +45,9 @@ class Packed:
     instructions: int  # for one operand of NVIDIA's
     zero: Handed | None = None
     factor: Handed | None = None  # unless the sums are scaled
-    has_rest: bool = False  # whether the factor takes two products
+    kind: str = ""  # of the factor, in gemm_codes.h
+    has_rest: bool = False  # whether it takes two products
+    has_marks: bool = False  # whether it may be unusual
 
     def scaled(self, scale: Node) -> "Packed | None":
         """The decode that also multiplies by a scale, if that has few enough digits."""
@@ -54,10 +60,18 @@ class Packed:
             return None
         if has_rest and (own[0] > _MOST_STEPS or own[1] * known.grain < BF16.smallest):
             return None
-        form = f"Gemm::factor_of<{self._arithmetic}, {self.shift}, {int(has_rest)}>({{}})"
-        more = 8 if has_rest else 4
+        fits = self.operand == BF16 and known.largest * 2.0**self.shift <= BF16.largest
+        kind = f"Gemm::Factors<{self._arithmetic}, {self.shift}, {int(has_rest)}, {int(fits)}>"
+        if (
+            self.operand == BF16
+            and self.shift
+            and isinstance(scale, Decode)
+            and isinstance(scale.type, Exponent)
+        ):
+            kind, scale = f"Gemm::Exponents<{self.shift}>", scale.args[0]
+        factor, instructions = Handed(scale, f"{kind}::of({{}})"), self.instructions + (8 if has_rest else 4)
         return replace(
-            self, factor=Handed(scale, form), has_rest=has_rest, instructions=self.instructions + more
+            self, instructions=instructions, factor=factor, kind=kind, has_rest=has_rest, has_marks=not fits
         )
 
     @property
@@ -80,11 +94,11 @@ class Packed:
         zero = words[self.zero].at(loop) if self.zero else None
         builder.emit(ir.Each(loop.size, ir.Assign(own, self._elements(codes, order, zero))))
         if self.factor:
-            factor, rest = words[self.factor].at(loop), int(self.has_rest)
-            usual = call(f"Gemm::times_usual<{self._arithmetic}, {rest}>", own, factor)
-            other = call(f"Gemm::times_any<{self._arithmetic}, {self.shift}, {rest}>", own, factor)
-            each = (ir.Each(loop.size, ir.Assign(own, product)) for product in (usual, other))
-            builder.emit(ir.If(["is_usual"], [next(each)], [next(each)]))
+            products = (
+                call(f"{self.kind}::{f}", own, words[self.factor].at(loop)) for f in ("times", "times_any")
+            )
+            usual, other = (ir.Each(loop.size, ir.Assign(own, product)) for product in products)
+            builder.emit(ir.If(["is_usual"], [usual], [other]) if self.has_marks else usual)
         return name
 
     def _elements(self, codes: Window, order: Order, zero: Text | None) -> Text:

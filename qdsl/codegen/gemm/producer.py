@@ -1,18 +1,20 @@
 """The format's part of the GEMM's producers: from global memory to a stage."""
 
+from dataclasses import replace
+from functools import partial
+
 from qdsl.codegen import ir
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.gemm import staging
 from qdsl.codegen.gemm.configs import Tiling
 from qdsl.codegen.gemm.decoding import tile_bits
 from qdsl.codegen.layout import LinearLayout
-from qdsl.codegen.nodes import operands
-from qdsl.codegen.text import ATOM, Text, call, guarded
+from qdsl.codegen.text import CHOICE, SUM, Text, call, guarded
 from qdsl.codegen.tiled.access import reads_of
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.tiled.lowering import Lowering
-from qdsl.model.graph import Constant, walk
-from qdsl.model.grids import COLS, Block, Grid
+from qdsl.codegen.values import Value
+from qdsl.model.grids import COLS, ROWS, Block, Grid
 
 
 def emit_runs(builder: Builder, tiling: Tiling, cursor: Cursor) -> None:
@@ -34,11 +36,17 @@ def emit_copies(builder: Builder, tiling: Tiling, cursor: Cursor) -> bool:
 
 def emit_scales(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) -> None:
     """The rest of `fill`, which computes the coarse values."""
-    decoding, fragment = tiling.decoding, tiling.producer
-    handed = [each for each in decoding.handed if not isinstance(each.node, Constant)]
-    nodes = walk([*(each.node for each in handed), *filter(None, [decoding.scale])], operands)
-    cursor = cursor.moved(builder, fragment, "row", "col")
-    lowering = Lowering(builder, cursor, nodes, reads_of(nodes))
+    builder.emit(ir.variable("bool", "is_unusual", "false"))
+    with builder.inside(ir.For("u32", "turn", 0, [f"turn < {tiling.slabs.size}"], unroll=1)):
+        corner = cursor.corner[ROWS] + tiling.slabs.coordinate(ROWS, staging.TURN), cursor.corner[COLS]
+        _emit_slab(builder, tiling, replace(cursor, corner=corner).moved(builder, tiling.producer, "row", "col"), weights)
+    builder.emit(ir.Return("is_unusual"))
+
+
+def _emit_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) -> None:
+    decoding, packed = tiling.decoding, tiling.decoding.packed
+    write = partial(staging.write, builder, tiling.producer, tiling.slabs)
+    lowering = Lowering(builder, cursor, decoding.coarse, reads_of(decoding.coarse))
     for _ in lowering.run():
         pass
     if decoding.scale and tiling.scales:
@@ -50,14 +58,14 @@ def emit_scales(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid)
             inside = cursor.place(loop).inside(periods, periods.shape(*builder.live), axes)
             return guarded(inside, call("as_bits", scales.at(loop)), "0u")
 
-        staging.write(builder, tiling.scales, fragment, "sum_scales", scale)
-    builder.emit(ir.variable("u32", "marks", 0))
-    for each in handed:
+        write(tiling.scales, "sum_scales", scale)
+    for each in (each for each in decoding.handed if each in tiling.contents):
+        values = partial(_word, each.form, lowering.values[each.node])
+        words = write(tiling.contents[each], f"{each.name}_handed", values)
+        if packed and packed.has_marks and each == packed.factor:
+            test = call(f"{packed.kind}::is_unusual", words.extract(words.order))
+            builder.emit(ir.Each(words.order.size, ir.Assign("is_unusual", test, "|")))
 
-        def word(loop: LinearLayout, each=each) -> Text:  # type: ignore[no-untyped-def]
-            return Text(each.form.format(lowering.values[each.node].at(loop).within(ATOM)), 0)
 
-        words = staging.write(builder, tiling.contents[each], fragment, "handed", word)
-        if decoding.packed and each == decoding.packed.factor:
-            builder.emit(ir.Each(words.order.size, ir.Assign("marks", words.extract(words.order), "|")))
-    builder.emit(ir.Return("marks"))
+def _word(form: str, value: Value, loop: LinearLayout) -> Text:
+    return Text(form.format(value.at(loop).within(SUM)), CHOICE)

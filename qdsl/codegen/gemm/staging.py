@@ -21,6 +21,7 @@ from qdsl.model.grids import AXES, ROWS, round_up
 
 DEPTH = 128  # the columns of a stage
 STAGE = "stage"  # the pointer to its weights
+TURN = symbol("turn")  # of a loop of the producer's
 
 
 @dataclass(frozen=True)
@@ -125,16 +126,16 @@ def copy_by_lanes(builder: Builder, access: Access, staged: Staged, cursor: Curs
     vector, lane_bits = staged.order.bits[: staged.vector_bits], builder.target.lane_bits
     others = [bit for bit in access.order.bits if bit in staged.strides and bit not in vector]
     lanes, rest = Order(others).split(lane_bits)
-    own, turns = rest.split(log2(COPIES_IN_FLIGHT))
-    turn, piece = symbol("turn"), access.piece(staged.vector_bits)
-    words = Words(name, staged.bits, Order(vector + own.bits, access.order.flipped), staged.vector_bits)
+    piece = access.piece(staged.vector_bits)
     is_async = piece >= 4 and builder.target.copies_in_background
+    own, turns = rest.split(log2(COPIES_IN_FLIGHT if is_async else COPIES_IN_FLIGHT // 2))
+    words = Words(name, staged.bits, Order(vector + own.bits, access.order.flipped), staged.vector_bits)
     idle = [f"{THREAD} < {lanes.size}"] * (len(lanes.bits) < lane_bits)
     with builder.inside(ir.For("u32", "turn", 0, [f"turn < {turns.size}", *idle], unroll=1)):
-        down, across = (cursor.corner[axis] + turns.coordinate(axis, turn) for axis in AXES)
+        down, across = (cursor.corner[axis] + turns.coordinate(axis, TURN) for axis in AXES)
         cursor = replace(cursor, corner=(down, across))
         cursor = cursor.moved(builder, Fragment(Order(words.order.bits), lanes), "row", "col")
-        to = staged.address([(lanes, THREAD), (turns, turn), (words.vectors, LOOP)])
+        to = staged.address([(lanes, THREAD), (turns, TURN), (words.vectors, LOOP)])
         if is_async:
             inside = cursor.place(words.vectors).inside(access.at.grid, access.at.extent)
             start = address(builder.pointer(access.at.buffer), access.byte_offset(cursor, words))
@@ -150,13 +151,13 @@ def copy_by_lanes(builder: Builder, access: Access, staged: Staged, cursor: Curs
     return is_async
 
 
-def write(builder: Builder, staged: Staged, fragment: Fragment, name: str, values: Entries) -> Words:
+def write(builder: Builder, fragment: Fragment, turns: Order, staged: Staged, name: str, values: Entries) -> Words:
     """Emits a warp's store of a word for each cell."""
     words = Words(
         builder.fresh(name), 32, staged.order.only(fragment.registers.bits.__contains__), staged.vector_bits
     )
     pack(builder, words, values)
-    to = staged.address([(fragment.threads, THREAD), (words.vectors, LOOP)])
+    to = staged.address([(fragment.threads, THREAD), (turns, TURN), (words.vectors, LOOP)])
     copies = fragment.threads.keeping(staged.strides.__contains__).copies
     store = ir.Store(ir.Space.SHARED, to, words.vector, words.nbytes, words.nbytes)
     builder.emit(ir.Each(words.vectors.size, store, [f"({THREAD} & {copies}) == 0"] * bool(copies)))
