@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from qdsl import emulator
 from qdsl.codegen.heuristics import ROW_MULTIPLES
-from qdsl.codegen.variant import classify
+from qdsl.codegen.program import Program
+from qdsl.codegen.variant import activations, classify
 from qdsl.dispatch.shapes import array_view
 from qdsl.emulator.storage import pack, to_stream
 from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
 from qdsl.model.graph import Input
-from qdsl.model.grids import ROWS, round_up
-from qdsl.model.jobs import BIAS, Job
-from qdsl.model.numbers import Exponent, Mode, Number
+from qdsl.model.grids import ROWS, ceil_div, round_up
+from qdsl.model.jobs import BIAS, X_SCALES, Job, dense
+from qdsl.model.numbers import F32, Exponent, Mode, Number
 from qdsl.model.storage import Stored
 
 # As the emulator takes them.
@@ -53,8 +54,8 @@ class Probe(NamedTuple):
         return None
 
 
-def of(job: Job, call: Call) -> Iterator[Probe]:
-    return _products(job, call) if job.product else _edge_cases(job, call)
+def of(job: Job, call: Call, program: Program) -> Iterator[Probe]:
+    return _products(job, call, program) if job.product else _edge_cases(job, call)
 
 
 def shrunken(job: Job, call: Call) -> Call:
@@ -103,13 +104,14 @@ def _edge_cases(job: Job, call: Call) -> Iterator[Probe]:
         yield Probe(buffers, wanted)
 
 
-def _products(job: Job, call: Call) -> Iterator[Probe]:
+def _products(job: Job, call: Call, program: Program) -> Iterator[Probe]:
     """Random weights by one-hot rows, which must pick them out exactly, and then by rows of signs."""
-    random, product, type = np.random.default_rng(0), job.product, job.outputs[0].tensor.planes[0].type
-    assert product
-    buffers = _random_weights(job, call, random)
-    buffers["out"] = np.empty(call.nbytes(job.outputs[0].tensor), np.uint8)
-    emulator.run(replace(job, product=None), call, buffers)
+    random, product, x_type = np.random.default_rng(0), job.product, activations(job).type
+    assert product and x_type
+    type = F32 if program.multiplication and program.multiplication.scales_sums else x_type
+    buffers, decoding = _random_weights(job, call, random), dense(job.name, job.roots[0].args[0], type)
+    buffers["out"] = np.empty(call.nbytes(decoding.outputs[0].tensor), np.uint8)
+    emulator.run(decoding, call, buffers)
     weights = _decoded(type, buffers["out"]).reshape(call.matrices, call.rows, -1)
     depth, ends = weights.shape[-1], np.arange(1, call.matrices + 1) * call.tokens // call.matrices
     owners = np.searchsorted(ends, np.arange(call.tokens), "right")
@@ -118,15 +120,24 @@ def _products(job: Job, call: Call) -> Iterator[Probe]:
     buffers["out"] = np.full(call.tokens * call.rows * product.out.bits // 8, 0x7F, np.uint8)
     buffers |= {BIAS: _encoded(product.bias, bias)} if product.bias else {}
     one_hot = np.arange(depth) == random.integers(depth, size=(_ONE_HOT_ROUNDS, call.tokens, 1))
-    for x in (*one_hot, random.choice([-1, 1], (call.tokens, depth))):
+    scales = (
+        2.0 ** random.integers(-1, 2, (call.tokens, ceil_div(depth, product.block)))
+        if product.codes
+        else None
+    )
+    buffers |= {} if scales is None else {X_SCALES: _encoded(F32, scales)}
+    for codes in (*one_hot, random.choice([-1, 1], (call.tokens, depth))):
+        x = codes if scales is None else codes * scales[:, np.arange(depth) // product.block]
         with np.errstate(invalid="ignore"):
             exact = np.stack([weights[m] @ row + bias[m] for m, row in zip(owners, x, strict=True)]).ravel()
         wanted = _decoded(product.out, _encoded(product.out, exact))
         # Matrix instructions may flush the subnormals of float16.
         allowed = 2.0**-14 * np.abs(x).sum(1).max()
-        if x.dtype != bool:
-            allowed += np.abs(wanted) / 64 + depth * 2.0**-22 * np.abs(weights).sum(2)[owners].ravel()
-        yield Probe(buffers | {"x": _encoded(type, x)}, {"out": wanted}, product.out, allowed)
+        if codes.dtype != bool:
+            error = depth * 2.0**-21 + 2.0**-10 * bool(product.codes)
+            allowed += np.abs(wanted) / 64 + error * np.abs(weights).sum(2)[owners].ravel()
+        padded = np.pad(codes, ((0, 0), (0, call.strides["x"].row - depth)))
+        yield Probe(buffers | {"x": _encoded(x_type, padded)}, {"out": wanted}, product.out, allowed)
 
 
 def _random_weights(job: Job, call: Call, random: np.random.Generator) -> Buffers:
@@ -169,6 +180,10 @@ def _with_rows(job: Job, call: Call, rows: int) -> Call:
         # What is left over a whole vector decides which loads are aligned.
         enough = zip(own, (down * across, across, down), strict=True)
         strides[name] = Strides(*(min(stride, most + stride % VECTOR_BYTES) for stride, most in enough))
+    if job.product and job.product.codes:
+        strides[X_SCALES] = Strides(
+            0, ceil_div(activations(job).grid.shape(rows, call.cols)[1], job.product.block), 1
+        )
     matrices, tokens = min(call.matrices, _MOST_MATRICES), min(call.tokens, _MOST_TOKENS)
     return replace(call, rows=rows, strides=strides, matrices=matrices, tokens=tokens)
 

@@ -54,7 +54,8 @@ def _verdict(program: Program, job: Job, call: Call, gpu: Device, where: torch.d
         job = fitted(job, call.concrete())  # before the probe's fewer rows could select another layout
         call = probes.shrunken(job, call.concrete())
         faults = (
-            probe.fault(_run(program, call, probe.buffers, gpu, where)) for probe in probes.of(job, call)
+            probe.fault(_run(program, call, probe.buffers, gpu, where))
+            for probe in probes.of(job, call, program)
         )
         _verdicts[key] = next(filter(None, faults), None)
     return _verdicts[key]

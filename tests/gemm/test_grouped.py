@@ -38,10 +38,10 @@ def test_one_group_does_not_poison_another():
 @pytest.mark.parametrize(
     ("backend", "spec"), [("sim:sm_90", "mxfp4"), ("sim:gfx950", "awq_int4"), ("sim:gfx1201", "nvfp4")]
 )
-def test_few_rows_an_expert_take_the_skinny_kernel(backend, spec):
+def test_few_rows_an_expert_take_the_fused_kernel(backend, spec):
     w = quantized(spec, varied(4, 21, 203), batched=True)
     offsets = ends(3, 3, 40, 41, dtype=torch.int64)
-    found = check("skinny", normal(45, 203), w, normal(4, 21), backend=backend, offsets=offsets)
+    found = check("fused", normal(45, 203), w, normal(4, 21), backend=backend, offsets=offsets)
     assert not found[41:].any()
 
 
@@ -53,13 +53,14 @@ def test_the_paths_of_a_gpu(hopper):
         normal(4, 48).to(device),
         ends(3, 3, 70, 97, device=device),
     )
-    check("skinny", a[:60], w, bias, backend=backend, offsets=ends(3, 3, 40, 57, device=device))
-    check("grouped", a, w, backend=backend, offsets=offsets)
-    check("tiles", a, w, bias, backend=backend, offsets=offsets)
+    check("fused", a[:60], w, bias, backend=backend, offsets=ends(3, 3, 40, 57, device=device))
+    check("fused", a, w, backend=backend, offsets=offsets)
+    check("grouped", a, w.dequantize(), backend=backend, offsets=offsets)
+    check("tiles", a, w.dequantize(), bias, backend=backend, offsets=offsets)
     check("tiles", a.float(), w, backend=backend, offsets=offsets)
     rows, cols = load("mxfp8").quantize_dual(a, offsets=offsets)
     other = load("mxfp8").quantize_dual(normal(100, 48, seed=3).to(device), offsets=offsets)[1]
-    check("grouped", rows, w, backend=backend, offsets=offsets)
+    check("fused", rows, w, backend=backend, offsets=offsets)
     check("grouped", other, cols, backend=backend, offsets=offsets)
     check("tiles", other, cols, None, F32, backend, offsets)
 

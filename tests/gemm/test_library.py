@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import qdsl
-from tests.support.operands import check, fitting, quantized, ragged_depth, values, varied
+from tests.support.operands import check, check_one_hot, fitting, quantized, ragged_depth, varied
 from tests.support.tensors import normal
 
-SIMULATORS = "sim:sm_90", "sim:gfx950", "sim:gfx1201"
-DTYPES = torch.bfloat16, torch.float16, torch.float32
-ROWS = 16, 1, 5, 9, 8
+SIMULATORS = "sim:sm_90", "sim:gfx950", "sim:gfx1201", "sim:sm_80", "sim:gfx942"
+DTYPES = torch.bfloat16, torch.float16, torch.bfloat16, torch.float32
+ROWS = 16, 1, 70, 9, 33, 8, 100
 NAMES = qdsl.formats()
 
 # Each simulator meets each dtype. `make test` takes a share of the formats, and `make test-full` the rest.
@@ -17,8 +17,8 @@ SHARE = 8
 CASES = [
     pytest.param(
         name,
-        SIMULATORS[i % 3],
-        DTYPES[i // 3 % 3],
+        SIMULATORS[i % 5],
+        DTYPES[i // 5 % 4],
         ROWS[i % len(ROWS)],
         marks=[pytest.mark.full] * bool(i % SHARE),
         id=name,
@@ -32,10 +32,7 @@ def check_both(path, w, rows, dtype, device="cpu", backend=None):
     n, k = w.shape
     a, bias = normal(rows, k, dtype=dtype).to(device), normal(n, dtype=dtype).to(device)
     check(path, a, w, bias, backend=backend)
-    columns = torch.linspace(k - 1, 0, rows).long()
-    hot = torch.nn.functional.one_hot(columns, k).to(a)
-    found = qdsl.matmul(hot, w, torch.zeros_like(bias), backend=backend)
-    assert torch.equal(found.cpu().double(), values(w, dtype)[:, columns].T)
+    check_one_hot(w, rows, dtype, backend)
 
 
 def weights(name):
@@ -48,8 +45,18 @@ def test_dequantize_and_multiply(name):
 
 
 @pytest.mark.parametrize(("name", "backend", "dtype", "rows"), CASES)
-def test_the_skinny_kernel_in_the_simulators(name, backend, dtype, rows):
-    check_both("skinny", weights(name), rows, dtype, backend=backend)
+def test_the_generated_kernel_in_the_simulators(name, backend, dtype, rows):
+    w = weights(name)
+    check_both("fused", qdsl.prepack(w, backend=backend) if rows % 2 else w, rows, dtype, backend=backend)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_prepacking_keeps_the_values_and_leads_back_to_the_bytes(name):
+    w = weights(name)
+    packed = qdsl.prepack(w)
+    back = packed.repack(w.format)
+    assert torch.equal(packed.dequantize(), w.dequantize()) and qdsl.prepack(packed) is packed
+    assert all(back.tobytes(tensor) == w.tobytes(tensor) for tensor in w)
 
 
 @pytest.mark.gpu
@@ -57,7 +64,7 @@ def test_the_skinny_kernel_in_the_simulators(name, backend, dtype, rows):
 def test_on_the_gpu(name):
     i = NAMES.index(name)
     ragged, whole = weights(name).to("cuda"), quantized(name, varied(*fitting(name, 256, 1024))).to("cuda")
-    check_both("skinny", ragged, ROWS[i % len(ROWS)], DTYPES[i % 3], "cuda")
-    check_both("skinny", whole, ROWS[i % 2], torch.bfloat16, "cuda")
-    check_both("decoded", whole, 19, torch.bfloat16, "cuda")
+    check_both("fused", ragged, 1 + i % 16, DTYPES[i % 4], "cuda")
+    check_both(None, qdsl.prepack(whole), ROWS[i % len(ROWS)], torch.bfloat16, "cuda")
+    check_both(None, whole, 300, torch.bfloat16, "cuda")
     check(None, quantized(name, varied(*fitting(name, 40, 1024), seed=2)).to("cuda"), whole)

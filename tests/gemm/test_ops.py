@@ -27,8 +27,9 @@ def test_each_operand_may_be_plain_or_quantized(w, dtype, device):
     x, w = normal(2, 10, 96, dtype=dtype).to(device), w.to(device)
     for a in (x, load("nvfp4").quantize(x), load("nvfp4").quantize(x, batched=True)):
         for weights in (w, w.dequantize(dtype)):
-            assert check("decoded", a, weights).dtype == dtype
-            check("decoded", a, weights, normal(24).to(device), F32)
+            path = "fused" if device == "cuda" and weights is w and dtype != F32 else "decoded"
+            assert check(path, a, weights).dtype == dtype
+            check(path, a, weights, normal(24).to(device), F32)
 
 
 @pytest.mark.parametrize("backend", [None, "sim:sm_90"])
@@ -47,21 +48,22 @@ def test_any_shape_and_strides(w, backend):
     check("decoded", normal(3, 32), quantized("mxfp4", normal(0, 32)), backend=backend)
 
 
-def test_the_skinny_kernel_takes_quantized_rows_stages_and_hidden_padding():
+def test_the_fused_kernel_takes_quantized_rows_stages_and_hidden_padding():
     a = quantized("ptpc_fp8", normal(3, 256))
-    check("skinny", a, quantized("silu_mul | mxfp8", normal(7, 512)), None, F32, "sim:gfx950")
+    check("fused", a, quantized("silu_mul | mxfp8", normal(7, 512)), None, F32, "sim:gfx950")
     w = quantized("fp8_per_group_tma", varied(7, 256))
-    check("skinny", a, torch.utils._pytree.tree_map(torch.clone, w), backend="sim:sm_90")
+    check("fused", a, torch.utils._pytree.tree_map(torch.clone, w), backend="sim:sm_90")
 
 
 def test_a_choice_says_what_and_why(w):
-    assert str(qdsl.explain_matmul(normal(17, 96), w, backend="sim:sm_90")).splitlines() == [
+    gpu = SimulatedGpu("gfx942").backend
+    assert str(qdsl.explain_matmul(normal(129, 96), w, backend=gpu)).splitlines() == [
         "decoded: dequantize, then torch's matmul",
-        "  not scaled: it needs a GPU",
-        "  not int8: it needs a GPU",
-        "  not skinny: 'a' has 17 rows, and it takes 16",
+        "  not scaled: 'a' is plain",
+        "  not int8: 'a' is plain",
+        "  not fused: 'a' has 129 rows, and with this format on this GPU it takes 128",
     ]
-    assert qdsl.explain_matmul(normal(16, 96), w, backend="sim:sm_90").path == "skinny"
+    assert qdsl.explain_matmul(normal(128, 96), w, backend=gpu).path == "fused"
 
 
 @pytest.mark.parametrize(
@@ -157,16 +159,16 @@ def test_a_plan_keeps_no_operand_alive(simulated, spec, rows):
 
 def test_an_untried_gpu_checks_the_kernel_first(w):
     gpu = SimulatedGpu("gfx950")
-    check("skinny", normal(3, 96), w, normal(24), backend=gpu.backend)
+    check("fused", normal(3, 96), w, normal(24), backend=gpu.backend)
     experts = quantized("mxfp4", varied(2, 24, 96), batched=True)
-    check("skinny", normal(3, 96), experts, backend=gpu.backend, offsets=torch.tensor([0, 2]))
+    check("fused", normal(3, 96), experts, backend=gpu.backend, offsets=torch.tensor([0, 2]))
     assert gpu.runs == 2 * (5 + 2)
 
 
 def test_a_wrong_kernel_gives_way_to_the_portable_one(w):
     gpu = SimulatedGpu("gfx950", lambda program: program.source.target.native, "out")
     with pytest.warns(RuntimeWarning, match="portable form is used"):
-        check("skinny", normal(3, 96), w, backend=gpu.backend)
+        check("fused", normal(3, 96), w, backend=gpu.backend)
 
 
 class Idle(SimulatedGpu):
@@ -180,15 +182,11 @@ def test_the_callers_zero_weights_do_not_pass_a_kernel_that_writes_zeros():
         qdsl.matmul(normal(3, 96), zeros, backend=Idle("gfx950").backend)
 
 
-@pytest.mark.parametrize("spec", ["nf4", "gptq_int3", "gguf_q4_k", "aqlm_2x8", "mxfp8(element = e5m2)"])
-@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize("spec", ["nf4", "gptq_int4", "gguf_q4_k", "aqlm_2x8", "mxfp8(element = e5m2)"])
+@pytest.mark.parametrize("dtype", [BF16, F32])
 def test_sound_kernels_pass_the_check(spec, dtype):
-    check(
-        "skinny",
-        normal(2, 256, dtype=dtype),
-        quantized(spec, varied(32, 256)),
-        backend=SimulatedGpu("sm_80").backend,
-    )
+    a, w = normal(2, 256, dtype=dtype), quantized(spec, varied(32, 256))
+    check("fused", a, w, normal(32), backend=SimulatedGpu("sm_80").backend)
 
 
 def test_a_choice_says_when_the_scalar_kernel_runs(w):
@@ -218,4 +216,4 @@ def test_int64_offsets_are_clamped(backend):
 @pytest.mark.gpu
 def test_gpu_tensors_may_ask_for_the_emulator_or_a_simulator(w):
     assert check("decoded", normal(3, 96).cuda(), w.to("cuda"), backend="emulator").is_cuda
-    assert check("skinny", normal(3, 96).cuda(), w.to("cuda"), backend="sim:sm_90").is_cuda
+    assert check("fused", normal(3, 96).cuda(), w.to("cuda"), backend="sim:sm_90").is_cuda

@@ -76,23 +76,43 @@ def test_one_hot_rows_give_the_decoded_weights(hopper, a, w, path):
 @pytest.mark.parametrize(
     ("a", "w", "sizes", "path", "reason"),
     [
-        ("ptpc_fp8", "ptpc_fp8", (20, 40, 64), "decoded", "multiples of 16"),
+        ("ptpc_fp8", "ptpc_fp8", (20, 40, 64), "fused", "multiples of 16"),
         ("ptpc_fp8", "ptpc_fp8", (0, 16, 64), "decoded", "empty"),
-        ("mxfp8", "mxfp8", (20, 16, 64), "decoded", "per 1x32 by 1x32"),
-        ("mxfp4", "mxfp4", (20, 16, 64), "decoded", "e2m1 by e2m1"),
-        ("ptpc_fp8", "gguf_q8_0", (20, 16, 64), "decoded", "codes times a scale"),
-        ("ptpc_fp8", "primus_mxfp8_shuffled", (20, 16, 128), "decoded", "not row-major"),
-        ("ptpc_fp8", "primus_mxfp8", (20, 16, 64), "decoded", "padded"),
-        (E5M2, E5M2, (20, 16, 64), "decoded", "torch refuses"),
-        ("int8_per_token", "int8_per_token", (16, 16, 64), "skinny", "17 rows"),
-        ("int8_per_token", "int8_per_token_azp", (20, 16, 64), "decoded", "only 'a'"),
-        ("int8_per_group", "int8_block", (20, 16, 256), "decoded", "varies along a row"),
+        ("mxfp8", "mxfp8", (20, 16, 64), "fused", "per 1x32 by 1x32"),
+        ("mxfp4", "mxfp4", (20, 16, 64), "fused", "e2m1 by e2m1"),
+        ("ptpc_fp8", "gguf_q8_0", (20, 16, 64), "fused", "codes times a scale"),
+        ("ptpc_fp8", "primus_mxfp8_shuffled", (20, 16, 128), "fused", "not row-major"),
+        ("ptpc_fp8", "primus_mxfp8", (20, 16, 64), "fused", "padded"),
+        (E5M2, E5M2, (20, 16, 64), "fused", "torch refuses"),
+        ("int8_per_token", "int8_per_token", (16, 16, 64), "fused", "17 rows"),
+        ("int8_per_token", "int8_per_token_azp", (20, 16, 64), "fused", "only 'a'"),
+        ("int8_per_group", "int8_block", (20, 16, 256), "fused", "varies along a row"),
     ],
 )
 def test_other_pairs_say_why_they_take_another_path(hopper, a, w, sizes, path, reason):
     a, w = operands(a, w, sizes, hopper.device)
     assert reason in str(qdsl.explain_matmul(a, w, backend=hopper.backend))
     check(path, a, w, backend=hopper.backend)
+
+
+def test_on_hopper_torch_takes_only_many_rows_of_fp8(simulated):
+    gpu = simulated("sm_90", portable=False)
+    for spec, rows, path in (
+        ("ptpc_fp8", 512, "fused"),
+        ("ptpc_fp8", 513, "scaled"),
+        ("int8_per_token", 513, "fused"),
+    ):
+        assert qdsl.explain_matmul(*operands(spec, spec, (rows, 16, 64)), backend=gpu).path == path
+
+
+def test_prepacking_leaves_alone_what_torch_takes():
+    for spec, target, stays in (
+        ("fp8_block", "sm_90", True),
+        ("nvfp4", "sm_90", False),
+        ("nvfp4", "sm_120a", True),
+    ):
+        w = quantized(spec, varied(16, 64))
+        assert (qdsl.prepack(w, backend=f"sim:{target}") is w) == stays
 
 
 def test_the_structure_decides_and_not_the_name(hopper):
@@ -102,7 +122,7 @@ def test_the_structure_decides_and_not_the_name(hopper):
       decode = steps / 3000 * codes
     }"""
     impostor = "format ptpc_fp8 { scale: f32 per row = amax(x)  data: e4m3 = x  decode = data + scale }"
-    for text, path in ((mine, "scaled"), (impostor, "decoded")):
+    for text, path in ((mine, "scaled"), (impostor, "fused")):
         a, w = (qdsl.parse(text).quantize(varied(*s)).to(hopper.device) for s in ((2, 10, 64), (32, 64)))
         check(path, a, w, backend=hopper.backend)
 
@@ -111,7 +131,7 @@ def test_codes_off_a_vector_boundary_take_another_path(simulated):
     gpu = simulated("sm_90")
     a, w = operands("ptpc_fp8", "ptpc_fp8", (20, 16, 64))
     skewed = w.format.wrap(w.shape, data=as_bytes(w.tobytes("data"), 1), scale=w["scale"])
-    check("decoded", a, skewed, backend=gpu)
+    check("fused", a, skewed, backend=gpu)
     skewed = w.format.wrap(w.shape, data=w["data"], scale=as_bytes(w.tobytes("scale"), 4))
     check("scaled", a, skewed, backend=gpu)
 
@@ -133,15 +153,15 @@ def test_operands_in_the_wanted_form_are_passed_as_they_are(simulated):
         ("sm_100a", "mxfp8_swizzled", "mxfp8", "scaled"),
         ("sm_100a", "fp8_per_group_ue8m0", "te_mxfp8", "scaled"),
         ("sm_100a", "mxfp4_swizzled", "compressed_mxfp4", "scaled"),
-        ("sm_120a", "mxfp4_swizzled", "compressed_mxfp4", "decoded"),
-        ("sm_100a", "mxfp8", "mxfp4", "decoded"),
-        ("sm_100a", "fp8_per_group", "fp8_block", "decoded"),
+        ("sm_120a", "mxfp4_swizzled", "compressed_mxfp4", "fused"),
+        ("sm_100a", "mxfp8", "mxfp4", "fused"),
+        ("sm_100a", "fp8_per_group", "fp8_block", "fused"),
         ("sm_120a", "nvfp4_swizzled", "compressed_nvfp4", "scaled"),
         ("sm_120a", "te_nvfp4", "nvfp4", "scaled"),
-        ("sm_80", "ptpc_fp8", "ptpc_fp8", "decoded"),
+        ("sm_80", "ptpc_fp8", "ptpc_fp8", "fused"),
         ("gfx942", "ptpc_fp8_fnuz240", "ptpc_fp8_fnuz224", "scaled"),
-        ("gfx942", "ptpc_fp8", "ptpc_fp8", "decoded"),
-        ("gfx950", "ptpc_fp8_fnuz240", "ptpc_fp8_fnuz240", "decoded"),
+        ("gfx942", "ptpc_fp8", "ptpc_fp8", "fused"),
+        ("gfx950", "ptpc_fp8_fnuz240", "ptpc_fp8_fnuz240", "fused"),
         ("gfx950", "aiter_mxfp4_shuffled", "primus_mxfp4", "scaled"),
     ],
 )
@@ -154,7 +174,7 @@ def test_a_torch_that_reads_scales_in_another_layout_is_not_used(simulated, monk
     gpu = simulated("gfx950")
     monkeypatch.setattr(torch, "_scaled_mm", cublas.scaled_mm)
     with pytest.warns(RuntimeWarning, match="gives a wrong product"):
-        check("decoded", *operands("mxfp8", "mxfp8", (37, 160, 384)), backend=gpu)
+        check("fused", *operands("mxfp8", "mxfp8", (37, 160, 384)), backend=gpu)
 
 
 @pytest.mark.gpu

@@ -89,13 +89,22 @@ def assert_within_bound(found, choice, a, w, bias=None, offsets=None):
     assert (share <= 1).all(), f"{share.max():.3f} of the bound, by {choice}"
 
 
-def check(path, a, w, bias=None, out_dtype=None, backend=None, offsets=None):
+def check(path, a, w, bias=None, out_dtype=None, backend=None, offsets=None, **options):
     """The product takes the path, keeps to that path's bound, and repeats."""
     arguments = a, w, bias, out_dtype, backend
-    choice = qdsl.explain_matmul(*arguments, offsets=offsets)
+    choice = qdsl.explain_matmul(*arguments, offsets=offsets, **options)
     assert path in (None, choice.path), str(choice)
-    found = qdsl.matmul(*arguments, offsets=offsets)
+    found = qdsl.matmul(*arguments, offsets=offsets, **options)
     assert found.is_contiguous() and found.dtype == (out_dtype or found.dtype)
     assert_within_bound(found, choice, a, w, bias, offsets)
-    assert torch.equal(found, qdsl.matmul(*arguments, offsets=offsets))
+    assert torch.equal(found, qdsl.matmul(*arguments, offsets=offsets, **options))
     return found
+
+
+def check_one_hot(w, rows, dtype, backend=None):
+    """One-hot rows pick out columns of the decoded weights. The bias lets this share a kernel with `check`."""
+    n, k = w.shape
+    columns = torch.linspace(k - 1, 0, rows).long()
+    hot = torch.nn.functional.one_hot(columns, k).to(w.device, dtype)
+    found = qdsl.matmul(hot, w, hot.new_zeros(n), backend=backend)
+    assert torch.equal(found.cpu().double(), values(w, dtype)[:, columns].T)

@@ -70,7 +70,8 @@ class Tiling:
         reads = (node for node in self.decoding.coarse if isinstance(node, Read | Gather | Lookup))
         # What is gathered takes a register for each value.
         bits = sum(
-            (node.at.bits if isinstance(node, Read) else 32) * tile.only(partial(Bit.changes, grid=node.grid)).size
+            (node.at.bits if isinstance(node, Read) else 32)
+            * tile.only(partial(Bit.changes, grid=node.grid)).size
             for node in reads
         )
         is_tight = config.consumer_registers or config.resident > 2

@@ -151,7 +151,7 @@ def in_bytes(element: Number, zero: Node, activations: Number, has_zero: bool) -
     assert isinstance(e4m3, Float)
     if isinstance(element, Integer) and element.bits <= 8:
         low, high, _, least, greatest = _steps(element, zero)
-        if activations == _I8 and -128 <= low and high <= 127:
+        if activations == _I8 and low >= -128 and high <= 127:
             return Packed(
                 element,
                 _I8,
@@ -159,7 +159,7 @@ def in_bytes(element: Number, zero: Node, activations: Number, has_zero: bool) -
                 14,
                 Handed(zero, f"u32(128 - nearest_int({_unsigned(element)})) * 0x01010101"),
             )
-        if activations != _I8 and -16 <= low and high <= 16 and 0 <= least <= greatest <= 16:
+        if activations != _I8 and low >= -16 and high <= 16 and 0 <= least <= greatest <= 16:
             form = f"nearest_int({_unsigned(element)}) * 0x01010101"
             return Packed(element, e4m3, e4m3.bias + e4m3.man - 1, 18, Handed(zero, form))
     # The other flavour of e4m3 has no -0.

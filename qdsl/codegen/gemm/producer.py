@@ -39,7 +39,12 @@ def emit_scales(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid)
     builder.emit(ir.variable("bool", "is_unusual", "false"))
     with builder.inside(ir.For("u32", "turn", 0, [f"turn < {tiling.slabs.size}"], unroll=1)):
         corner = cursor.corner[ROWS] + tiling.slabs.coordinate(ROWS, staging.TURN), cursor.corner[COLS]
-        _emit_slab(builder, tiling, replace(cursor, corner=corner).moved(builder, tiling.producer, "row", "col"), weights)
+        _emit_slab(
+            builder,
+            tiling,
+            replace(cursor, corner=corner).moved(builder, tiling.producer, "row", "col"),
+            weights,
+        )
     builder.emit(ir.Return("is_unusual"))
 
 

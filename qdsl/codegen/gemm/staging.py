@@ -151,7 +151,9 @@ def copy_by_lanes(builder: Builder, access: Access, staged: Staged, cursor: Curs
     return is_async
 
 
-def write(builder: Builder, fragment: Fragment, turns: Order, staged: Staged, name: str, values: Entries) -> Words:
+def write(
+    builder: Builder, fragment: Fragment, turns: Order, staged: Staged, name: str, values: Entries
+) -> Words:
     """Emits a warp's store of a word for each cell."""
     words = Words(
         builder.fresh(name), 32, staged.order.only(fragment.registers.bits.__contains__), staged.vector_bits
