@@ -13,7 +13,7 @@ from qdsl.model.symbols import recording
 Planner = Callable[..., Any]
 
 MAX_KEYS = 4096  # the least recently used goes first
-MAX_VARIANTS = 64  # plans under one key, which are tried in turn; the oldest goes first
+MAX_VARIANTS = 64  # plans under one key, which are tried in turn; here too
 
 
 @lru_cache(maxsize=MAX_KEYS)
@@ -37,6 +37,8 @@ def run(planner: Planner, key: Hashable, arguments: tuple[Any, ...]) -> Any:
         return None
     for launch in plans:
         if (result := launch(arguments)) is not None:
+            if launch is not plans[0]:  # the next call is most likely another of its kind
+                plans[:] = [launch, *(other for other in plans if other is not launch)]
             return result
     if are_functorch_transforms_active() or is_jit_tracing():
         return None
