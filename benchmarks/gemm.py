@@ -2,15 +2,15 @@
 
 import argparse
 import re
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import lru_cache, partial
 from importlib.util import find_spec
+from itertools import product
 from statistics import geometric_mean
 
 import gemm_peers as peers
 import torch
 from gemm_peers import E2M1, FP8, INT4, MXFP4, UINT4B8, ends, random
-from harness import save, warm
+from harness import in_turns, save
 from torch.utils._pytree import tree_map
 
 import qdsl
@@ -26,7 +26,7 @@ format users { scale: bf16 per 1x64 = amax(x)  data: level = x / scale  decode =
 """
 
 
-@cache
+@lru_cache(maxsize=1)
 def weights(spec, shape, prepacked):
     format = qdsl.parse(USERS) if spec == "users" else qdsl.load(spec)
     w = format.quantize(random(*shape), batched=len(shape) == 3)
@@ -126,10 +126,14 @@ def tokens_for(shape):
     return TOKENS if len(shape) == 2 else EXPERT_TOKENS
 
 
-def compile_row(name, shape):
+def compile_row(libraries, name, shape):
+    for library in libraries:
+        torch.ops.load_library(library)
     layers = layers_for(name, shape, 1)
     for tokens in tokens_for(shape):
         calls(layers, shape, tokens)[0]()
+    del layers
+    torch.cuda.empty_cache()
 
 
 def time_row(name, shape):
@@ -147,42 +151,30 @@ def ratios(tables, grouped, pairs):
             yield from (peer / us for row in mine if theirs for peer, us in zip(fastest, row, strict=True))
 
 
+def cases_for(pattern, has_vllm):
+    """The rows that can run here, each with a shape. Those that are slowest to compile come first."""
+    present = "qdsl|bf16" + "|Marlin|Machete|CUTLASS" * has_vllm + "|Humming" * bool(find_spec("humming"))
+    cases = *product(GROUPED, EXPERT_SHAPES), *product(DENSE, SHAPES)
+    chosen = (case for case in cases if re.match(present, case[0]) and re.search(pattern, case[0]))
+    return sorted(chosen, key=lambda case: not case[0].startswith("Humming"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("libraries", nargs="*", help="vLLM's _C_stable_libtorch and _moe_C_stable_libtorch")
     parser.add_argument("--rows", default="", help="a pattern that the rows to time must contain")
     parser.add_argument("--json", help="a file for every figure")
     options = parser.parse_args()
-    for library in options.libraries:
-        torch.ops.load_library(library)
-    present = (
-        "qdsl|bf16"
-        + "|Marlin|Machete|CUTLASS" * bool(options.libraries)
-        + "|Humming" * bool(find_spec("humming"))
-    )
-    cases = [
-        (name, shape)
-        for rows, shapes in ((DENSE, SHAPES), (GROUPED, EXPERT_SHAPES))
-        for shape in shapes
-        for name in rows
-    ]
-    cases = [
-        (name, shape) for name, shape in cases if re.match(present, name) and re.search(options.rows, name)
-    ]
-    if slow := [case for case in cases if case[0].startswith("Humming")]:
-        warm(compile_row, slow)
-    with ThreadPoolExecutor(16) as pool:
-        list(
-            pool.map(lambda case: compile_row(*case), (case for case in cases if case[0].startswith("qdsl")))
-        )
+    cases = cases_for(options.rows, bool(options.libraries))
+    times = in_turns(partial(compile_row, options.libraries), time_row, cases)
 
-    tables = {shape: {"shape": shape, "tokens": tokens_for(shape), "us": {}} for _, shape in cases}
+    tables = {shape: {"shape": shape, "tokens": tokens_for(shape)} for shape in SHAPES + EXPERT_SHAPES}
     print(torch.cuda.get_device_name())
     for shape, table in tables.items():
+        table["us"] = {name: times[name, shape] for name in DENSE if (name, shape) in times}
         print(f"{f'us for {list(shape)}':32}", *(f"{tokens:7}" for tokens in table["tokens"]))
-        for name in (name for name, own in cases if own == shape):
-            table["us"][name] = time_row(name, shape)
-            print(f"  {name:30}", *(f"{us:7.1f}" for us in table["us"][name]), flush=True)
+        for name, row in table["us"].items():
+            print(f"  {name:30}", *(f"{us:7.1f}" for us in row))
     jobs = {job: found for job, what in JOBS.items() if (found := list(ratios(tables.values(), *what)))}
     save(options.json, tables=list(tables.values()), jobs=jobs)
     for job, found in jobs.items():

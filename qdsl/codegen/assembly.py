@@ -48,7 +48,7 @@ def assemble(
     kernels = list(_kernels(name, unit, bodies))
     pipeline = bodies[-1].pipeline if bodies else None
     text = print_unit(_translation_unit(name, unit, [kernel.function for kernel in kernels], pipeline))
-    multiplication = pipeline and pipeline.multiplication
+    multiplication = pipeline.multiplication if pipeline else None
     if multiplication and len(bodies) > 1:
         multiplication = multiplication._replace(is_slow=True)
     return Program(

@@ -29,7 +29,7 @@ class TensorCores:
 
 
 def _operand(text: str) -> Fragment:
-    """A layout as its lanes' bits, a bar, and its registers' bits. "w2" is bit 2 of a row, "k2" of a column."""
+    """A layout as its lanes' bits, a bar, and its registers'. "w2" is bit 2 of a row, "k2" of a column."""
     parts = (
         (Bit({"w": ROWS, "k": COLS}[word[0]], int(word[1])) for word in part.split())
         for part in text.split("|")

@@ -16,7 +16,7 @@ References = dict[Entry, dict[Span, Entry]]
 def export(
     root: Entry, bodies: Mapping[Entry, str] | None = None, edits: Mapping[Span, str] | None = None
 ) -> str:
-    """The text of a format. `bodies` gives some of its links other statements, and `edits` some tokens other text."""
+    """The text of a format, with other `bodies` for some of its links, and `edits` to some tokens."""
     references = find_references(root)
     # The library comes first and a user's file keeps its order, so every name still finds what it found.
     shared = [entry for entry in references if entry.file.in_library]

@@ -60,7 +60,7 @@ SCALED = {
     "e8m0": "scale: e8m0 per 1x32  data: e2m1  decode = data * scale",
     "f16 by floats": "scale: f16 per 1x32  data: e2m3  decode = data * scale",
     "f16": "scale: f16 per 1x32  data: u4  decode = (data - 8) * scale",
-    "f16 and a zero": "scale: f16 per 1x32  zero: u4 per 1x32  data: u4  decode = (data - (zero + 1)) * scale",
+    "a zero point": "scale: f16 per 1x32  zero: u4 per 1x32  data: u4  decode = (data - (zero + 1)) * scale",
     "bf16": "scale: bf16 per 1x32  data: i8  decode = data * scale",
     "e8m0 by integers": "scale: e8m0 per 1x32  data: i3  decode = data * scale",
 }
@@ -197,3 +197,32 @@ def test_a_simulator_takes_the_generated_kernel_for_anything():
         check("fused", a, w, backend=backend)
     unbatched = quantized("mxfp4", varied(2, 24, 96))
     check("fused", a, unbatched, backend=backend, offsets=ends(7, 40))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize(
+    ("spec", "activations", "n", "k"),
+    [
+        ("gptq_int4", None, 4096, 14336),
+        ("mxfp4", None, 2880, 2880),
+        ("nf4", None, 28672, 1024),
+        ("fp8_block", "fp8_per_group_tma", 7168, 2048),
+    ],
+)
+def test_real_sizes(spec, activations, n, k, invariant):
+    """Every kernel of a series, with all the GPU's multiprocessors joining pieces."""
+    w, a = qdsl.prepack(quantized(spec, varied(n, k).cuda())), normal(1500, k).cuda()
+    first_rows = []
+    for m in (1, 16, 31, 64, 100, 256, 1500):
+        x = load(activations).quantize(a[:m]) if activations else a[:m]
+        choice = qdsl.explain_matmul(x, w, None, F32, batch_invariant=invariant)
+        found, *again = (qdsl.matmul(x, w, None, F32, batch_invariant=invariant) for _ in range(8))
+        left, right = (
+            (each if isinstance(each, torch.Tensor) else each.dequantize(choice.decoded_to)).double()
+            for each in (x, w)
+        )
+        assert ((found - left @ right.T).abs() <= choice.error * (left.abs() @ right.abs().T)).all(), m
+        assert all(torch.equal(found, each) for each in again)
+        first_rows.append(found[0])
+    assert not invariant or all(torch.equal(row, first_rows[0]) for row in first_rows)

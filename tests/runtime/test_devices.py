@@ -4,9 +4,12 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+import qdsl
 from qdsl.codegen.program import Address
 from qdsl.codegen.targets import TARGETS
+from qdsl.dispatch.backends import Backend
 from qdsl.errors import QdslError
 from qdsl.runtime.compile.compilers import compile_source
 from qdsl.runtime.gpu import hardware
@@ -34,6 +37,18 @@ def test_the_driver_gets_each_launch_in_order_with_64_bit_arguments(machine):
         ("add", 0, STREAMS, 2**22 - 1, 65535, 3, 1024, ADDRESS + 64, ADDRESS + 2**33, 2**64 - 1),
         ("other", 0, STREAMS, 1, 1, 1, 64, 7, ADDRESS, ADDRESS + 80),
     ]
+
+
+def test_a_gemm_gets_a_map_of_each_calls_activations(library, capfd):
+    machine = Machine(Cuda(ctypes.CDLL(str(library))), "sm_90", capfd)
+    backend = Backend(on_gpu=True, device=machine.gpus[0])
+    w = qdsl.load("mxfp4").quantize(torch.ones(256, 2048, dtype=torch.bfloat16))
+    a = torch.ones(8, 2048, dtype=torch.bfloat16)
+    for first in (0, 3):
+        qdsl.matmul(a[first:], w, backend=backend)
+        (_, shared), tensor_map, (_, _, _, blocks, *_) = machine.log()[-3:]
+        assert tensor_map == ("map", a[first].data_ptr(), 4096, 8 - first, 8 - first)
+        assert 48 * 1024 < shared <= 227 * 1024 and blocks % 132 == 0
 
 
 def test_each_call_uses_the_stream_that_is_current(machine):

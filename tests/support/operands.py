@@ -102,7 +102,7 @@ def check(path, a, w, bias=None, out_dtype=None, backend=None, offsets=None, **o
 
 
 def check_one_hot(w, rows, dtype, backend=None):
-    """One-hot rows pick out columns of the decoded weights. The bias lets this share a kernel with `check`."""
+    """One-hot rows pick out columns of the decoded weights. With a bias it shares `check`'s kernel."""
     n, k = w.shape
     columns = torch.linspace(k - 1, 0, rows).long()
     hot = torch.nn.functional.one_hot(columns, k).to(w.device, dtype)

@@ -16,7 +16,8 @@ enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, INVALID_IMAGE
 
 struct Module { int device; };
 struct Config { unsigned x, y, z, threads, block_y, block_z, shared; uint64_t stream; void* attributes; unsigned count; };
-struct Function { int device; const char* name; };
+struct Function { int device; const char* name; unsigned most_shared; };
+struct Map { uint64_t start, row_bytes, rows, box_rows; };
 struct NodeFields { Function* f; unsigned x, y, z, threads, block_y, block_z, shared; void **args, **extra; };
 struct Node { NodeFields fields; std::vector<uint64_t> values; };
 using Graph = std::vector<Node>;  // a chain, whose nodes' handles count from 1
@@ -82,7 +83,26 @@ int cuModuleUnload(Module* m) { return delete m, 0; }
 int cuGetErrorString(int, const char** text) { return *text = "the stand-in refuses", 0; }
 LAUNCH(cuLaunchKernel, context ? *context : -1)
 int cuLaunchKernelEx(const Config* c, Function* f, void** args, void** extra) {
-  return c->count ? INVALID_VALUE : cuLaunchKernel(f, c->x, c->y, c->z, c->threads, c->block_y, c->block_z, c->shared, c->stream, args, extra);
+  if (c->shared > f->most_shared) return INVALID_VALUE;
+  if (c->shared) dprintf(1, "shared %u\n", c->shared);
+  if (c->count) {  // the kernels that may start early are those with a map
+    const int* attribute = (const int*)c->attributes;
+    if (c->count != 1 || attribute[0] != 6 || attribute[2] != 1) return INVALID_VALUE;
+    const Map* map = (const Map*)*args++;
+    dprintf(1, "map %lu %lu %lu %lu\n", map->start, map->row_bytes, map->rows, map->box_rows);
+  }
+  return cuLaunchKernel(f, c->x, c->y, c->z, c->threads, c->block_y, c->block_z, 0, c->stream, args, extra);
+}
+int cuFuncSetAttribute(Function* f, int attribute, int value) {
+  if (attribute == 8) f->most_shared = value;
+  return attribute == 8 ? (value > 227 * 1024 ? INVALID_VALUE : 0) : attribute == 9 && value <= 100 ? 0 : INVALID_VALUE;
+}
+int cuTensorMapEncodeTiled(Map* map, int type, unsigned rank, uint64_t start, const uint64_t* sizes, const uint64_t* strides,
+                           const unsigned* box, const unsigned* steps, int interleave, int swizzle, int promotion, int fill) {
+  const bool is_aligned = (uint64_t)map % 64 == 0 && start % 16 == 0 && strides[0] % 16 == 0;
+  const bool is_plain = type == 0 && rank == 2 && strides[0] == sizes[0] && steps[0] == 1 && steps[1] == 1 && !interleave && !fill;
+  if (!is_aligned || !is_plain || swizzle != 3 || promotion > 3 || box[0] != 128 || box[1] - 1 > 255) return INVALID_VALUE;
+  return *map = {start, sizes[0], sizes[1], box[1]}, 0;
 }
 int cuStreamGetCtx(uint64_t stream, int** found) {
   static int green;

@@ -65,7 +65,7 @@ class Tiling:
 
     @cached_property
     def slabs(self) -> Order:
-        """The parts of a stage's rows, whose coarse values the producer computes in turn to spare registers."""
+        """The parts of a stage's rows, which the producer takes in turn to spare registers."""
         config, tile = self.config, tile_bits(self.config.rows)
         reads = (node for node in self.decoding.coarse if isinstance(node, Read | Gather | Lookup))
         # What is gathered takes a register for each value.

@@ -1,5 +1,6 @@
 """How many digits a node's values have, which tells when a product of them is exact."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import floor, inf
 from typing import NamedTuple
@@ -12,19 +13,19 @@ from qdsl.model.numbers import F32, Exponent, Float, Integer, Table
 class Digits(NamedTuple):
     """What holds of all finite values."""
 
-    count: int  # of significant bits
+    bits: int  # that are significant
     grain: float  # a power of two that divides them
     largest: float
 
     def times(self, other: "Digits") -> "Digits":
         """Those of the exact product. A power of two adds no digit."""
-        count = self.count + other.count - (1 in (self.count, other.count))
-        return Digits(count, self.grain * other.grain, self.largest * other.largest)
+        bits = self.bits + other.bits - (1 in (self.bits, other.bits))
+        return Digits(bits, self.grain * other.grain, self.largest * other.largest)
 
     @property
     def fit_float32(self) -> bool:
         """Whether float32 holds every value, short of overflowing."""
-        return self.count <= F32.man + 1 and self.grain >= F32.smallest
+        return self.bits <= F32.man + 1 and self.grain >= F32.smallest
 
 
 _ANY = Digits(F32.man + 1, F32.smallest, F32.largest)
@@ -91,7 +92,7 @@ def _integer_range(node: Node) -> tuple[int, int] | None:
     return None
 
 
-_ENDS = {
+_ENDS: dict[Op, Callable[[int, int], tuple[int, ...]]] = {
     Op.ADD: lambda a, b: (a + b,),
     Op.SUBTRACT: lambda a, b: (a - b,),
     Op.MULTIPLY: lambda a, b: (a * b,),
@@ -103,6 +104,6 @@ def _quotient(node: Node) -> tuple[Node, tuple[int, int], int] | None:
     """The dividend, its range and the divisor, if the node floors an integer over a power of two."""
     match node:
         case Apply(op=Op.FLOOR, args=(Apply(op=Op.MULTIPLY, args=(whole, Constant(value=factor) as over)),)):
-            if 0 < factor <= 1 and digits(over).count == 1 and (bounds := integer_range(whole)):
+            if 0 < factor <= 1 and digits(over).bits == 1 and (bounds := integer_range(whole)):
                 return whole, bounds, floor(1 / factor)
     return None

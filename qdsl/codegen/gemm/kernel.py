@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from qdsl.codegen import ir
 from qdsl.codegen.addressing import KernelBuffer
@@ -188,7 +189,7 @@ class _Kernel:
         return {name: int(value) if isinstance(value, bool) else value for name, value in settings.items()}
 
 
-def _part_of_cut(cut_of: Callable[[Call], Cut], number: int, call: Call) -> int:
+def _part_of_cut(cut_of: Callable[[Call], Cut], number: int, call: Call) -> Any:
     return part_of(cut_of(call), number)
 
 

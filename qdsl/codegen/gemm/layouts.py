@@ -14,7 +14,7 @@ _PRODUCER_ROWS = 8  # the most that a lane of the producer has
 
 
 def fastest_layouts(recipe: Recipe, target: Target) -> dict[str, str] | None:
-    """By field, in a spec's words, where that is not linear. None if the tensor cores cannot take the format."""
+    """The fields' layouts in a spec's words, or None if the tensor cores cannot take the format."""
     fields = {field.name: field.codes for field in recipe.fields}
     if not target.tensor_cores.types or not all(
         is_pow2(n) for codes in fields.values() for n in codes.grid.block
@@ -40,7 +40,7 @@ def _coarse(grid: Grid) -> str:
 def _fine(grid: Grid, bits: int, target: Target) -> str:
     """A stage's codes lie together, so one copy brings them in. A lane's own are whole vectors.
 
-    Two codes that share a register of an operand lie at the same bit of a word's halves, so one mask takes both.
+    Two codes that share a register lie at the same bit of a word's halves, so one mask takes both.
     """
     operand, strip = target.operand(TYPES["i8" if bits == 8 else "f16"]), tile_bits(_STRIP).bits
     lanes = [bit for bit in operand.threads.bits if bit.changes(grid)]

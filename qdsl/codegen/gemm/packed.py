@@ -52,9 +52,9 @@ class Packed:
     def scaled(self, scale: Node) -> "Packed | None":
         """The decode that also multiplies by a scale, if that has few enough digits."""
         known, own = digits(scale), self._digits
-        has_rest = self.operand == BF16 and known.count > BF16.man + 1  # type: ignore[attr-defined]
+        has_rest = self.operand == BF16 and known.bits > BF16.man + 1
         # An unusual factor takes the scale's last bit as its mark.
-        if known.count > _HALF_DIGITS or known.grain < 2.0**-148:
+        if known.bits > _HALF_DIGITS or known.grain < 2.0**-148:
             return None
         if self.operand == BF16 and known.grain * 2.0**self.shift < BF16.smallest:
             return None
@@ -187,7 +187,7 @@ def _is_small_float(element: Number, wider: Float) -> bool:
 
 
 def _steps(element: Integer, zero: Node) -> tuple[int, int, int, int, int]:
-    """The range of a value less the zero point, its largest magnitude, and the zero point's range as a code."""
+    """The range of a value less the zero point, its largest magnitude, and the zero point's codes."""
     least, greatest = integer_range(zero) or (-1 << 30, 1 << 30)
     low, high = element.lowest - greatest, element.largest - least
     return low, high, max(-low, high), least - element.lowest, greatest - element.lowest

@@ -1,7 +1,7 @@
 """A stage's part of a grid in shared memory: how it is laid out, copied there and read back."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import gcd
 
 from qdsl.codegen import ir
@@ -168,9 +168,9 @@ def write(
 
 @dataclass(frozen=True)
 class Window(Words):
-    """The words that hold a consumer's codes, among others' that it passes over. `order` has a batch's own."""
+    """The words that hold a consumer's codes, among others'. `order` has a batch's own."""
 
-    numbering: Order = Order()  # of all the codes in the words
+    numbering: Order = field(default_factory=Order)  # of all the codes in the words
     counters: Parts = ()  # the loops over batches, whose counters are constants once they are unrolled
     own: str | None = None  # the bytes by which the lane's lie further into each word, times 0x1111
 
@@ -187,7 +187,7 @@ class Window(Words):
 
 
 class Reader:
-    """Loads a consumer's words. What is the same in every stage goes to `constants`, for the kernel's start."""
+    """A consumer's loads. What is the same in every stage goes to `constants`, for the kernel's start."""
 
     def __init__(self, builder: Builder, batch: Fragment, counters: Parts) -> None:
         self._builder, self._batch, self._counters = builder, batch, counters
@@ -198,7 +198,7 @@ class Reader:
         return staged.bits * self._numbering(staged, self._counters)[0].size // 32
 
     def load(self, staged: Staged, name: str, whole_stage: bool, by_bytes: bool = False) -> Window:
-        """The codes of a stage, or of a batch. A user who picks them `by_bytes` finds the lane's own bytes."""
+        """The codes of a stage, or of a batch. Who picks them `by_bytes` finds the lane's own bytes."""
         counted, stepped = (self._counters, ()) if whole_stage else ((), self._counters)
         numbering, vector_bits = self._numbering(staged, counted)
         vector, vectors = numbering.split(vector_bits)
