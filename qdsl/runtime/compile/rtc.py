@@ -15,6 +15,8 @@ from typing import Any
 
 from qdsl.runtime.compile.builds import Build, Rejected
 
+# NVRTC 13.0 and older would take a generic lambda for a host function.
+OWN_FLAGS = {"nvrtc": ("-default-device",), "hiprtc": ()}
 BINARY = {"nvrtc": "CUBIN", "hiprtc": "Code"}
 
 # What each opens by name once it compiles. A wheel may give the file another name than the one asked for.
@@ -39,6 +41,7 @@ class Rtc:
 
     def compile_file(self, source: Path, flags: Sequence[str]) -> bytes:
         """The binary of a source, which may include the headers beside it."""
+        flags = [*flags, *OWN_FLAGS[self.kind]]
         command, program = [self.kind, *flags, source.name], c_void_p()
         files = sorted(source.parent.glob("*.h"))
         headers = len(files), _strings(map(Path.read_bytes, files)), _strings(f.name.encode() for f in files)
