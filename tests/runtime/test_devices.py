@@ -1,6 +1,7 @@
 """Launches, on a stand-in for each vendor's driver and on the GPU."""
 
 import ctypes
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +15,7 @@ from qdsl.errors import QdslError
 from qdsl.runtime.compile.compilers import compile_source
 from qdsl.runtime.gpu import hardware
 from qdsl.runtime.gpu.devices import Buffer
-from qdsl.runtime.gpu.driver import Cuda, Hip
+from qdsl.runtime.gpu.driver import Cuda, Hip, Kernel, Signature
 from tests.support.machines import ADD, ADDRESS, STREAMS, Machine
 from tests.support.toys import CALL, gpu, launch, need_compiler, program, source
 
@@ -49,6 +50,16 @@ def test_a_gemm_gets_a_map_of_each_calls_activations(library, capfd):
         (_, shared), tensor_map, (_, _, _, blocks, *_) = machine.log()[-3:]
         assert tensor_map == ("map", a[first].data_ptr(), 4096, 8 - first, 8 - first)
         assert 48 * 1024 < shared <= 227 * 1024 and blocks % 132 == 0
+
+
+def test_a_launch_keeps_the_memory_that_the_driver_writes_its_map_to(library):
+    kernel = Kernel(Signature("gemm", ctypes.c_void_p(1), 32, 1, asks_for_shared=True, has_map=True))
+    start = Cuda(ctypes.CDLL(str(library))).starter(ctypes.c_void_p(), kernel)
+    memory = weakref.ref(kernel.tensor_map)
+    del kernel
+    assert memory() is not None
+    del start
+    assert memory() is None
 
 
 def test_each_call_uses_the_stream_that_is_current(machine):

@@ -20,6 +20,7 @@ MAX_DYNAMIC_SHARED_SIZE_BYTES, PREFERRED_SHARED_MEMORY_CARVEOUT = 8, 9
 
 # A CUtensorMap, and what describes one: its start, two sizes, a stride, and the two sides of its box.
 _MAP_BYTES, _MAP_WORDS = 128, 5
+_Map = c_uint64 * (_MAP_BYTES // 8)
 _UNIT_STEPS = (c_uint * 2)(1, 1)
 _MAP_OF_BYTES = 0, 2  # UINT8, in two dimensions
 _MAP_SWIZZLED = 0, 3, 3, 0  # INTERLEAVE_NONE, SWIZZLE_128B, L2_PROMOTION_L2_256B, and zeros past its edges
@@ -73,11 +74,11 @@ class Kernel:
         self.config = LaunchConfig.from_buffer(self.words, (first + signature.arguments) * size)
         self.config.threads = signature.threads, 1, 1
         self.stream = c_void_p.from_buffer(self.config, LaunchConfig.stream.offset)
-        self.tensor_map: int | None = None
+        self.tensor_map: ctypes.Array[c_uint64] | None = None
         if signature.has_map:
-            self._room = ctypes.create_string_buffer(2 * _MAP_BYTES)
-            self.tensor_map = ctypes.addressof(self._room) + -ctypes.addressof(self._room) % _MAP_BYTES
-            addresses.insert(0, self.tensor_map)
+            room = ctypes.create_string_buffer(2 * _MAP_BYTES)
+            self.tensor_map = _Map.from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
+            addresses.insert(0, ctypes.addressof(self.tensor_map))
             self.config.attributes, self.config.attribute_count = ctypes.addressof(_MAY_START_EARLY), 1
         self.parameters = (c_void_p * len(addresses))(*addresses)
 
@@ -99,6 +100,7 @@ class Driver(ABC):
     def starter(self, context: Context, kernel: Kernel) -> Callable[[], int]:
         """A function that makes the launch and returns a status.
 
+        It outlives the Kernel, so it must hold all the memory that the driver uses, and not only addresses.
         Where `context` is not the current one, it either launches in it all the same, or fails harmlessly.
         """
 
@@ -160,11 +162,11 @@ class Cuda(Driver):
         """The driver itself refuses a function that does not belong to the stream's context."""
         config, handle = byref(kernel.config), c_void_p.from_param(kernel.function.value)
         launch = partial(self.library.cuLaunchKernelEx, config, handle, byref(kernel.parameters), None)
-        if not kernel.tensor_map:
+        if kernel.tensor_map is None:
             return launch
         sizes = (byref(kernel.words, word * ctypes.sizeof(c_uint64)) for word in (1, 3, 4))
         described = *_MAP_OF_BYTES, c_void_p.from_buffer(kernel.words), *sizes, _UNIT_STEPS, *_MAP_SWIZZLED
-        encode = partial(self.brief.cuTensorMapEncodeTiled, c_void_p(kernel.tensor_map), *described)
+        encode = partial(self.brief.cuTensorMapEncodeTiled, byref(kernel.tensor_map), *described)
         return lambda: encode() or launch()
 
     def allow_shared(self, function: c_void_p, nbytes: int) -> None:
