@@ -26,21 +26,25 @@ def prepack(w: Quantized, *, backend: str | None = None) -> Quantized:
     chosen = find_backend(backend, w.device)
     on_gpu = chosen.on_gpu and w.device.type != "meta"
     target = chosen.simulated or (chosen.gpu(w.device).target if on_gpu else TARGETS["sm_90"])
+    if w.offsets is not None or w.counts is not None or len(w.shape) < 2:
+        return w
+    if len(w.shape) == 2 and _suits_torch(w.format, target):
+        return w
     format = prepacked(w.format, target)
-    is_weight = w.offsets is None and w.counts is None and len(w.shape) > 1
-    return w.repack(format, backend=backend) if is_weight and format != w.format else w
+    return w if format == w.format else w.repack(format, backend=backend)
 
 
 @lru_cache(maxsize=256)
 def prepacked(format: Format, target: Target) -> Format:
     recipe = format.definition.recipe(BF16)
     layouts = fastest_layouts(recipe, target)
-    if layouts is None or _suits_torch(format, target):
+    if layouts is None:
         return format
     derived = formats.restore(format.definition.relaid(layouts, _SUFFIX))
     return format if derived.definition.recipe(BF16).tensors == recipe.tensors else derived
 
 
+@lru_cache(maxsize=256)
 def _suits_torch(format: Format, target: Target) -> bool:
     """Whether torch's 8-bit or 4-bit kernels take such weights, which they do only row by row."""
     found = row_major_factors(format.definition.recipe(BF16))

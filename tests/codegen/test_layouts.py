@@ -145,8 +145,8 @@ def test_a_swizzle_is_a_layout():
 
 
 def test_a_tensor_cores_operand_is_read_from_a_swizzled_tile():
-    """For mma.sync, lane 4 g + t has the rows g and g + 8, and of each the columns 2 t + (0, 1, 8, 9)."""
-    builder, operand = new_builder("sm_90"), TARGETS["sm_90"].matrix_instruction(BF16).weights
+    """For mma.sync, lane 4 g + t has two rows, here 2 g + (0, 1), and the columns 2 t + (0, 1, 8, 9)."""
+    builder, operand = new_builder("sm_90"), TARGETS["sm_90"].operand(BF16)
     lanes, registers = (
         [1 << bit.level + 6 * (bit.axis != COLS) for bit in part.bits]
         for part in (operand.threads, operand.registers)
@@ -158,7 +158,7 @@ def test_a_tensor_cores_operand_is_read_from_a_swizzled_tile():
     shared.read(builder, words, layout([*lanes, *powers(10, 11)]), ())
     (found,), _ = run(builder, [(words.order, words.extract)])
     for warp, g, t in np.ndindex(4, 8, 4):
-        cells = [(g + row, 2 * t + col + k) for col in (0, 8) for row in (0, 8) for k in (0, 1)]
+        cells = [(2 * g + row, 2 * t + col + k) for col in (0, 8) for row in (0, 1) for k in (0, 1)]
         assert list(found[32 * warp + 4 * g + t]) == [64 * (16 * warp + r) + c for r, c in cells]
 
 

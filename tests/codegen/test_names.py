@@ -27,7 +27,7 @@ def is_free(name):
 
 
 def declared_names():
-    """Those of the tiled and the general kernels for groups of rows, and of the small-M GEMM."""
+    """Those of the tiled and the general kernels for groups of rows, and of the GEMM."""
     job = job_of("rms_norm | nvfp4_swizzled")
     call = replace(dense_call(job, *LARGE), stacking=Stacking.OFFSETS, matrices=2)
     programs = [generate(job, call, TARGETS["sm_90"], Tuning(general=general)) for general in (False, True)]
@@ -40,7 +40,7 @@ def declared_names():
 @pytest.mark.parametrize("backend", ["sim:sm_90", "sim:gfx950+general"])
 def test_a_spec_may_use_any_name_that_kernels_declare(backend):
     names = declared_names()
-    assert {"thread", "member", "digit", "group", "tree", "tile_row", "wave"} <= set(names)
+    assert {"thread", "member", "digit", "group", "tree", "tile_row", "stage"} <= set(names)
     lets = [f"let {name} = {before} + 1" for before, name in pairwise(["x", *names])]
     fields = f"all: f32 per tensor = sum({names[-1]})  data: i8 round stochastic = {names[-1]} - all / 99"
     offsets = torch.tensor([2, 5], dtype=torch.int32)

@@ -33,6 +33,7 @@ class Staged:
     order: Order  # fastest first
     strides: dict[Bit, int]  # in bits
     vector_bits: int  # the leading bits, which the producer moves together
+    swizzle: dict[Bit, Bit] = field(default_factory=dict)  # each key also flips its value's bit of an address
 
     @classmethod
     def dense(cls, at: int, bits: int, order: Order, vector_bits: int) -> "Staged":
@@ -44,7 +45,7 @@ class Staged:
     ) -> "Staged":
         """A layout in which neither the lanes that read at once, nor those that write, share a bank."""
         step, others = bits << len(vector.bits), list(others)
-        count = log2(8 * BANK_BYTES // step) if step in (32, 64, 128) else 0
+        count = _bank_bits(step)
         ranked = [bit for bit in dict.fromkeys([*readers.bits, *writers, *others]) if bit in others]
         banks, together = ranked[:count], [bit for bit in writers[:count] if bit in others]
         spare = [step << k for k, bit in enumerate(banks) if bit not in together]
@@ -56,6 +57,17 @@ class Staged:
             strides[bit] = round_up(extent, 8 * BANK_BYTES) + padded[bit] if bit in padded else extent
             extent += strides[bit]
         return cls(at, bits, order, strides, len(vector.bits))
+
+    @classmethod
+    def swizzled(cls, at: int, bits: int, order: Order, vector_bits: int, readers: Order) -> "Staged":
+        """Global memory's order, in which the lanes that read at once share no bank.
+
+        Padding would do that too, but lanes' copies of one line take a request each unless they stay in one.
+        """
+        banks, rest = order.split(vector_bits)[1].split(_bank_bits(bits << vector_bits))
+        spare = (bit for bit in banks.bits if bit not in readers.bits)
+        swizzle = dict(zip((bit for bit in readers.bits if bit in rest.bits), spare, strict=False))
+        return replace(cls.dense(at, bits, order, vector_bits), swizzle=swizzle)
 
     @property
     def end(self) -> int:
@@ -72,10 +84,25 @@ class Staged:
             for part, n in parts
         )
 
+    def byte(self, parts: Parts, vector: Order, start: Index | int = 0) -> Index:
+        """The first byte of a vector, where other parts have given `start` and hold the swizzle's keys.
+
+        Only the bits that are swizzled go through XOR, so that the rest can be an instruction's own offset.
+        """
+        flipped = set(self.swizzle.values())
+        flips = replace(self, strides={key: self.strides[bit] for key, bit in self.swizzle.items()})
+        for term in (self.offset(parts, flipped.__contains__) // 8, flips.offset(parts) // 8):
+            start = term if start == 0 else start if term == 0 else index(start) ^ term
+        return self.offset(parts, lambda bit: bit not in flipped and bit not in vector.bits) // 8 + start
+
     def address(self, parts: Parts) -> str:
         """That of a vector of the producer's."""
-        outer = self.order.bits[self.vector_bits :]
-        return address(STAGE, self.offset(parts, outer.__contains__) // 8 + self.at)
+        return address(STAGE, self.byte(parts, self.order.split(self.vector_bits)[0]) + self.at)
+
+
+def _bank_bits(step: int) -> int:
+    """The bits that number the vectors of so many bits in one line of the banks, if it has whole words."""
+    return log2(8 * BANK_BYTES // step) if step in (32, 64, 128) else 0
 
 
 def vector_of(access: Access, tile: Order) -> Order | None:
@@ -104,6 +131,9 @@ def lay_out(at: int, access: Access, tile: Order, readers: Order) -> Staged:
     assert vector
     if is_one_run(access, tile):
         return Staged.dense(at, access.at.bits, own, len(own.bits))
+    if _bank_bits(access.at.bits << len(vector.bits)):
+        order = Order(own.bits, vector.flipped)
+        return Staged.swizzled(at, access.at.bits, order, len(vector.bits), readers)
     others = own.bits[len(vector.bits) :]
     return Staged.spread(at, access.at.bits, vector, others, readers, others)
 
@@ -209,8 +239,8 @@ class Reader:
             own = staged.offset([(self._batch.threads, THREAD)], keep) // unit * times
             return self.keep(f"{name}_{word}", own) + staged.offset(stepped, keep) // unit * times
 
-        start = offset("at", lambda bit: bit not in vector.bits, 8) + staged.at
-        source = address(STAGE, start + staged.offset([(vectors, LOOP)]) // 8)
+        start = self.keep(f"{name}_at", staged.byte([(self._batch.threads, THREAD)], vector))
+        source = address(STAGE, staged.byte([*stepped, (vectors, LOOP)], vector, start) + staged.at)
         target, is_regular = address(name, LOOP * words if vectors.bits else index(0)), 32 % staged.bits == 0
         in_bytes = [bit for bit in vector.bits if by_bytes and is_regular and staged.strides[bit] >= 8]
         shift = offset("shift", lambda bit: bit in vector.bits and bit not in in_bytes, 1)
@@ -244,9 +274,8 @@ class Reader:
         held = {*self._batch.registers.bits, *(bit for part, _ in counted for bit in part.bits)}
         bits, count = staged.order.bits, log2(32 // gcd(32, staged.bits))
         longest = bits[count : count + log2(VECTOR_BYTES // 4)]
-        count += leading(
-            longest, lambda bit: bit in held and staged.strides[bit] == staged.bits << bits.index(bit)
-        )
+        dense = (bit for k, bit in enumerate(bits) if staged.strides[bit] == staged.bits << k)
+        count += leading(longest, (held.intersection(dense) - set(staged.swizzle.values())).__contains__)
         numbering = Order(
             [*bits[:count], *(bit for bit in bits[count:] if bit in held)], staged.order.flipped
         )
