@@ -2,7 +2,6 @@
 
 import re
 import struct
-from itertools import cycle
 from math import inf
 
 import pytest
@@ -15,9 +14,7 @@ from qdsl.runtime.compile.compilers import compile_source
 from tests.support.fuzzing import examples
 from tests.support.programs import (
     disassembly,
-    instructions,
     job_of,
-    multiplying,
     program_of,
     scratch_bytes,
     together,
@@ -44,7 +41,6 @@ CONVERSIONS = {
     },
 }
 VERBS = "quantize", "dequantize"
-MATRIX_INSTRUCTION = {Family.CUDA: "HMMA", Family.HIP: "v_mfma|v_wmma"}
 
 
 def kernels_of(program):
@@ -82,21 +78,6 @@ def test_a_native_type_is_converted_by_its_instruction(target):
     code = disassembly(together(program for program, _ in cases))
     for program, pattern in cases:
         assert re.search(pattern, code[program.source.name]), program.source.name
-
-
-@pytest.mark.parametrize(("name", "target"), list(zip(cycle(["gptq_int4", "mxfp4", "mxfp8"]), TARGETS)))
-def test_a_small_matmul_is_on_the_tensor_cores_with_no_scratch_memory(name, target):
-    source = together(multiplying(f"format for{tokens} = {name}", target, tokens) for tokens in (1, 16))
-    assert scratch_bytes(source) == {"multiply_for1": 0, "multiply_for16": 0}
-    assert all(
-        re.search(MATRIX_INSTRUCTION[source.target.family], code) for code in disassembly(source).values()
-    )
-
-
-def test_a_small_matmul_reads_records_of_18_bytes_with_no_narrow_load_but_the_scales():
-    """A thread takes a record from each of four rows in a turn."""
-    loads = re.findall(r"LDG\S*", instructions(multiplying("gguf_q4_0", "sm_90")))
-    assert sum(not re.match(WIDE_LOAD[Family.CUDA], load) for load in loads) == 4
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])

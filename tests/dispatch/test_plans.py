@@ -110,7 +110,9 @@ def test_so_do_dequantize_and_matmul():
     for rows in range(2, len(x) + 1):
         TOKEN.quantize(x[:rows], backend=gpu.backend).dequantize(backend=gpu.backend)
         qdsl.matmul(x[:rows], experts, backend=gpu.backend, offsets=offsets)
-    assert len(gpu.prepared) == 3 * 2  # each has a variant for few rows
+    products = sum(program.multiplication is not None for program in gpu.prepared)
+    assert len(gpu.prepared) - products == 2 * 2  # each has a variant for few rows
+    assert 1 <= products <= 8  # one for each height of a tile
 
 
 CHANGES = {

@@ -1,0 +1,49 @@
+"""The generated GEMM as the real compilers build it."""
+
+import re
+from itertools import cycle
+
+import pytest
+
+import qdsl
+from qdsl.codegen.targets import TARGETS, Family
+from qdsl.gemm.prepacking import prepacked
+from tests.support.programs import instructions, multiplying, scratch_bytes
+
+MATRIX_INSTRUCTION = {Family.CUDA: "HG?MMA", Family.HIP: "v_mfma|v_wmma"}
+SPECS = "gptq_int4", "mxfp4", "mxfp8", "nvfp4", "gguf_q4_k"
+TOKENS = 1, 16, 32, 64, 128, 4096
+
+# `make test` takes one kernel for each target.
+SAMPLE = set(zip(TARGETS, cycle(SPECS), cycle(TOKENS)))
+CASES = [
+    pytest.param(target, spec, tokens, marks=[pytest.mark.full] * ((target, spec, tokens) not in SAMPLE))
+    for target in TARGETS
+    for spec in SPECS
+    for tokens in TOKENS
+]
+
+
+def program_for(spec, target, tokens, is_prepacked=True):
+    format = prepacked(qdsl.load(spec), TARGETS[target]) if is_prepacked else qdsl.load(spec)
+    return multiplying(format.definition.export(), target, tokens)
+
+
+@pytest.mark.parametrize(("target", "spec", "tokens"), CASES)
+def test_it_is_on_the_tensor_cores_with_no_scratch_memory(target, spec, tokens):
+    program = program_for(spec, target, tokens, is_prepacked=tokens != 16)
+    assert set(scratch_bytes(program.source).values()) == {0}
+    assert re.search(MATRIX_INSTRUCTION[TARGETS[target].family], instructions(program))
+
+
+@pytest.mark.parametrize(("spec", "tokens"), [("mxfp4", 4096), ("gptq_int4", 32)])
+def test_ptxas_lets_wgmmas_overlap(spec, tokens):
+    """Where it doubts a register it waits for each, and then each ends a group."""
+    found = re.findall(r"HGMMA.*", instructions(program_for(spec, "sm_90", tokens)))
+    assert 0 < sum("gsb0" in line for line in found) <= len(found) // 2
+
+
+def test_prepacked_weights_come_by_the_tma_and_others_by_wide_copies():
+    packed, stored = (instructions(program_for("mxfp4", "sm_90", 1, own)) for own in (True, False))
+    assert "UBLKCP" in packed and "LDGSTS" not in packed
+    assert set(re.findall(r"LDGSTS\S*\.(\d+)\b", stored)) == {"128"}
