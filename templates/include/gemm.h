@@ -7,7 +7,7 @@
 // The source defines the settings that gemm_tiles.h lists, and brings the format as functions:
 //   runs(place, copy)                       calls copy(offset, address, bytes) for each field whose codes for a stage lie together
 //   fill(place, stage, lane)                brings in the other codes, computes the scales, and tells if any is unusual
-//   decode(place, stage, is_usual, multiply) calls multiply(operands, strip, batch) for all of a warp's weights, in order
+//   decode(place, stage, is_usual, take)    calls take(operands, strip, batch) for all of a warp's weights, in order
 //   bias(index), pack(values)               read the bias, and round a word of results
 #pragma once
 

@@ -88,11 +88,6 @@ template <class Runs, class Fill> DEVICE void produce(const Problem& p, const Ru
   Ring ring;
   ring.advance(worker);
   u32 number = worker, slot = 0;  // of the worker's next stage, counted from the job's first
-  // A job comes with its first stage.
-  const auto announce = [&](const Job& job) {
-    wait(ring.empty(), ring.parity ^ 1);
-    if (lane == 0) job_at(slot) = job;
-  };
   for_each_job(p, lane, [&](const Job& job) {
 #if WARPGROUPS
     if (!has_waited) {  // a prefetch is safe even if the earlier kernel is still writing the weights
@@ -102,7 +97,10 @@ template <class Runs, class Fill> DEVICE void produce(const Problem& p, const Ru
       has_waited = true;
     }
 #endif
-    if (number == 0) announce(job);
+    if (number == 0) {  // a job comes with its first stage
+      wait(ring.empty(), ring.parity ^ 1);
+      if (lane == 0) job_at(slot) = job;
+    }
     NO_UNROLL for (; number < job.stages; number += WORKERS, ring.advance(WORKERS)) {
       wait(ring.empty(), ring.parity ^ 1);
       fill_stage(p, job, number, ring, runs, fill, lane);
@@ -110,8 +108,8 @@ template <class Runs, class Fill> DEVICE void produce(const Problem& p, const Ru
     number -= job.stages, slot = next_job(slot);
   });
   if (number == 0) {
-    announce(Job{});
-    if (lane == 0) arrive(ring.full());
+    wait(ring.empty(), ring.parity ^ 1);
+    if (lane == 0) job_at(slot).stages = 0, arrive(ring.full());
   }
 }
 

@@ -40,7 +40,7 @@ def declared_names():
 @pytest.mark.parametrize("backend", ["sim:sm_90", "sim:gfx950+general"])
 def test_a_spec_may_use_any_name_that_kernels_declare(backend):
     names = declared_names()
-    assert {"thread", "member", "digit", "group", "tree", "tile_row", "stage"} <= set(names)
+    assert {"thread", "member", "digit", "group", "tree", "tile_row", "strip"} <= set(names)
     lets = [f"let {name} = {before} + 1" for before, name in pairwise(["x", *names])]
     fields = f"all: f32 per tensor = sum({names[-1]})  data: i8 round stochastic = {names[-1]} - all / 99"
     offsets = torch.tensor([2, 5], dtype=torch.int32)

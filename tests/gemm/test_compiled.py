@@ -46,4 +46,4 @@ def test_ptxas_lets_wgmmas_overlap(spec, tokens):
 def test_prepacked_weights_come_by_the_tma_and_others_by_wide_copies():
     packed, stored = (instructions(program_for("mxfp4", "sm_90", 1, own)) for own in (True, False))
     assert "UBLKCP" in packed and "LDGSTS" not in packed
-    assert set(re.findall(r"LDGSTS\S*\.(\d+)\b", stored)) == {"128"}
+    assert set(re.findall(r"LDGSTS\S*\.(\d+) \[", stored)) == {"128"}

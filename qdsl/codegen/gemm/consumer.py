@@ -53,7 +53,7 @@ class Consumer:
                 )
             else:
                 name = self._value_by_value(cursor, handed)
-            builder.emit(ir.Evaluate(call("multiply", name, _STRIP, _BATCH)))
+            builder.emit(ir.Evaluate(call("take", name, _STRIP, _BATCH)))
 
     def _load(self, keys: list[Node | Handed], whole_stage: bool) -> None:
         for key in keys:

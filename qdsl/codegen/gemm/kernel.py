@@ -60,7 +60,7 @@ class _Kernel:
             by_lanes = producer.emit_copies(builder, tiling, cursor)
             producer.emit_scales(builder, tiling, cursor, self._x.grid)
         consumer = Consumer(builder, tiling)
-        parameters = ("const u8*", STAGE), ("bool", "is_usual"), ("const auto&", "multiply")
+        parameters = ("const u8*", STAGE), ("bool", "is_usual"), ("const auto&", "take")
         with self._function("decode", *parameters, before=consumer.constants) as cursor:
             consumer.emit(cursor)
         self._emit_epilogue()
