@@ -71,7 +71,7 @@ KERNEL(192, 4) void multiply_mxfp4(
   const u32 scale_words2_at = Gemm::kept(thread / 4 * 16);
   const u32 data_words_at = Gemm::kept(thread / 4 * 128 + thread / 4 % 8 * 16);
   const u32 data_words_own = Gemm::kept(thread % 4 * 4369);
-  const auto decode = [=](const Gemm::Place& place, const u8* stage, bool is_usual, const auto& multiply) {
+  const auto decode = [=](const Gemm::Place& place, const u8* stage, bool is_usual, const auto& take) {
     const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
     u32 scale_words2[8] = {};
     UNROLL for (int i = 0; i < 2; i++)
@@ -91,7 +91,7 @@ KERNEL(192, 4) void multiply_mxfp4(
           UNROLL for (int i = 0; i < 16; i++)
             operands[i] = Gemm::Exponents<126>::times_any(operands[i], scale_words2[i % 2 + i / 8 * 2 + batch * 4]);
         }
-        multiply(operands, strip, batch);
+        take(operands, strip, batch);
       }
     }
   };

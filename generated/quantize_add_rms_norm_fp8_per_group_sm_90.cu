@@ -48,10 +48,10 @@ KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
   UNROLL for (int i = 0; i < 16; i++) deposit<32>(new_residual_words[i / 4], i % 4, pack_bf16(h + i * 2));
   UNROLL for (int i = 0; i < 4; i++)
     store<16, 16>(new_residual_ptr + cols * row * 2 + col * 2 + i * 512, new_residual_words[i]);
-  float multiply2[32];
-  UNROLL for (int i = 0; i < 32; i++) multiply2[i] = h[i] * h[i];
+  float multiply[32];
+  UNROLL for (int i = 0; i < 32; i++) multiply[i] = h[i] * h[i];
   float sum_part[4];
-  UNROLL for (int i = 0; i < 4; i++) sum_part[i] = fold<SUM, 8>(multiply2 + i * 8);
+  UNROLL for (int i = 0; i < 4; i++) sum_part[i] = fold<SUM, 8>(multiply + i * 8);
   float sum_part2[4];
   UNROLL for (int i = 0; i < 4; i++) sum_part2[i] = across<SUM, 1, 2, 4, 8, 16>(sum_part[i]);
   const float sum_part3 = fold<SUM, 4>(sum_part2);

@@ -65,14 +65,14 @@ KERNEL(256) void quantize_primus_mxfp4_hadamard(
   UNROLL for (int i = 0; i < 2; i++) a[i] = across<AMAX, 1>(a_part[i]);
   float pow2_floor2[2];
   UNROLL for (int i = 0; i < 2; i++) pow2_floor2[i] = pow2_floor(a[i]);
-  const float multiply2 = (decode_e2m1(encode_e2m1_zero(1.9999999f)) + 2.0f) * 0.5f;
-  float multiply3[2];
+  const float multiply = (decode_e2m1(encode_e2m1_zero(1.9999999f)) + 2.0f) * 0.5f;
+  float multiply2[2];
   UNROLL for (int i = 0; i < 2; i++)
-    multiply3[i] = pow2_floor2[i] * 0.25f * (a[i] >= multiply2 * pow2_floor2[i] ? 2.0f : 1.0f);
+    multiply2[i] = pow2_floor2[i] * 0.25f * (a[i] >= multiply * pow2_floor2[i] ? 2.0f : 1.0f);
 
   // scale: e8m0 round down per 1x32
   u32 scale_code[2];
-  UNROLL for (int i = 0; i < 2; i++) scale_code[i] = encode_e8m0_down(multiply3[i]);
+  UNROLL for (int i = 0; i < 2; i++) scale_code[i] = encode_e8m0_down(multiply2[i]);
   u32 scale_words[2][1] = {};
   UNROLL for (int i = 0; i < 2; i++) deposit<8>(scale_words[i], 0, scale_code[i]);
   UNROLL for (int i = 0; i < 2; i++)
