@@ -104,7 +104,14 @@ WARPGROUP_TOKENS = {
     2: (8, 16, 32, 48, 64, 96, 128, 144),
     3: (8, 16, 32, 48, 64, 96),
 }
+# The sizes of groups scatter around a power of two, so their tiles are a little higher than one, or a sixth.
+EXPERT_TOKENS = WARPGROUP_TOKENS | {
+    1: (8, 16, 32, 48, 80, 144, 176, 256),
+    2: (8, 16, 32, 48, 80, 96, 128, 144),
+}
 WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64), 3: (8, 16, 32, 64)}
+MOST_TOKENS_BY_WARPS = 0
+FEWEST_TOKENS_IN_TURNS = 1000
 # With more tokens, scaling the sums costs more than scaling the weights.
 MOST_TOKENS_WITH_SCALED_SUMS = 128
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.

@@ -85,6 +85,7 @@ class Multiplication(NamedTuple):
     scales_sums: bool  # so the weights are never rounded
     is_subnormal: bool  # narrow codes count in FP8's subnormals
     is_slow: bool  # its decode waits for global memory
+    gathers: bool  # its scales are looked up
 
 
 @dataclass(frozen=True)

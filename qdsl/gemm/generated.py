@@ -23,14 +23,15 @@ from qdsl.gemm.operands import factored
 from qdsl.gemm.problem import Problem
 from qdsl.model import jobs
 from qdsl.model.calls import OFFSETS, VECTOR_BYTES
-from qdsl.model.grids import round_up
+from qdsl.model.grids import ceil_div, round_up
 from qdsl.model.jobs import BIAS, X_SCALES, Product
 from qdsl.model.numbers import F32, Float
 
 # Above these rows, for each matrix of the weights, a dequantized copy or torch's own FP8 kernel is faster.
 MOST_ROWS_WHEN_SLOW = 16  # where the decode waits for global memory, or no tensor core is used
 MOST_ROWS_WITHOUT_WARPGROUPS = 128
-MOST_ROWS_AHEAD_OF_SCALED = 512
+MOST_ROWS_WHEN_GATHERING = 384  # where the scales are looked up, which the producers are slow at
+MOST_ROWS_AHEAD_OF_SCALED = 64  # or more, while that leaves multiprocessors idle
 
 _multiply = lru_cache(maxsize=1024)(jobs.multiply)
 
@@ -55,6 +56,7 @@ def path(problem: Problem) -> Path:
         if made and not made.is_slow:
             is_best = target.warpgroups or product.grouped or product.codes
             most = rows if is_best else MOST_ROWS_WITHOUT_WARPGROUPS
+            most = min(most, MOST_ROWS_WHEN_GATHERING) if made.gathers and not product.grouped else most
         require(rows <= most, f"'a' has {rows} rows, and with this format on this GPU it takes {most}")
 
     how, error = f"the generated kernel {task.job.name}, which decodes the weights in registers", 0.0
@@ -71,10 +73,14 @@ def path(problem: Problem) -> Path:
 
 def beats_torch(problem: Problem) -> bool:
     """Whether it is faster than torch's 8-bit kernels."""
-    target, rows = problem.target, problem.sizes[0]
+    target, (m, n, k) = problem.target, problem.sizes
     launch = _by_bytes(problem) if target and target.warpgroups and all(problem.sizes) else None
-    made = launch and launch.program.multiplication
-    return bool(made and (not isinstance(made.operand, Float) or rows <= MOST_ROWS_AHEAD_OF_SCALED))
+    if not (target and launch and (made := launch.program.multiplication)):
+        return False
+    # torch's tiles are 128 square and take all of K. Cutting K gains little where it is short.
+    tiles = 0.75 * target.multiprocessors / (1 + 4096 / int(k))
+    most = max(MOST_ROWS_AHEAD_OF_SCALED, 128 * int(tiles / ceil_div(int(n), 128)))
+    return not isinstance(made.operand, Float) or m <= most
 
 
 def _is_required(problem: Problem) -> bool:

@@ -5,10 +5,11 @@
 // docs/gemm.md gives the reasons.
 //
 // The source defines the settings that gemm_tiles.h lists, and brings the format as functions:
-//   runs(place, copy)                       calls copy(offset, address, bytes) for each field whose codes for a stage lie together
-//   fill(place, stage, lane)                brings in the other codes, computes the scales, and tells if any is unusual
-//   decode(place, stage, is_usual, take)    calls take(operands, strip, batch) for all of a warp's weights, in order
-//   bias(index), pack(values)               read the bias, and round a word of results
+//   runs(place, copy)                     calls copy(offset, address, bytes) for each field whose codes for a stage lie together
+//   scatter(place, stage, lane)           brings in the other codes
+//   hand_over(place, stage, lane, claim)  computes the scales, calls claim() before it stores any, and tells if one is unusual
+//   decode(place, stage, is_usual, take)  calls take(operands, strip, batch) for all of a warp's weights, in order
+//   bias(index), pack(values)             read the bias, and round a word of results
 #pragma once
 
 #include <gemm_tiles.h>
@@ -19,13 +20,15 @@
 
 namespace Gemm {
 
-template <class Runs, class Fill, class Decode, class Bias, class Pack>
-DEVICE void run(const Problem& p, const Runs& runs, const Fill& fill, const Decode& decode, const Bias& bias, const Pack& pack) {
+template <class Runs, class Scatter, class HandOver> struct Loaders { const Runs& runs; const Scatter& scatter; const HandOver& hand_over; };
+
+template <class Runs, class Scatter, class HandOver, class Decode, class Bias, class Pack>
+DEVICE void run(const Problem& p, const Runs& runs, const Scatter& scatter, const HandOver& hand_over, const Decode& decode, const Bias& bias, const Pack& pack) {
   const u32 lane = thread_index() % LANES, warp = uniform(thread_index() / LANES);
   if (thread_index() < STAGES) {
     const Ring ring = {address_of(shared) + thread_index() * STAGE_BYTES};
     init_barrier(ring.full(), 1), init_barrier(ring.empty(), WARPS);
-#if WARPGROUPS
+#if TMA
     fence_async_proxy();
 #endif
   }
@@ -34,7 +37,7 @@ DEVICE void run(const Problem& p, const Runs& runs, const Fill& fill, const Deco
 #if CONSUMER_REGISTERS
     lower_registers<504 - 2 * CONSUMER_REGISTERS>();  // three warpgroups begin with 168 each
 #endif
-    if (warp - WARPS < WORKERS) produce(p, runs, fill, warp - WARPS, lane);
+    if (warp - WARPS < WORKERS) produce(p, Loaders<Runs, Scatter, HandOver>{runs, scatter, hand_over}, warp - WARPS, lane);
   } else {
 #if CONSUMER_REGISTERS
     raise_registers<CONSUMER_REGISTERS>();

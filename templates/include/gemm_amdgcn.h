@@ -37,8 +37,9 @@ DEVICE void init_barrier(u32 barrier, u32 count) { words_of(barrier)[0] = 0, wor
 DEVICE void arrive(u32 barrier) {
   __hip_atomic_fetch_add(words_of(barrier), words_of(barrier)[1], __ATOMIC_RELEASE, 3);  // in the workgroup's scope
 }
+DEVICE bool has_ended(u32 barrier, u32 parity) { return __hip_atomic_load(words_of(barrier), __ATOMIC_ACQUIRE, 3) >> 31 != parity; }
 DEVICE void wait(u32 barrier, u32 parity) {
-  while (__hip_atomic_load(words_of(barrier), __ATOMIC_ACQUIRE, 3) >> 31 == parity) __builtin_amdgcn_s_sleep(1);
+  while (!has_ended(barrier, parity)) __builtin_amdgcn_s_sleep(1);
 }
 
 // These copies go through registers, and have landed when the wave next arrives at a barrier.

@@ -32,13 +32,19 @@ DEVICE void clear_tail(u32* operands, int first_step, int bytes_left, u32 lane) 
 
 #if WARPGROUPS
 // Starts a batch, and waits for the one before it. If `restarts`, the sums begin from zero.
-template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, u32) {
+template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, u32 warp, u32) {
   // Rows of 128 swizzled bytes, with 1024 bytes between groups of eight. It counts in 16 bytes.
   const u64 x = 0x40000040ull << 32 | stage / 16 % 0x4000;
   UNROLL for (int i = 0; i < BATCH * 4; i++) pin(operands[i]);
+#if TAKES_TURNS
+  if (first_step % PERIOD_STEPS == 0) await_turn(warp / 4);
+#endif
   wgmma_fence();
   UNROLL for (int i = 0; i < BATCH; i++) wgmma(sums, operands + 4 * i, x + x_offset(0, (first_step + i) * 32) / 16, i || !restarts);
   wgmma_commit();
+#if TAKES_TURNS
+  if ((first_step + BATCH) % PERIOD_STEPS == 0) pass_turn(warp / 4);
+#endif
   wgmma_wait<1>();
 }
 
@@ -47,7 +53,7 @@ template <class Sum> DEVICE void finish_batches(Sum* sums, int count) {
   UNROLL for (int i = 0; i < count; i++) pin(sums[i]);
 }
 #else
-template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, u32 lane) {
+template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, u32, u32 lane) {
   UNROLL for (int i = 0; i < SUMS; i++) sums[i] = restarts ? 0 : sums[i];
   UNROLL for (int i = 0; i < BATCH; i++) UNROLL for (int j = 0; j < TOKENS / STEP_TOKENS; j++) {
     const u32 token = j * STEP_TOKENS + lane % STEP_TOKENS, byte = (first_step + i) * STEP_BYTES;
@@ -74,13 +80,13 @@ DEVICE void promote(float* sums, Narrow* narrow, const u8* stage, int period, u3
 #endif
   finish_batches(narrow, SUMS);
   UNROLL for (int j = 0; j < OWN_TOKENS; j++) UNROLL for (int r = 0; r < LANE_ROWS; r++) {
-    const float scale = X_BLOCK ? as_float(rows[r]) * as_float(tokens[j]) : as_float(rows[r]);
+    const float own = as_float(rows[ROW_SCALES ? r : 0]), scale = X_BLOCK ? own * as_float(tokens[j]) : own;
     sums[sum_of(j, r)] = fused(float(narrow[sum_of(j, r)]), scale, sums[sum_of(j, r)]);
   }
 }
 
 template <class Decode>
-DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stages, Ring& ring, const Decode& decode, u32 first_row, u32 lane) {
+DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stages, Ring& ring, const Decode& decode, u32 first_row, u32 warp, u32 lane) {
   EACH_SUM sums[s][i] = 0;
   u32 held = 0;  // the barrier of the stage that a pending batch still reads
   NO_UNROLL do {
@@ -93,10 +99,10 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
       const int step = batch * BATCH;
       if (RAGGED_K && bytes_left < 128 * X_BYTES) clear_tail(operands, step, bytes_left, lane);
 #if PERIOD
-      multiply_batch(narrow, operands, ring.stage, step, step % PERIOD_STEPS == 0, lane);
+      multiply_batch(narrow, operands, ring.stage, step, step % PERIOD_STEPS == 0, warp, lane);
       if ((step + BATCH) % PERIOD_STEPS == 0) promote(sums[strip], narrow, stage, step / PERIOD_STEPS, first_row + 16 * strip, lane);
 #else
-      multiply_batch(sums[strip], operands, ring.stage, step, false, lane);
+      multiply_batch(sums[strip], operands, ring.stage, step, false, warp, lane);
       if (PENDING && strip == 0 && batch == 0) give_back(held, lane);
 #endif
     });
@@ -116,8 +122,8 @@ constexpr u64 COUNTING = 0xb5ad4eceda1ce200;
 DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64* counter, u64 found, u32 warp, u32 lane) {
   constexpr int VECTORS = STRIPS * SUMS / 4, VECTOR = 4 * LANES, SLOT = WARPS * VECTORS * VECTOR;
   // Up to eight loads are in flight: SPAN vectors of each of TOGETHER pieces.
-  constexpr int SPAN = VECTORS <= 8 ? VECTORS : VECTORS % 8 == 0 ? 8 : 6, TOGETHER = 8 / SPAN;
-  static_assert(VECTORS % SPAN == 0);
+  constexpr int SPAN = VECTORS % 8 == 0 ? 8 : VECTORS % 6 == 0 ? 6 : VECTORS % 5 == 0 ? 5 : VECTORS % 4 == 0 ? 4 : 2 - VECTORS % 2;
+  constexpr int TOGETHER = 8 / SPAN;
   float* const slots = reinterpret_cast<float*>(p.partials) + u64(job.first_slot) * SLOT + warp * VECTORS * VECTOR + lane * 4;
   UNROLL for (int v = 0; v < VECTORS; v++) publish(slots + job.piece * SLOT + v * VECTOR, &sums[4 * v / SUMS][4 * v % SUMS]);
   sync_warp();
@@ -174,8 +180,11 @@ DEVICE void clear_rows_in_no_group(const Problem& p) {
 
 template <class Decode, class Bias, class Pack>
 DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, const Pack& pack, u32 warp, u32 lane) {
-#if WARPGROUPS
+#if TMA
   wait_for_earlier_kernels();
+#endif
+#if TAKES_TURNS
+  if (warp >= 4) pass_turn(1);
 #endif
   if (GROUPED) clear_rows_in_no_group(p);
   const u32 first_row = kept(first_row_of(warp, lane));
@@ -190,7 +199,7 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
     const u64 found = announced.pieces > 1 && lane == 0 ? read_counter(counter()) : 0;
     const Place place = {announced.place.matrix, announced.place.row, RAGGED_K ? uniform(announced.place.chunk) : announced.place.chunk};
     Sums sums;
-    multiply_stages(p, sums, place, stages, ring, decode, first_row, lane);
+    multiply_stages(p, sums, place, stages, ring, decode, first_row, warp, lane);
     const Job job = announced;
     if (SEGMENTED) {
       EACH_SUM total[s][i] += sums[s][i];

@@ -10,7 +10,7 @@ template <int BYTES, int PIECE> DEVICE void copy_later(u8* to, const u8* from) {
   UNROLL for (int at = 0; at < BYTES; at += PIECE) start_copy<PIECE>(to + at, from + at);
 }
 
-#if WARPGROUPS
+#if TMA
 // Starts the copies of the activations and of the runs, and returns their bytes in the lane that leads.
 template <class Runs> DEVICE u32 start_copies(const Problem& p, const Job& job, const Place& place, const Ring& ring, const Runs& runs, u32, bool leads) {
   u32 expected = p.height * 128 * X_BYTES;
@@ -42,17 +42,27 @@ DEVICE float x_scale(const Problem& p, u32 token, u32 block) {
   return as_float(read_bytes<4, 4>(p.x_scales + 4 * (u64(token) * p.token_stride + u64(block) * p.block_stride)));
 }
 
-// One warp fills a stage that the consumers have given back.
-template <class Runs, class Fill>
-DEVICE void fill_stage(const Problem& p, const Job& job, u32 number, const Ring& ring, const Runs& runs, const Fill& fill, u32 lane) {
+// A short ring has no time to lose on loading scales, so if their stage is not free yet they are loaded meanwhile.
+constexpr bool LOADS_AHEAD = STAGES <= 4;
+
+// One warp fills a stage, once the consumers have given it back.
+template <class Format> DEVICE void fill_stage(const Problem& p, const Job& job, u32 number, const Ring& ring, const Format& format, u32 lane) {
   const Place place = {job.place.matrix, job.place.row, job.place.chunk + number};
   u8* const stage = pointer_to(ring.stage);
-#if WARPGROUPS
+#if TMA
   const bool leads = is_elected();
 #else
   const bool leads = lane == 0;
 #endif
-  const u32 expected = start_copies(p, job, place, ring, runs, lane, leads);
+  u32 expected = 0;
+  bool is_claimed = false;
+  const auto claim = [&] {
+    if (is_claimed) return;
+    wait(ring.empty(), ring.parity ^ 1);
+    expected = start_copies(p, job, place, ring, format.runs, lane, leads), is_claimed = true;
+    format.scatter(place, stage + W_AT, lane);
+  };
+  if (!LOADS_AHEAD || in_any_lane(has_ended(ring.empty(), ring.parity ^ 1))) claim();
 #if X_BLOCK
   constexpr int SHARE = (TOKENS + LANES - 1) / LANES;
   float x_scales[X_SCALES * SHARE];
@@ -61,7 +71,7 @@ DEVICE void fill_stage(const Problem& p, const Job& job, u32 number, const Ring&
     x_scales[i] = x_scale(p, job.token + least(i % SHARE * LANES + lane, job.tokens - 1), block);
   }
 #endif
-  const bool is_marked = fill(place, stage + W_AT, lane);
+  const bool is_marked = format.hand_over(place, stage + W_AT, lane, claim);
 #if X_BLOCK
   UNROLL for (int i = 0; i < X_SCALES * SHARE; i++)
     if (i % SHARE * LANES + lane < TOKENS)
@@ -71,7 +81,7 @@ DEVICE void fill_stage(const Problem& p, const Job& job, u32 number, const Ring&
   if (MARKS && leads) *reinterpret_cast<u32*>(stage + MARK_AT) = is_unusual;
   if (COPIES_BY_LANES) hold_for_copies(ring.full());
   sync_warp();
-#if WARPGROUPS
+#if TMA
   if (leads) arrive_expecting(ring.full(), expected);
 #else
   if (leads) arrive(ring.full());
@@ -79,8 +89,8 @@ DEVICE void fill_stage(const Problem& p, const Job& job, u32 number, const Ring&
 }
 
 // Every worker walks through all of the thread block's jobs.
-template <class Runs, class Fill> DEVICE void produce(const Problem& p, const Runs& runs, const Fill& fill, u32 worker, u32 lane) {
-#if WARPGROUPS
+template <class Format> DEVICE void produce(const Problem& p, const Format& format, u32 worker, u32 lane) {
+#if TMA
   prefetch_map(*p.x_map);
   bool has_waited = GROUPED;
   if (GROUPED) wait_for_earlier_kernels(), let_next_kernel_start();
@@ -89,10 +99,10 @@ template <class Runs, class Fill> DEVICE void produce(const Problem& p, const Ru
   ring.advance(worker);
   u32 number = worker, slot = 0;  // of the worker's next stage, counted from the job's first
   for_each_job(p, lane, [&](const Job& job) {
-#if WARPGROUPS
+#if TMA
     if (!has_waited) {  // a prefetch is safe even if the earlier kernel is still writing the weights
       if (worker < least(job.stages, 2) && is_elected())
-        runs(Place{job.place.matrix, job.place.row, job.place.chunk + worker}, [](u32, const u8* from, u32 bytes) { prefetch_run(from, bytes); });
+        format.runs(Place{job.place.matrix, job.place.row, job.place.chunk + worker}, [](u32, const u8* from, u32 bytes) { prefetch_run(from, bytes); });
       wait_for_earlier_kernels(), let_next_kernel_start();
       has_waited = true;
     }
@@ -101,10 +111,7 @@ template <class Runs, class Fill> DEVICE void produce(const Problem& p, const Ru
       wait(ring.empty(), ring.parity ^ 1);
       if (lane == 0) job_at(slot) = job;
     }
-    NO_UNROLL for (; number < job.stages; number += WORKERS, ring.advance(WORKERS)) {
-      wait(ring.empty(), ring.parity ^ 1);
-      fill_stage(p, job, number, ring, runs, fill, lane);
-    }
+    NO_UNROLL for (; number < job.stages; number += WORKERS, ring.advance(WORKERS)) fill_stage(p, job, number, ring, format, lane);
     number -= job.stages, slot = next_job(slot);
   });
   if (number == 0) {

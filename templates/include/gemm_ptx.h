@@ -42,6 +42,12 @@ DEVICE void wait(u32 barrier, u32 parity) {
 #endif
 }
 
+DEVICE bool has_ended(u32 barrier, u32 parity) {
+  u32 yes;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(yes) : "r"(barrier), "r"(parity) : "memory");
+  return yes;
+}
+
 // A copy to shared memory that lands later. If it is not `wanted`, zeros land.
 template <int BYTES> DEVICE void start_copy(u8* to, const u8* from, bool wanted = true) {
   if (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(address_of(to)), "l"(from), "r"(16 * wanted) : "memory");
@@ -103,7 +109,7 @@ template <class Sum> DEVICE void multiply_add(Sum* d, const u32* a, const u32* b
                : IN_OUT(d[0]), IN_OUT(d[1]), IN_OUT(d[2]), IN_OUT(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-#if WARPGROUPS
+#if TMA
 // `nvcc -arch=sm_90a` also compiles for plain sm_90, which lacks some of these. No GPU runs that code.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HOPPER(...) asm volatile(__VA_ARGS__)
@@ -141,6 +147,10 @@ DEVICE void let_next_kernel_start() { HOPPER("griddepcontrol.launch_dependents;"
 template <int COUNT> DEVICE void raise_registers() { HOPPER("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
 template <int COUNT> DEVICE void lower_registers() { HOPPER("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
 
+// Two warpgroups hand a turn to and fro, by the hardware's barriers 1 and 2.
+DEVICE void await_turn(u32 warpgroup) { asm volatile("bar.sync %0, 256;" :: "r"(1 + warpgroup) : "memory"); }
+DEVICE void pass_turn(u32 warpgroup) { asm volatile("bar.arrive %0, 256;" :: "r"(2 - warpgroup) : "memory"); }
+
 // Keeps the compiler from moving a register's other uses across this point.
 DEVICE void pin(float& v) { asm volatile("" : "+f"(v) :: "memory"); }
 DEVICE void pin(i32& v) { asm volatile("" : "+r"(v) :: "memory"); }
@@ -158,9 +168,11 @@ template <int PENDING> DEVICE void wgmma_wait() { HOPPER("wgmma.wait_group.sync.
 #define SUMS_32 SIXTEEN(0)
 #define SUMS_48 SUMS_32, EIGHT(16)
 #define SUMS_64 SUMS_32, SIXTEEN(16)
+#define SUMS_80 SUMS_64, EIGHT(32)
 #define SUMS_96 SUMS_64, SIXTEEN(32)
 #define SUMS_128 SUMS_96, SIXTEEN(48)
 #define SUMS_144 SUMS_128, EIGHT(64)
+#define SUMS_176 SUMS_144, SIXTEEN(72)
 #define SUMS_192 SUMS_128, SIXTEEN(64), SIXTEEN(80)
 #define SUMS_256 SUMS_192, SIXTEEN(96), SIXTEEN(112)
 #define TEN(n) ", %" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9"
@@ -172,9 +184,11 @@ template <int PENDING> DEVICE void wgmma_wait() { HOPPER("wgmma.wait_group.sync.
 #define NAMES_32 TO_10 ", %10, %11, %12, %13, %14, %15"
 #define NAMES_48 TO_10 TEN(1) ", %20, %21, %22, %23"
 #define NAMES_64 TO_10 TEN(1) TEN(2) ", %30, %31"
+#define NAMES_80 TO_40
 #define NAMES_96 TO_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_128 TO_40 TEN(4) TEN(5) ", %60, %61, %62, %63"
 #define NAMES_144 TO_40 TEN(4) TEN(5) TEN(6) ", %70, %71"
+#define NAMES_176 TO_40 TEN(4) TEN(5) TEN(6) TEN(7) ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define NAMES_192 TO_90 ", %90, %91, %92, %93, %94, %95"
 #define NAMES_256 TO_90 TEN(9) TEN(10) TEN(11) ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define WGMMA_8 WGMMA(8, 4, 5, 6, 7, 8, 9)
@@ -182,9 +196,11 @@ template <int PENDING> DEVICE void wgmma_wait() { HOPPER("wgmma.wait_group.sync.
 #define WGMMA_32 WGMMA(32, 16, 17, 18, 19, 20, 21)
 #define WGMMA_48 WGMMA(48, 24, 25, 26, 27, 28, 29)
 #define WGMMA_64 WGMMA(64, 32, 33, 34, 35, 36, 37)
+#define WGMMA_80 WGMMA(80, 40, 41, 42, 43, 44, 45)
 #define WGMMA_96 WGMMA(96, 48, 49, 50, 51, 52, 53)
 #define WGMMA_128 WGMMA(128, 64, 65, 66, 67, 68, 69)
 #define WGMMA_144 WGMMA(144, 72, 73, 74, 75, 76, 77)
+#define WGMMA_176 WGMMA(176, 88, 89, 90, 91, 92, 93)
 #define WGMMA_192 WGMMA(192, 96, 97, 98, 99, 100, 101)
 #define WGMMA_256 WGMMA(256, 128, 129, 130, 131, 132, 133)
 #define WGMMA(n, a0, a1, a2, a3, tile, adds)                                                               \

@@ -2,15 +2,17 @@
 //
 //   TOKENS, WARPS, STRIPS  a tile is so many tokens by the rows of WARPS consumers, each with STRIPS strips of 16
 //   THREADS, STAGES        the threads after the consumers' are producers
-//   WARPGROUPS             whether it uses Hopper's wgmma and TMA. CONSUMER_REGISTERS, unless 0, go to each consumer
+//   TMA, WARPGROUPS        whether it uses Hopper's copies, and its wgmma. CONSUMER_REGISTERS, unless 0, go to each consumer
 //   W_TYPE, X_TYPE         what the tensor cores multiply, of X_BYTES each, into float32 or INTEGER_SUMS
 //   BATCH                  the steps of the tensor cores whose weights are decoded together
 //   WEIGHT_BYTES           of a stage, for the format's own use
 //   COPIES_BY_LANES        whether any of a stage comes by start_copy
 //   PERIOD                 unless 0, so many columns are summed from zero, and then scaled and added to the rest.
 //                          The weights' scales are the stage's floats [128 / PERIOD][rows], and all is times SUM_FACTOR
+//   ROW_SCALES             whether neighbouring rows' scales may differ
+//   TAKES_TURNS            whether two warpgroups start their periods in turn
 //   X_BLOCK, TOKEN_SCALES  a token has a scale for so many columns, unless 0, or one for them all
-//   MARKS                  whether `fill` may mark a stage as unusual
+//   MARKS                  whether `hand_over` may mark a stage as unusual
 //   GROUPED, SEGMENTED     the weights are experts; K is summed in fixed segments, for batch invariance
 //   RAGGED_K, ODD_N        K may be no multiple of 128, and N none of 2
 //   OUT_BYTES              of a result

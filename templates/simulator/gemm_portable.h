@@ -9,7 +9,7 @@
 namespace Gemm {
 
 using Simulator::TensorMap, Simulator::sync_warp, Simulator::count_lanes;
-using Simulator::init_barrier, Simulator::arrive, Simulator::wait;
+using Simulator::init_barrier, Simulator::arrive, Simulator::wait, Simulator::has_ended;
 
 constexpr u8* shared = Simulator::shared;
 DEVICE u32 address_of(const void* in_shared) { return static_cast<const u8*>(in_shared) - shared + Simulator::SHARED_START; }

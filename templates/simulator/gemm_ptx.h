@@ -22,6 +22,8 @@ DEVICE void wait_for_earlier_kernels() {}
 DEVICE void let_next_kernel_start() {}
 template <int COUNT> DEVICE void raise_registers() {}
 template <int COUNT> DEVICE void lower_registers() {}
+DEVICE void await_turn(u32) {}
+DEVICE void pass_turn(u32) {}
 template <class T> DEVICE void pin(T&) {}
 template <int PENDING> DEVICE void wgmma_wait() { Simulator::wgmma_wait(PENDING); }
 DEVICE void wgmma(void* d, const u32* a, u64 x, bool keeps) { Simulator::wgmma(TYPES, TOKENS, d, a, x, keeps); }

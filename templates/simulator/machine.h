@@ -50,6 +50,7 @@ void init_barrier(u32 barrier, u32 count);
 void arrive(u32 barrier);
 void arrive_expecting(u32 barrier, u32 bytes);
 void wait(u32 barrier, u32 parity);
+bool has_ended(u32 barrier, u32 parity);
 void start_copy(u8* to, const u8* from, u32 bytes, bool wanted);
 void hold_for_copies(u32 barrier);
 void copy_run(u32 to, const u8* from, u32 bytes, u32 barrier);

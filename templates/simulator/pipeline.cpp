@@ -40,7 +40,7 @@ Copy started(u8* to, const u8* from, u32 bytes, u32 alignment) {
   return {to, from, bytes};
 }
 
-bool has_ended(void* waited_for, u32 parity) {
+bool lands(void* waited_for, u32 parity) {
   Barrier& barrier = *static_cast<Barrier*>(waited_for);
   if (barrier.phase == parity && barrier.count && !barrier.absent && !barrier.bytes) {
     for (const Copy& copy : barrier.copies) copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
@@ -63,11 +63,12 @@ void arrive_expecting(u32 address, u32 bytes) {
   Barrier& barrier = barrier_at(address);
   if (!barrier.absent) return fault("more arrive at a barrier than it counts");
   barrier.absent--, barrier.bytes += bytes;
-  if (barrier.copies.empty()) has_ended(&barrier, barrier.phase);
+  if (barrier.copies.empty()) lands(&barrier, barrier.phase);
 }
 
 void arrive(u32 barrier) { arrive_expecting(barrier, 0); }
-void wait(u32 barrier, u32 parity) { sleep_until(has_ended, &barrier_at(barrier), parity); }
+void wait(u32 barrier, u32 parity) { sleep_until(lands, &barrier_at(barrier), parity); }
+bool has_ended(u32 barrier, u32 parity) { return barrier_at(barrier).phase != parity; }
 
 void start_copy(u8* to, const u8* from, u32 bytes, bool wanted) { unheld[thread].push_back(started(to, wanted ? from : nullptr, bytes, bytes)); }
 

@@ -92,7 +92,12 @@ def _models(series: _Series) -> list[Model]:
     assert job.product
     block = job.product.block
     found = tilings(
-        *_decodings(job, series.variant, target), target, block, series.is_wide, series.segments > 1
+        *_decodings(job, series.variant, target),
+        target,
+        block,
+        series.is_wide,
+        series.segments > 1,
+        job.product.grouped,
     )
     if models := [Model.of(tiling, block) for tiling in found]:
         return models

@@ -31,6 +31,7 @@ class Config(NamedTuple):
     consumer_registers: int
     is_cheap: bool  # whether it takes the cheaper decoding
     segmented: bool
+    in_warpgroups: bool
     stages: int = 0
     shared_bytes: int = 0
 
@@ -140,11 +141,18 @@ def _rows(low: int, high: int) -> list[Bit]:
 
 
 def tilings(
-    whole: Decoding, cheap: Decoding | None, target: Target, block: int, is_wide: bool, segmented: bool
+    whole: Decoding,
+    cheap: Decoding | None,
+    target: Target,
+    block: int,
+    is_wide: bool,
+    segmented: bool,
+    grouped: bool,
 ) -> Iterator[Tiling]:
     """Those that fit the target, by their tokens. `is_wide` weights fill the GPU with tiles of 256 rows."""
     sets = 1 + bool(whole.period) + segmented  # of sums
-    choices = heuristics.WARPGROUP_TOKENS[sets] if target.warpgroups else heuristics.WARP_TOKENS[sets]
+    of_warpgroups = heuristics.EXPERT_TOKENS if grouped else heuristics.WARPGROUP_TOKENS
+    choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
         is_cheap = bool(cheap) and tokens <= heuristics.MOST_TOKENS_WITH_SCALED_SUMS
         decoding = cheap if cheap and is_cheap else whole
@@ -165,6 +173,9 @@ def _preferred(
         return tokens * 16 // target.wave * (strips * (1 + segmented) + bool(decoding.period))
 
     is_light = decoding.instructions <= heuristics.LIGHT_DECODING and not decoding.is_slow
+    in_warpgroups = target.warpgroups and (
+        decoding.operand.bits == 8 or tokens > heuristics.MOST_TOKENS_BY_WARPS
+    )
     most = heuristics.MOST_RESIDENT_WHEN_LIGHT if is_light else heuristics.MOST_RESIDENT_WHEN_LIGHT - 1
     shapes: Sequence[tuple[int, int, int]] = (
         [(8, 2, 1)]
@@ -182,14 +193,16 @@ def _preferred(
     operand = target.operand(decoding.operand)
     step = 1 << sum(bit.axis == COLS for bit in operand.registers.bits + operand.threads.bits)
     for warps, strips, resident in shapes:
-        is_crowded = target.warpgroups and warps == 8 and sums(strips) > 64 + 32 * is_light
+        is_crowded = target.warpgroups and warps == 8 and sums(strips) > 64 + 16 * is_light
         columns = (
             2 * step if sums(strips) >= 32 and not is_crowded and decoding.operand.bits == 16 else 4 * step
         )
         batch = min(max(columns, decoding.columns), decoding.period or DEPTH) // step
         producers = 2 if resident > 2 and target.copies_in_background else 4
         registers = heuristics.CONSUMER_REGISTERS * is_crowded
-        yield Config(tokens, warps, strips, producers, resident, batch, registers, is_cheap, segmented)
+        yield Config(
+            tokens, warps, strips, producers, resident, batch, registers, is_cheap, segmented, in_warpgroups
+        )
 
 
 def _fitted(tiling: Tiling, block: int) -> Tiling | None:

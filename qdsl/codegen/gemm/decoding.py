@@ -51,6 +51,11 @@ class Decoding:
         fine = (node for node in self.nodes if node not in self.staged and not is_coarse(node))
         return any(isinstance(node, Read | Gather | Lookup) for node in fine)
 
+    @property
+    def gathers(self) -> bool:
+        """Whether the producer looks values up, one at a time."""
+        return any(isinstance(node, Gather | Lookup) for node in self.coarse)
+
     @cached_property
     def instructions(self) -> float:
         """About what it costs to decode eight weights in each lane, with the producer's share."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from qdsl.codegen import ir
+from qdsl.codegen import heuristics, ir
 from qdsl.codegen.addressing import KernelBuffer
 from qdsl.codegen.builder import Builder, KernelBody, Pipeline, Unit
 from qdsl.codegen.codecs import group_size
@@ -29,6 +29,7 @@ from qdsl.model.numbers import TYPES, Integer, Mode, Number
 from qdsl.model.symbols import part_of
 
 _PLACE = "const Gemm::Place&", "place"
+_LANE_ROWS = 8  # the most neighbouring rows that a lane has sums for
 
 
 class _Builder(Builder):
@@ -56,8 +57,11 @@ class _Kernel:
         builder.emit(ir.let("u32", "thread", call("thread_index")), ir.BlankLine())
         with self._function("runs", ("const auto&", "copy")) as cursor:
             producer.emit_runs(builder, tiling, cursor)
-        with self._function("fill", ("u8*", STAGE), ("u32", "thread")) as cursor:
+        with self._function("scatter", ("u8*", STAGE), ("u32", "thread")) as cursor:
             by_lanes = producer.emit_copies(builder, tiling, cursor)
+        with self._function(
+            "hand_over", ("u8*", STAGE), ("u32", "thread"), ("const auto&", "claim")
+        ) as cursor:
             producer.emit_scales(builder, tiling, cursor, self._x.grid)
         consumer = Consumer(builder, tiling)
         parameters = ("const u8*", STAGE), ("bool", "is_usual"), ("const auto&", "take")
@@ -65,7 +69,11 @@ class _Kernel:
             consumer.emit(cursor)
         self._emit_epilogue()
         tensor_map = self._emit_problem()
-        builder.emit(ir.Evaluate(call("Gemm::run", "problem", "runs", "fill", "decode", "bias", "pack")))
+        builder.emit(
+            ir.Evaluate(
+                call("Gemm::run", "problem", "runs", "scatter", "hand_over", "decode", "bias", "pack")
+            )
+        )
 
         threads = (config.warps + config.producers) * builder.target.wave
         summary = (
@@ -73,7 +81,9 @@ class _Kernel:
         )
         settings, decoding = self._settings(threads, by_lanes), tiling.decoding
         is_subnormal = decoding.operand.bits == 8 and bool(decoding.packed and decoding.packed.shift)
-        made = Multiplication(decoding.operand, bool(decoding.period), is_subnormal, decoding.is_slow)
+        made = Multiplication(
+            decoding.operand, bool(decoding.period), is_subnormal, decoding.is_slow, decoding.gathers
+        )
         pipeline = Pipeline(settings, self._of_cut("shared_bytes"), tensor_map, made)
         body = builder.finish("out", summary, threads, self._of_cut("blocks"))
         return replace(body, resident=config.resident, pipeline=pipeline)
@@ -166,7 +176,8 @@ class _Kernel:
             "STRIPS": config.strips,
             "THREADS": threads,
             "STAGES": config.stages,
-            "WARPGROUPS": target.warpgroups,
+            "TMA": target.warpgroups,
+            "WARPGROUPS": config.in_warpgroups,
             "CONSUMER_REGISTERS": config.consumer_registers,
             "W_TYPE": _instruction_name(decoding.operand),
             "X_TYPE": _instruction_name(self._x.type),
@@ -177,6 +188,11 @@ class _Kernel:
             "COPIES_BY_LANES": by_lanes or not target.warpgroups,
             "PERIOD": decoding.period,
             "SUM_FACTOR": literal(2.0**shift),
+            "ROW_SCALES": not decoding.scale or decoding.scale.grid.block.rows < _LANE_ROWS,
+            "TAKES_TURNS": bool(decoding.period)
+            and config.in_warpgroups
+            and config.warps == 8
+            and config.tokens >= heuristics.FEWEST_TOKENS_IN_TURNS,
             "X_BLOCK": product.block if product.block < WHOLE else 0,
             "TOKEN_SCALES": bool(product.codes) and product.block == WHOLE,
             "MARKS": self._tiling.has_marks,

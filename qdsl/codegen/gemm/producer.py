@@ -25,7 +25,7 @@ def emit_runs(builder: Builder, tiling: Tiling, cursor: Cursor) -> None:
 
 
 def emit_copies(builder: Builder, tiling: Tiling, cursor: Cursor) -> bool:
-    """The part of `fill` that brings in the other codes. Returns whether any land later."""
+    """The body of `scatter`. Returns whether any codes land later."""
     late = [
         staging.copy_by_lanes(builder, access, tiling.contents[read], cursor, read.label)
         for read, access in tiling.decoding.staged.items()
@@ -35,7 +35,7 @@ def emit_copies(builder: Builder, tiling: Tiling, cursor: Cursor) -> bool:
 
 
 def emit_scales(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) -> None:
-    """The rest of `fill`, which computes the coarse values."""
+    """The body of `hand_over`, which computes the coarse values."""
     builder.emit(ir.variable("bool", "is_unusual", "false"))
     with builder.inside(ir.For("u32", "turn", 0, [f"turn < {tiling.slabs.size}"], unroll=1)):
         corner = cursor.corner[ROWS] + tiling.slabs.coordinate(ROWS, staging.TURN), cursor.corner[COLS]
@@ -54,6 +54,7 @@ def _emit_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) 
     lowering = Lowering(builder, cursor, decoding.coarse, reads_of(decoding.coarse))
     for _ in lowering.run():
         pass
+    builder.emit(ir.Evaluate(call("claim")))
     if decoding.scale and tiling.scales:
         scales, periods = lowering.values[decoding.scale], weights.per(Block(1, decoding.period))
 
