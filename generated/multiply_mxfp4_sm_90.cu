@@ -6,6 +6,7 @@
 #define STRIPS 1
 #define THREADS 192
 #define STAGES 6
+#define TMA 1
 #define WARPGROUPS 1
 #define CONSUMER_REGISTERS 0
 #define W_TYPE bf16
@@ -17,6 +18,8 @@
 #define COPIES_BY_LANES 1
 #define PERIOD 0
 #define SUM_FACTOR 1.0f
+#define ROW_SCALES 1
+#define TAKES_TURNS 0
 #define X_BLOCK 0
 #define TOKEN_SCALES 0
 #define MARKS 1
@@ -41,7 +44,7 @@ KERNEL(192, 4) void multiply_mxfp4(
     const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
   };
 
-  const auto fill = [=](const Gemm::Place& place, u8* stage, u32 thread) {
+  const auto scatter = [=](const Gemm::Place& place, u8* stage, u32 thread) {
     const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
     _Pragma("unroll 1") for (u32 turn = 0; turn < 1; turn++) {
       const u64 row = tile_row + thread / 4;
@@ -49,6 +52,10 @@ KERNEL(192, 4) void multiply_mxfp4(
       UNROLL for (int i = 0; i < 8; i++)
         Gemm::copy_later<16, 16>(stage + thread / 8 * 128 + i * 512 + (thread % 8 * 16 ^ (thread / 8 * 16 + i % 2 * 64)), data_ptr + cols / 2 * row + col / 2 + cols * i * 4);
     }
+  };
+
+  const auto hand_over = [=](const Gemm::Place& place, u8* stage, u32 thread, const auto& claim) {
+    const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
     bool is_unusual = false;
     _Pragma("unroll 1") for (u32 turn = 0; turn < 1; turn++) {
       const u64 row = tile_row + thread * 2;
@@ -57,6 +64,7 @@ KERNEL(192, 4) void multiply_mxfp4(
       u32 scale_words[2][1] = {};
       UNROLL for (int i = 0; i < 2; i++)
         load<4, 4>(scale_words[i], scale_ptr + cols / 32 * row + col / 32 + cols / 32 * i);
+      claim();
       u32 scale_handed[2][4] = {};
       UNROLL for (int i = 0; i < 8; i++)
         deposit<32>(scale_handed[i / 4], i % 4, Gemm::Exponents<126>::of(extract<8>(scale_words[i % 2], i / 2)));
@@ -108,5 +116,5 @@ KERNEL(192, 4) void multiply_mxfp4(
   problem.x_map = &x_map, problem.n = rows, problem.k = cols;
   problem.experts = 1, problem.m = tokens, problem.x_stride = x_stride;
   problem.splits = splits, problem.split_cost = split_cost, problem.height = height;
-  Gemm::run(problem, runs, fill, decode, bias, pack);
+  Gemm::run(problem, runs, scatter, hand_over, decode, bias, pack);
 }
