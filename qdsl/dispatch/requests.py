@@ -16,6 +16,7 @@ from qdsl.model.numbers import DTYPES, TYPES, Number
 from qdsl.model.recipe import Recipe
 from qdsl.model.storage import plain
 from qdsl.transforms import rows
+from qdsl.transforms.cutting import packing, unpacking
 from qdsl.transforms.given_fields import require_followed
 from qdsl.transforms.gradients import Backward, backward
 from qdsl.transforms.repacking import Repacking, reframed, repacking
@@ -127,6 +128,8 @@ def _job(request: Request, types: frozenset[tuple[str, Number | None]]) -> Job:
         return backward_for(request, dict(types)).steps[int(detail.partition(":")[2])].job
     if request.verb == DEQUANTIZE:
         return _dequantize(recipe, TYPES[detail])
+    if request.verb in (UNPACK, PACK):
+        return unpacking(recipe) if request.verb == UNPACK else packing(recipe)
     if request.verb == VALUES:
         return _values(recipe, detail)
     return request.repacking.job if request.verb == REPACK else request.repacking.proof
