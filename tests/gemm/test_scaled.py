@@ -98,7 +98,7 @@ def test_other_pairs_say_why_they_take_another_path(hopper, a, w, sizes, path, r
 def test_on_hopper_torch_takes_only_many_rows_of_fp8(simulated):
     gpu = simulated("sm_90", portable=False)
     for spec, rows, path in (
-        ("ptpc_fp8", 512, "fused"),
+        ("ptpc_fp8", 64, "fused"),
         ("ptpc_fp8", 513, "scaled"),
         ("int8_per_token", 513, "fused"),
     ):
