@@ -34,6 +34,7 @@ _RECIPES = {
 }
 # The stage that both operands of the weight's gradient take first.
 _WGRAD_STAGES = {"nvfp4": "signed_hadamard"}
+_NOTHING = "format nothing { zero: u8 per tensor = 0  decode = zero }"
 
 _TENSORS = "activations", "weights", "gradients"
 INPUT, WEIGHT, GRADIENT = range(3)
@@ -73,6 +74,8 @@ class Recipe:
     # As torch.compile reads them: the three tensors, and the most elements that each GEMM's rotation mixes.
     operands: tuple[Operand, ...] = field(init=False, repr=False, compare=False)
     orders: tuple[int, ...] = field(init=False, repr=False, compare=False)
+    # The row half of a dual quantization of which only the column half is wanted.
+    no_rows: Format = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         chosen = [_optional(role, getattr(self, role)) for role in _TENSORS]
@@ -86,7 +89,7 @@ class Recipe:
         (x, w), (g, w_t), (g_t, x_t) = pairs.values()
         orders = (max(rotations.order(_graph(each)) for each in pair) for pair in pairs.values())
         colwise = x_t, w_t, g_t
-        vars(self).update(own, orders=tuple(orders))
+        vars(self).update(own, orders=tuple(orders), no_rows=formats.parse(_NOTHING))
         vars(self)["operands"] = tuple(
             map(Operand, stages, (x, w, g), colwise, map(_rotation_apart, colwise))
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from qdsl.api.formats import Format, parse
+from qdsl.api.formats import Format
 from qdsl.api.gradients import is_sharded
 from qdsl.api.quantized import Outline, Quantized, autocast
 from qdsl.dispatch.tasks import require_tensor
@@ -25,9 +25,6 @@ from qdsl.nn.recipes import GRADIENT, INPUT, WEIGHT, Operand, Recipe
 
 # A tensor and its transpose. Each is quantized, plain or, where no GEMM needs it, None.
 Halves = tuple[Any, Any]
-
-# The row half of a dual quantization of which only the column half is wanted.
-_NOTHING = parse("format nothing { zero: u8 per tensor = 0  decode = zero }")
 
 
 def training_matmul(
@@ -74,16 +71,18 @@ class _Settings(NamedTuple):
         whole, given["backend"] = x, self.backend
         if self.sharding is not None and (first is not None or second is not None):
             whole, given["seed"] = self.sharding.distributed(role, x, [first, second])
-        rows: Any = x if rowwise else None
-        cols: Any = None if not colwise else x.mT if role == WEIGHT else as_matrix(x).T
-        if second is not None and operand.grouped and offsets is not None and role != WEIGHT:
+        if second is None:
+            cols: Any = None if not colwise else x.mT if role == WEIGHT else as_matrix(x).T
+        elif operand.grouped is not None and offsets is not None and role != WEIGHT:
             rotation, rest = cast(tuple[Format, Format], operand.grouped)
-            rotated = rotation.fake_quantize(cols, backend=self.backend).T  # as each group starts on a run
-            cols = _NOTHING.quantize_dual(rotated, colwise=rest, **given)[1]
-        elif second is not None:
-            both = (_NOTHING if first is None else first).quantize_dual(whole, colwise=second, **given)
-            return rows if first is None else both[0], both[1]
-        return rows if first is None else first.quantize(whole, **given), cols
+            # Each group starts on a whole run, so all can be rotated as one.
+            rotated = rotation.fake_quantize(as_matrix(x).T, backend=self.backend).T
+            cols = self.recipe.no_rows.quantize_dual(rotated, colwise=rest, **given)[1]
+        elif first is None:
+            cols = self.recipe.no_rows.quantize_dual(whole, colwise=second, **given)[1]
+        else:
+            return first.quantize_dual(whole, colwise=second, **given)
+        return (x if rowwise else None) if first is None else first.quantize(whole, **given), cols
 
 
 def _linear(

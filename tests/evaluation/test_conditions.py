@@ -148,3 +148,23 @@ def test_standard_errors_allow_for_correlated_neighbours():
 def test_a_paired_error_is_less_than_either_rows_own(llama):
     first, second = evaluate(llama, {"a": "mxfp4", "b": "mxfp4_swizzled"}, TEXT).results
     assert first.kl_error == second.kl_error > 0 == first.paired_kl_errors[1]
+
+
+def test_a_gguf_file_is_a_row(llama, tmp_path):
+    gguf, model = pytest.importorskip("gguf"), load(llama).cpu()
+    writer, names = (
+        gguf.GGUFWriter(tmp_path / "f32.gguf", "llama"),
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2),
+    )
+    sizes = {"block_count": 2, "embedding_length": 64, "feed_forward_length": 192, "vocab_size": 256}
+    for name, value in (sizes | {"head_count": 2, "head_count_kv": 2, "layer_norm_rms_eps": 1e-6}).items():
+        getattr(writer, f"add_{name}")(value)
+    for key, weight in model.named_parameters():
+        if key.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp interleaves the halves of a head
+            weight = weight.unflatten(0, (2, 2, 16)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(names.get_name(key, [".weight"]), weight.detach().float().numpy())
+    for step in ("write_header_to_file", "write_kv_data_to_file", "write_tensors_to_file", "close"):
+        getattr(writer, step)()
+    convert(tmp_path / "f32.gguf", qdsl.load("gguf_q4_0"), tmp_path / "q4.gguf")
+    made, stored = evaluate(llama, ["gguf_q4_0", tmp_path / "q4.gguf"], TEXT).results
+    assert (stored.bits_per_weight, stored.perplexity, stored.snr_db) == (4.5, made.perplexity, made.snr_db)
