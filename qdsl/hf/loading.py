@@ -142,7 +142,7 @@ class Loading:
             made = self.routes[layer.key].apply(reader.read)[layer.key]
             return layer.oriented(made).to(devices[layer.key], layer.dtype)
 
-        quantized = {}
+        quantized: Weights = {}
         for format, alike in self.groups.items():
             checked = weights.keeps_values(format)
             for layer, parts in weights.quantize_layers(

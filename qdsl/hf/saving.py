@@ -25,7 +25,7 @@ Stored = tuple[Quantized, bool]
 def stored_form(model: Any) -> tuple[dict[str, Tensor], Settings]:
     view = PlainModel(model)
     held = {
-        layer: [each.quantized for each in found]
+        layer: [each.quantized.cpu() for each in found]
         for layer in layers.replaceable(view.plain)
         if (found := view.holders(layer))
     }

@@ -23,14 +23,15 @@ class _WritableWeight(SharedWeight):
     """Quantizes what is written to it into the layer. Merging and unmerging write in these ways."""
 
     def __init__(self, layer: Linear) -> None:
-        super().__init__(layer.quantized, layer.plain_dtype, layer.label, layer.is_rotated)
+        super().__init__(layer.held, layer.format, layer.plain_dtype, layer.label, layer.is_rotated)
         self._layer = layer
 
     def copy_(self, values: Any) -> Self:
         if values is not self:
             values = values.to(self.device, self.dtype).expand(self.shape)
-            self._layer.hold(quantize_layer(self.format, values, self.label))
-            self._tensors = dict(self._layer.quantized.items())
+            written = quantize_layer(self.format, values, self.label)
+            self._layer.hold(written)
+            self._held, self._tensors = self._layer.held, written.flatten()[0]
         return self
 
     def clone(self) -> Any:

@@ -46,7 +46,7 @@ class Experts(Module):
         has_norm = getattr(host, "has_post_expert_norm", False)
         self.normalize = type(host)._apply_post_expert_norm if has_norm else None
         for name, parts in weights.items():
-            self.add_module(name, ModuleList(map(QuantizedWeight, parts)))
+            self.add_module(name, ModuleList(QuantizedWeight(part, backend) for part in parts))
         inherit(self, host, without=weights)
 
     def forward(self, hidden_states: Tensor, *routing: Any, **named: Any) -> Tensor:

@@ -21,6 +21,8 @@ def inherit(new: Module, old: Module, without: Collection[str] = ()) -> None:
     for name, value in theirs.items():
         if name in _TENSORS_AND_CHILDREN:
             ours[name].update({key: member for key, member in value.items() if key not in taken})
+        elif name == "_non_persistent_buffers_set":
+            ours[name] |= value - taken
         elif name in _BUILT_IN or name not in (*taken, *_BOUND):
             ours[name] = value
     # These alone hold on to their module, and weakly.

@@ -31,10 +31,9 @@ class Linear(QuantizedWeight):
         backend: str | None = None,
     ) -> None:
         _check(weight, bias)
-        super().__init__(weight)
+        super().__init__(weight, backend)
         self.out_features, self.in_features = weight.shape
         self.activations = None if activations is None else as_format(activations)
-        self.backend = backend
         self.bias = bias if bias is None or isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias)
         if self.activations is not None:
             require_cancelling(self.activations, self.format, self.in_features)
@@ -59,6 +58,7 @@ class Linear(QuantizedWeight):
             "plain_dtype": state["weight_dtype"],
             "label": "a quantized layer",
             "is_rotated": is_rotated(state["format"]),
+            "_prepacked": None,
         }
         super().__setstate__(since | state)  # type: ignore[no-untyped-call]
 

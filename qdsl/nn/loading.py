@@ -78,7 +78,7 @@ def load(
     _fill(view.plain, plain)
     new = {layer.module: view.plain.get_submodule(layer.module) for layer in restored}
     view.commit(new | view.new_layers(quantized, inputs, backend))
-    view.enable_saving(quantized)
+    view.enable_saving()
     LOG.info("load: %s", layers.share(quantized, view.parameters))
     return model
 

@@ -23,7 +23,7 @@ from qdsl.nn.recipes import Recipe
 from qdsl.nn.training import TrainingLinear
 
 # The parts of each layer's quantized weight. A layer that trains has none.
-Weights = Mapping[Layer, Sequence[Quantized]]
+Weights = dict[Layer, Sequence[Quantized]]
 
 # The attribute in which one of qdsl's layers remembers the class that it replaced.
 _ORIGIN = "plain_class"
@@ -69,7 +69,7 @@ class PlainModel:
     def device(self, key: str) -> torch.device:
         module, _, attribute = key.rpartition(".")
         holders = _holders(self._reals[self.plain.get_submodule(module)], attribute)
-        return holders[0].quantized.device if holders else self.plain.get_parameter(key).device
+        return holders[0].held.device if holders else self.plain.get_parameter(key).device
 
     def weight(self, layer: Layer) -> Tensor:
         """The layer's values, as [outputs, inputs]."""
@@ -79,7 +79,7 @@ class PlainModel:
             raise QdslError(
                 f"{layer.name} is rotated by {holders[0].format.name}, so its weight is not known"
             )
-        return torch.cat([holder.quantized.dequantize(layer.dtype) for holder in holders], -2)
+        return torch.cat([holder.held.dequantize(layer.dtype) for holder in holders], -2)
 
     def new_layers(
         self,
@@ -88,21 +88,25 @@ class PlainModel:
         backend: str | None,
         linear: type[Linear] = Linear,
     ) -> dict[str, Module]:
-        """qdsl's layers for these weights, by name. A module's other weights stay as they really are."""
+        """qdsl's layers for these weights, by name. A module's other weights stay as they really are.
+
+        The parts are taken out of `weights`, so that each is freed as soon as its layer has prepacked it.
+        """
         by_module: dict[str, dict[str, Sequence[Quantized]]] = defaultdict(dict)
-        for layer, parts in weights.items():
-            by_module[layer.module][layer.attribute] = parts
+        for layer in weights:
+            by_module[layer.module][layer.attribute], weights[layer] = weights[layer], ()
         return {
-            name: self._new_layer(name, each, inputs, backend, linear) for name, each in by_module.items()
+            name: self._new_layer(name, by_module.pop(name), inputs, backend, linear)
+            for name in list(by_module)
         }
 
     def commit(self, new: Mapping[str, Module]) -> None:
         """Puts modules into the real model, by the names that their places have in `plain`."""
         replace(self.real, {self._reals[self.plain.get_submodule(name)]: each for name, each in new.items()})
 
-    def enable_saving(self, weights: Weights) -> None:
-        """Gives one of transformers' models the quantizer that saves these weights."""
-        formats = [part.format for parts in weights.values() for part in parts]
+    def enable_saving(self) -> None:
+        """Gives one of transformers' models the quantizer that saves its quantized weights."""
+        formats = [each.format for each in self.real.modules() if isinstance(each, QuantizedWeight)]
         if formats and architectures.is_known(self.plain):  # qdsl.hf builds on this package
             import_module("qdsl.hf").QdslQuantizer.adopt(self._reals[self.plain], formats[0])
 

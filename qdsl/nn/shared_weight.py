@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized, register_as_pytree
 from qdsl.errors import QdslError
 
@@ -17,12 +18,24 @@ _METADATA = "ndim dim size numel is_cpu is_cuda is_meta requires_grad is_floatin
 class SharedWeight(Quantized):
     """A layer's `Quantized`, which also stands in for the plain weight where a parent computes with it.
 
-    Each such use decodes it. One that would write to it is refused, since the layer would never know.
+    Each such use decodes it. One that would write to it is refused, since the layer would never know. If
+    `held` is prepacked, the tensors of the layer's `format` are made only when they are asked for.
     """
 
-    def __init__(self, weight: Quantized, plain_dtype: torch.dtype, label: str, is_rotated: bool) -> None:
-        super().__init__(weight.format, weight.shape, weight.dtype, weight.flatten()[0], weight.batched)
-        self.plain_dtype, self.label, self.is_rotated = plain_dtype, label, is_rotated
+    def __init__(
+        self, held: Quantized, format: Format, plain_dtype: torch.dtype, label: str, is_rotated: bool
+    ) -> None:
+        super().__init__(format, held.shape, held.dtype, held.flatten()[0], held.batched)
+        self._held, self.plain_dtype, self.label, self.is_rotated = held, plain_dtype, label, is_rotated
+        if format is not held.format:
+            del self._tensors
+
+    @property
+    def device(self) -> torch.device:
+        return self._held.device
+
+    def dequantize(self, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+        return self._held.dequantize(dtype, **options)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,6 +47,9 @@ class SharedWeight(Quantized):
         return function(*_decoded(args), **{name: _decoded(value) for name, value in kwargs.items()})
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_tensors":
+            self._tensors = self._held.repack(self.format).flatten()[0]
+            return self._tensors
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"the quantized weight has no attribute '{name}'")
         if _is_in_place(name):
@@ -79,7 +95,7 @@ class SharedWeight(Quantized):
         self._refuse_writing()
 
     def _like(self, weight: Quantized) -> "SharedWeight":
-        return SharedWeight(weight, self.plain_dtype, self.label, self.is_rotated)
+        return SharedWeight(weight, weight.format, self.plain_dtype, self.label, self.is_rotated)
 
     def _decode(self) -> Tensor:
         if self.is_rotated:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from itertools import chain
 from typing import TypeVar
 
 from torch.nn import Module
@@ -41,7 +42,10 @@ def swap(
     found = of_model(view.plain)
     if not found:
         raise QdslError(f"this {type(model).__name__} contains no torch.nn.Linear to replace")
-    keys = [*view.plain.state_dict(), *model.state_dict()]
+    keys = [
+        *view.plain.state_dict(),
+        *(key for key, _ in chain(model.named_parameters(), model.named_buffers())),
+    ]
     aliases = view.aliases(found)
     chosen = skipping(found, skip, keys, aliases)
     if isinstance(weights, Recipe):
@@ -59,7 +63,7 @@ def swap(
         check_swap(groups, inputs, calibrated=bool(calibration))
         quantized = _quantize(view, groups, calibration)
     view.commit(view.new_layers(quantized, inputs, backend))
-    view.enable_saving(quantized)
+    view.enable_saving()
     LOG.info("swap: %s", share(chosen, view.parameters))
     return model
 
