@@ -50,12 +50,23 @@ class Settings:
     @staticmethod
     def parse(config: Mapping[str, Any]) -> "Settings":
         check_version("the quantization_config", config.get("version"))
+        plain, file = config.get("plain") or [], config.get("weights_file")
+        for entry, is_sound in {
+            "formats": config.get("formats") and _are_texts(config["formats"]),
+            "activations": isinstance(config.get("activations"), str | None),
+            "plain": _are_texts(plain),
+            "weights_file": isinstance(file, str | None),
+        }.items():
+            if not is_sound:
+                raise QdslError(
+                    f"the quantization_config is damaged: its '{entry}' is {config.get(entry)!r:.60}"
+                )
         try:
             inputs = restore(config["activations"]) if config.get("activations") else None
             formats = [restore(text) for text in config["formats"]]
-        except (QdslError, LookupError, TypeError) as error:
+        except QdslError as error:
             raise QdslError(f"the quantization_config is damaged: {error}") from error
-        return Settings(formats, inputs, config.get("plain") or (), config.get("weights_file"))
+        return Settings(formats, inputs, plain, file)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -124,3 +135,7 @@ def plain_layers(tensors: Mapping[str, Tensor], quantized: Iterable[str]) -> lis
     stacks = (key for key, tensor in tensors.items() if tensor.dim() == 3 and "experts" in key)
     units = {*(unit(name, False) for name in matrices(tensors)), *(unit(key, True) for key in stacks)}
     return sorted(units - {unit(key, True) for key in quantized})
+
+
+def _are_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)

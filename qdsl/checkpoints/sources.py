@@ -188,17 +188,13 @@ def open_shards(
 
 def _weights_file(folder: Path, settings: Mapping[str, Any] | None) -> str:
     """The name of the only shard, of the index, or of the manifest that lists the shards."""
-    own = (
-        (settings or {}).get("weights_file")
-        if (settings or {}).get("quant_method") == own_kind.METHOD
-        else None
-    )
+    is_own = settings and settings["quant_method"] == own_kind.METHOD
+    own = own_kind.Settings.parse(settings).weights_file if settings and is_own else None
     for name in filter(None, (own, WEIGHTS, INDEX, MANIFEST)):
         if (folder / name).is_file():
             return str(name)
-    if (
-        settings and len(found := list(folder.glob("*.safetensors"))) == 1
-    ):  # AutoGPTQ names it after its settings
+    # AutoGPTQ names it after its settings.
+    if settings and len(found := list(folder.glob("*.safetensors"))) == 1:
         return found[0].name
     raise QdslError(f"{folder} has no unquantized weights in {WEIGHTS}, or in shards that {INDEX} lists")
 

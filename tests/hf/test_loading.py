@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -190,6 +191,18 @@ def test_what_is_damaged_or_does_not_fit_is_refused(plain, converted, tmp_path):
     edit_json(tmp_path / "config.json", quantization_config=settings | {"version": 99})
     with pytest.raises(qdsl.QdslError, match="upgrade qdsl"):
         Auto.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "slip", [{"formats": []}, {"activations": 3}, {"plain": 7}, {"weights_file": 5}], ids=str
+)
+def test_a_damaged_configuration_is_refused_by_its_entry(slip, converted, tmp_path):
+    folder = shutil.copytree(converted, tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=settings | slip)
+    for call in (Auto.from_pretrained, load_folder, lambda folder: convert(folder, MINE, tmp_path / "out")):
+        with pytest.raises(qdsl.QdslError, match=f"damaged: its '{next(iter(slip))}'"):
+            call(folder)
 
 
 def saved_config(folder):
