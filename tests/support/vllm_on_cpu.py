@@ -12,7 +12,7 @@ import sys
 import traceback
 import types
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import torch
 
@@ -57,6 +57,7 @@ def prepare():
 
     sys.meta_path.append(_Finder())
     torch.accelerator.empty_cache = lambda: None
+    torch.cpu._is_amx_tile_supported = lambda: False
     from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe import config
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as plain_experts
@@ -122,13 +123,16 @@ def layers(model):
 
 
 def run(job, *where):
-    model, config = load(job, *where)
+    # With a simulated target, layers prepack as they do on a GPU.
+    with patch("qdsl.nn.holders.find_backend", return_value=Mock(simulated=job.get("prepacks"), device=None)):
+        model, config = load(job, *where)
     tensors = {each.untyped_storage().data_ptr(): each for each in (*model.parameters(), *model.buffers())}
     result = {
         "layers": layers(model),
         "quantized": [
             name for name, each in model.named_modules() if type(each).__module__.startswith("qdsl.nn")
         ],
+        "prepacked": any("prepacked" in name for name, _ in model.named_buffers()),
         "bytes": sum(
             each.untyped_storage().nbytes() for each in tensors.values() if each.dtype == torch.uint8
         ),
@@ -161,6 +165,7 @@ def compiled(model, config):
         "inductor",
     )
     config.compilation_config.set_splitting_ops_for_v1(config.parallel_config.all2all_backend)
+    config.compilation_config.compile_sizes = []
     config._set_compile_ranges()
     FixFunctionalizationPass.__call__ = lambda *_: None  # it rewrites vLLM's own kernels
     passes = config.compilation_config.pass_config

@@ -33,6 +33,7 @@ class Case(NamedTuple):
     activations: str | None = None
     saved: bool = False  # by transformers, and not by `convert`
     layers: dict = {}  # noqa: RUF012
+    prepacks: bool = False
 
 
 CASES = {
@@ -40,7 +41,7 @@ CASES = {
     "experts": Case("qwen3_moe"),
     "experts apart": Case("qwen3_moe", "nvfp4", engine=EXPERTS_APART),
     "marlin experts": Case("qwen3_moe", "marlin_int4", WIDE | {"moe_intermediate_size": 256}),
-    "saved experts": Case("mixtral", "gguf_q4_0", saved=True),
+    "saved experts": Case("mixtral", "gguf_q4_0", saved=True, prepacks=True),
     "shared experts": Case("qwen2_moe", "fp3"),
     "a plain projection of the experts": Case("mixtral", skip=("*.w2",)),
     "stacks with biases": Case("gpt_oss"),
@@ -49,7 +50,7 @@ CASES = {
     "stacks and permuted rows": Case("llama4_text", sizes=TOP_1),
     "stacks and permuted rows apart": Case("llama4_text", "awq_int4(block = 1x32)", TOP_1, EXPERTS_APART),
     "no gate": Case("nemotron_h"),
-    "latent attention": Case("deepseek_v3", sizes={"topk_method": "noaux_tc"}),
+    "latent attention": Case("deepseek_v3", sizes={"topk_method": "noaux_tc"}, prepacks=True),
     **{spec: Case("llama", spec, WIDE) for spec in ("fp3", "nvfp4", "gguf_q4_0", "marlin_int4", "gptq_int3")},
     "one head of keys": Case("llama", sizes=HEADS | {"num_key_value_heads": 1}),
     "parts that do not join": Case("qwen2", "fp8_block(block = 128x64)"),
@@ -94,7 +95,11 @@ def written(tmp_path_factory):
 @pytest.fixture(scope="module", params=[1, 2])
 def served(request, written, serve):
     jobs = {
-        (name, kind): {"folder": folder / kind, "options": CASES[name].engine}
+        (name, kind): {
+            "folder": folder / kind,
+            "options": CASES[name].engine,
+            "prepacks": CASES[name].prepacks,
+        }
         for name, (folder, _) in written.items()
         for kind in ("quantized", "decoded")
     }
@@ -123,6 +128,7 @@ def test_each_rank_has_the_layers_of_the_decoded_model(name, written, served):
         *(checked(served[name, kind]) for kind in ("quantized", "decoded")), strict=True
     ):
         assert found["quantized"] and found["layers"].keys() >= wanted["layers"].keys()
+        assert found["prepacked"] == CASES[name].prepacks
         for layer, values in found["layers"].items():
             if layer not in wanted["layers"]:
                 assert gap(values, experts_in_transformers(written[name][1])) < 0.01
