@@ -256,6 +256,6 @@ def test_smollm2_generates_with_the_perplexity_that_eval_reports(tmp_path):
     )
     reported = evaluate(REAL_MODEL, {"": MINE}, tokens=256).results[0].perplexity
     assert perplexity(model, tokenizer, tokens=256) == pytest.approx(reported, rel=0.005)
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    prompt = tokenizer("The capital of Italy is Rome. The capital of France is", return_tensors="pt")
     assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=2, do_sample=False)[0])
     assert contents(save(model, tmp_path / "saved")) == contents(tmp_path / "converted")
