@@ -28,6 +28,8 @@ def calibrate_model(
 ) -> tuple[dict[Layer, list[Quantized]], list[Layer]]:
     """The parts of each layer, on the CPU, and the layers that the text never reached."""
     check_calibration(formats)
+    if any(each.is_meta for each in model.parameters()):
+        raise QdslError("calibration runs the model, and some of its weights are on the meta device")
     copy = working_copy(model)
     PlainModel(copy).dequantize()
     plain, results = PlainModel(copy).plain, dict[Layer, list[Quantized]]()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from qdsl.checkpoints.layers import Layer, some
 from qdsl.errors import QdslError
 
 NEAREST, GPTQ = METHODS = "nearest", "gptq"
+CALIBRATED_NOTE = "Calibrated by GPTQ"
 
 # The tokens that a model samples for itself, the most that are taken from a text, and those in a window.
 SAMPLED_TOKENS, TEXT_TOKENS, SAMPLED_CONTEXT, TEXT_CONTEXT = 16384, 262144, 256, 2048
@@ -69,6 +71,11 @@ def as_calibration(method: Method) -> Gptq | None:
     if method not in (None, *METHODS):
         raise QdslError(f"unknown calibration {method!r}; the methods are {' and '.join(METHODS)}")
     return Gptq() if method == GPTQ else None
+
+
+def calibration_package() -> Any:
+    """`qdsl.calibration`, which runs models and so builds on the packages that ask for it."""
+    return import_module("qdsl.calibration")
 
 
 def unreached_note(names: Sequence[str]) -> list[str]:

@@ -4,12 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from qdsl.api.formats import Format, require_format
-from qdsl.checkpoints.calibrated import CannotStart, Method, StagedLayers, as_calibration, unreached_note
+from qdsl.checkpoints.calibrated import (
+    CannotStart,
+    Method,
+    StagedLayers,
+    as_calibration,
+    calibration_package,
+    unreached_note,
+)
 from qdsl.checkpoints.chunked import Shared
 from qdsl.checkpoints.destinations import CALIBRATED, Destination
 from qdsl.checkpoints.disk import json_bytes, open_tensors
@@ -55,11 +60,9 @@ def convert(
     if is_gguf(Path(model)):
         if kind or activations or rank.count > 1:
             raise QdslError("a GGUF file is converted by one process, without --as or --activations")
-        if calibration:
-            raise QdslError(
-                "calibration runs the model in transformers, and so needs its folder, not a GGUF file"
-            )
-        return convert_gguf(Path(model), format, Path(out), skip, globs, overwrite, rank.device, progress)
+        return convert_gguf(
+            Path(model), format, Path(out), skip, globs, calibration, overwrite, rank.device, progress
+        )
     if Path(out).suffix.lower() == SUFFIX:
         raise QdslError(f"{out} needs a GGUF file as its model; llama.cpp's convert_hf_to_gguf.py writes one")
     source = open_source(model)
@@ -68,7 +71,7 @@ def convert(
     inputs = activations and require_format("activations", activations)
     plan = make_plan(source, format, inputs, kind, skip, globs, calibration)
     if calibration:
-        _calibration().check_calibration(plan.formats)
+        calibration_package().check_calibration(plan.formats)
     copies = {name: source.folder / name for name in source.side_files(Path(out))}
     destination = Destination(Path(out), plan.manifest, copies, plan.config)
     if not overwrite:
@@ -82,7 +85,9 @@ def convert(
     ):
         folder = destination.staging / CALIBRATED
         if calibration and rank.index == 0:
-            unreached = _calibration().calibrate_source(plan, calibration, folder, rank.device, progress)
+            unreached = calibration_package().calibrate_source(
+                plan, calibration, folder, rank.device, progress
+            )
             plan = replace(plan, notes=[*plan.notes, *unreached_note([layer.name for layer in unreached])])
         rank.wait_for_all()
         calibrated = StagedLayers(folder, plan.chosen)
@@ -101,11 +106,6 @@ def convert(
             if plan.index:
                 destination.stage(plan.index, json_bytes(_index(staged)))
     return plan
-
-
-def _calibration() -> Any:
-    """The package that runs models, which builds on this one."""
-    return import_module("qdsl.calibration")
 
 
 def _by_shard(plan: Conversion) -> list[tuple[str, list[Output]]]:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import torch
 from qdsl.api.formats import Format, load
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import layers, weights
+from qdsl.checkpoints.calibrated import CALIBRATED_NOTE, Gptq, calibration_package, unreached_note
 from qdsl.checkpoints.disk import atomically
 from qdsl.checkpoints.gguf_files import GgufFile, library_types
 from qdsl.checkpoints.layers import Layer
@@ -36,13 +36,14 @@ class GgufConversion:
     parameters: int
     repacked: int
     rounded_twice: int
+    notes: Sequence[str] = ()
 
     def __str__(self) -> str:
         counts = {format: len(alike) for format, alike in self.by_format.items()}
         heading = f"{weights.census(counts)}, as GGUF's {', '.join(self.types)}"
         share = layers.share(chain(*self.by_format.values()), self.parameters)
         history = weights.history(self.repacked, self.rounded_twice)
-        return "\n  ".join([heading, share, *history])
+        return "\n  ".join([heading, share, *history, *self.notes])
 
 
 def convert_gguf(
@@ -51,6 +52,7 @@ def convert_gguf(
     out: Path,
     skip: Sequence[str],
     globs: Mapping[str, Format],
+    calibration: Gptq | None,
     overwrite: bool,
     device: torch.device,
     progress: Callable[[str, int, int], None],
@@ -67,15 +69,24 @@ def convert_gguf(
     formats = {layer.key: own for own, alike in by_format.items() for layer in alike}
     targets = {own: _target(own) for own in by_format}
     for own, alike in by_format.items():
-        _check_fit(alike, own, targets[own])
+        _check_fit(alike, own, targets[own], calibration)
     _check_destination(model, out, overwrite)
+    calibrated: dict[str, Quantized] = {}
+    notes: list[str] = []
+    if calibration:
+        calibrated, notes = _calibrate(
+            source, {each: formats[each.key] for each in chosen}, calibration, device, progress
+        )
     repacked: list[bool] = []  # of each layer so far
 
     def converted(key: str) -> Quantized:
         weight, own = source.read(key).to(device), formats[key]
         q = weights.repack_layer(own, weight) if isinstance(weight, Quantized) else None
         repacked.append(q is not None)
-        q = weights.quantize_layer(own, plain(weight), key.removesuffix(".weight")) if q is None else q
+        if q is None and (q := calibrated.pop(key, None)) is None:
+            values = plain(weight)
+            shared = weights.with_equal_importance(own, values) if calibration else None
+            q = weights.quantize_layer(own, values, key.removesuffix(".weight"), shared=shared)
         progress(out.name, len(repacked), len(chosen))
         return q if q.format == targets[own] else q.repack(targets[own])
 
@@ -85,13 +96,41 @@ def convert_gguf(
     record_output(out)
     twice = sum(source.is_quantized(layer.key) for layer in chosen) - sum(repacked)
     parameters = sum(source.shape(name).numel() for name in source.entries)
-    return GgufConversion(by_format, [each.name for each in types.values()], parameters, sum(repacked), twice)
+    names = [each.name for each in types.values()]
+    return GgufConversion(by_format, names, parameters, sum(repacked), twice, notes)
 
 
-def _check_fit(chosen: Sequence[Layer], format: Format, target: Format) -> None:
+def _calibrate(
+    source: GgufFile,
+    formats: Mapping[Layer, Format],
+    settings: Gptq,
+    device: torch.device,
+    progress: Callable[[str, int, int], None],
+) -> tuple[dict[str, Quantized], list[str]]:
+    """The calibrated tensors by name, and what `convert` says of that. Those that repack are left out."""
+    calibration_package().check_calibration(formats)
+    fresh = {
+        layer.key: format
+        for layer, format in formats.items()
+        if not isinstance(q := source.read(layer.key), Quantized) or weights.repack_layer(format, q) is None
+    }
+    found = calibration_package().calibrate_gguf(source, fresh, settings, device, progress) if fresh else {}
+    return found, [CALIBRATED_NOTE, *unreached_note([key for key in fresh if key not in found])]
+
+
+def _check_fit(chosen: Sequence[Layer], format: Format, target: Format, calibration: Gptq | None) -> None:
+    def attempt(weight: torch.Tensor) -> None:
+        weights.quantize_layer(
+            format,
+            weight,
+            None,
+            target,
+            weights.with_equal_importance(format, weight) if calibration else None,
+        )
+
     weights.check_shapes(
         {layer.name: layer for layer in chosen},
-        partial(weights.quantize_layer, format, name=None, target=target),
+        attempt,
         f"{format.name} cannot hold these layers (choose another format, --layer or --skip)",
     )
     if not weights.keeps_values(format):

@@ -11,8 +11,8 @@ from torch import Tensor
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import hosts, layers, vllm, weights
-from qdsl.checkpoints.calibrated import Gptq
-from qdsl.checkpoints.chunked import Shared, unshared
+from qdsl.checkpoints.calibrated import CALIBRATED_NOTE, Gptq
+from qdsl.checkpoints.chunked import Shared
 from qdsl.checkpoints.files import VERSION, Contents
 from qdsl.checkpoints.inventory import Inventory, take_inventory
 from qdsl.checkpoints.layers import Layer
@@ -53,7 +53,7 @@ class Conversion:
         lines = [
             f"{weights.census(counts)}, as a checkpoint of {kind}",
             layers.share(self.chosen, self.inventory.parameters),
-            *(["Calibrated by GPTQ"] if self.calibration else []),
+            *([CALIBRATED_NOTE] if self.calibration else []),
             *weights.history(stored - self.rounded_twice, self.rounded_twice),
             *self._readers(),
             *self.notes,
@@ -158,8 +158,9 @@ class Conversion:
 
     def try_shape(self, format: Format, weight: Tensor) -> None:
         """Quantizes a weight on the meta device, with what calibration would give the format."""
-        given = weights.importance(format, weight) if self.calibration else {}
-        self.quantize(format, weight, shared=unshared(format, given) if given else None)
+        self.quantize(
+            format, weight, shared=weights.with_equal_importance(format, weight) if self.calibration else None
+        )
 
     def in_scheme(self, q: Quantized) -> Quantized:
         """A weight that is quantized already, as the checkpoint stores it."""

@@ -15,7 +15,7 @@ from qdsl.api.cutting import stack
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import foreign
-from qdsl.checkpoints.chunked import Shared, quantize_as, quantize_weight, share_reductions
+from qdsl.checkpoints.chunked import Shared, quantize_as, quantize_weight, share_reductions, unshared
 from qdsl.checkpoints.layers import Layer, fused, some
 from qdsl.dispatch.tasks import Operands
 from qdsl.errors import QdslError
@@ -43,6 +43,11 @@ def importance(format: Format, weight: Tensor, mean_squares: Tensor | None = Non
     return {IMPORTANCE: values}
 
 
+def with_equal_importance(format: Format, weight: Tensor) -> Shared | None:
+    """What `quantize_layer` needs, if anything, for a weight that a calibration has no inputs of."""
+    return unshared(format, given) if (given := importance(format, weight)) else None
+
+
 def shared_scales(format: Format, matrices: Iterable[Tensor], given: Operands | None = None) -> Shared | None:
     """What gives matrices that engines fuse the same tensor-wide scale, if the format has one."""
     if not _shares_a_scale(format):
@@ -60,9 +65,9 @@ def quantize_layer(
 ) -> Quantized:
     """A matrix, or a stack of them, repacked to `target`. With a `name`, a ruined one is refused by it."""
     if weight.is_meta:
-        return _on_meta(format, weight, target or format)
+        return _on_meta(format, weight, target or format, shared)
     if weight.dim() == 3:
-        return stack([quantize_layer(format, matrix, name, target) for matrix in weight])
+        return stack([quantize_layer(format, matrix, name, target, shared) for matrix in weight])
     if name is None:
         return quantize_as(format, weight.detach(), target or format, shared)
     tallies: list[list[float]] = []
@@ -194,10 +199,10 @@ def _together(format: Format, matrices: Iterable[Tensor], names: Sequence[str | 
     ]
 
 
-def _on_meta(format: Format, weight: Tensor, target: Format) -> Quantized:
+def _on_meta(format: Format, weight: Tensor, target: Format, shared: Shared | None) -> Quantized:
     if weight.dim() == 3:
-        return stack([_on_meta(format, weight[0], target)] * len(weight))
-    return quantize_as(format, weight.detach(), target)
+        return stack([_on_meta(format, weight[0], target, shared)] * len(weight))
+    return quantize_as(format, weight.detach(), target, shared)
 
 
 @lru_cache(maxsize=64)

@@ -9,13 +9,12 @@ from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import layers
 from qdsl.checkpoints.calibrated import NEAREST
 from qdsl.checkpoints.disk import read_json
-from qdsl.checkpoints.extras import require
 from qdsl.checkpoints.gguf_files import SUFFIX, GgufFile
 from qdsl.checkpoints.layers import Layer
 from qdsl.checkpoints.sources import MANIFEST, SourceModel, open_source
 from qdsl.errors import QdslError
 from qdsl.evaluation.models import LanguageModel, stored_bytes
-from qdsl.nn.language_models import load_model
+from qdsl.nn.language_models import load_gguf_model, load_model
 from qdsl.nn.plain_models import PlainModel
 
 # The method of a checkpoint that does not say how it was made.
@@ -81,14 +80,8 @@ class Checkpoint:
         return Loaded(model, set(counted), bits, stored_bytes(model, model, stored), inputs)
 
     def _load_gguf(self, file: GgufFile) -> Loaded:
-        auto, original = (
-            require("transformers", "evaluating a model").AutoModelForCausalLM,
-            self._subject.model,
-        )
-        try:
-            model = auto.from_pretrained(file.path.parent, gguf_file=file.path.name, dtype=original.dtype)
-        except Exception as error:  # transformers' errors have no common base
-            raise QdslError(f"transformers cannot load {file.path}: {error}") from error
+        original = self._subject.model
+        model = load_gguf_model(file.path, original.dtype)
         entries = file.entries.values()
         matrices = [each for each in entries if len(each.shape) > 1 and layers.IN_A_BLOCK.search(each.name)]
         bits = 8 * sum(each.n_bytes for each in matrices) / sum(each.n_elements for each in matrices)

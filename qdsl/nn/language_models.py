@@ -18,12 +18,15 @@ from qdsl.nn.swapping import Model
 _OPTIONS = {"trust_remote_code": False}
 
 
-def load_tokenizer(folder: str | Path) -> Any:
-    transformers = require("transformers", "reading a text")
+def load_tokenizer(place: str | Path) -> Any:
+    """From a folder, a name on Hugging Face or a GGUF file."""
+    auto = require("transformers", "reading a text").AutoTokenizer
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, **_OPTIONS)
+        if (path := Path(place)).is_file():
+            return auto.from_pretrained(path.parent, gguf_file=path.name, **_OPTIONS)
+        return auto.from_pretrained(place, **_OPTIONS)
     except Exception as error:  # transformers' errors have no common base
-        raise QdslError(f"cannot load a tokenizer from '{folder}': {error}") from error
+        raise QdslError(f"cannot load a tokenizer from '{place}': {error}") from error
 
 
 def load_model(source: SourceModel, model_class: Any = None, dtype: torch.dtype | None = None) -> Any:
@@ -46,6 +49,15 @@ def load_model(source: SourceModel, model_class: Any = None, dtype: torch.dtype 
     if found["missing_keys"]:
         raise QdslError(f"{folder} lacks weights of its model, such as {min(found['missing_keys'])}")
     return model
+
+
+def load_gguf_model(path: Path, dtype: torch.dtype) -> Any:
+    """The causal language model of a GGUF file, on the CPU and decoded."""
+    auto = require("transformers", "running a model").AutoModelForCausalLM
+    try:
+        return auto.from_pretrained(path.parent, gguf_file=path.name, dtype=dtype, **_OPTIONS)
+    except Exception as error:
+        raise QdslError(f"transformers cannot load {path}: {error}") from error
 
 
 def working_copy(model: Model) -> Model:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from itertools import chain
 from typing import TypeVar
 
@@ -11,7 +10,7 @@ from torch.nn import Module
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.checkpoints import weights as quantizing
-from qdsl.checkpoints.calibrated import Gptq, Method, as_calibration, unreached_note
+from qdsl.checkpoints.calibrated import Gptq, Method, as_calibration, calibration_package, unreached_note
 from qdsl.checkpoints.layers import Layer, by_format, of_model, share, skipping
 from qdsl.errors import QdslError
 from qdsl.nn.linear import Spec, as_format, as_formats
@@ -97,8 +96,7 @@ def _quantize(view: PlainModel, groups: Mapping[Format, list[Layer]], calibratio
 def _calibrate(
     view: PlainModel, formats: Mapping[Layer, Format], settings: Gptq
 ) -> dict[Layer, list[Quantized]]:
-    # That package builds on this one.
-    found, unreached = import_module("qdsl.calibration").calibrate_model(view.real, formats, settings)
+    found, unreached = calibration_package().calibrate_model(view.real, formats, settings)
     for note in unreached_note([layer.name for layer in unreached]):
         LOG.warning("swap: %s", note)
     return {layer: [part.to(view.device(layer.key)) for part in parts] for layer, parts in found.items()}

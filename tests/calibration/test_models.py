@@ -13,8 +13,9 @@ from qdsl.calibration.texts import calibration_windows
 from qdsl.checkpoints import convert
 from qdsl.evaluation import evaluate
 from qdsl.evaluation.texts import read_text
+from qdsl.nn.language_models import load_gguf_model
 from tests.support.architectures import ARCHITECTURES, IDS, build, decoded_state, gap, hollow, run
-from tests.support.models import REAL_MODEL, save, snapshot, write_llama, write_shards
+from tests.support.models import REAL_MODEL, save, snapshot, write_gguf, write_llama, write_shards
 from tests.support.tensors import normal
 
 transformers = pytest.importorskip("transformers")
@@ -60,6 +61,27 @@ def test_a_checkpoint_has_the_weights_that_swap_gives(name, kind, tmp_path):
     skip = [each.name for each in plan.inventory.layers if each not in plan.chosen]
     wanted = qdsl.nn.swap(build(name).to(DEVICE), INT4, skip=skip, calibrate=TEXT).cpu()
     assert_same_weights(qdsl.nn.load(hollow(name), tmp_path / "out"), wanted)
+
+
+def test_a_gguf_file_has_the_weights_that_swap_gives(tmp_path):
+    model, format = build("llama", torch.float32), qdsl.load("gguf_q4_0_imatrix")
+    layers = {"*down*": qdsl.load("gguf_q8_0")}
+    done = convert(
+        write_gguf(model, tmp_path / "in.gguf"), format, tmp_path / "out.gguf", layers=layers, calibrate=TEXT
+    )
+    assert str(done).endswith("Calibrated by GPTQ")
+    wanted = qdsl.nn.swap(model.to(DEVICE), format, layers=layers, calibrate=TEXT).cpu()
+    assert_same_weights(load_gguf_model(tmp_path / "out.gguf", torch.float32), wanted)
+
+
+def test_a_folder_in_a_format_with_importance(llama, tmp_path):
+    convert(llama, qdsl.load("gguf_q4_0_imatrix"), tmp_path, calibrate=TEXT, skip=["*.mlp.*", "*.1.*"])
+    with pytest.raises(QdslError, match="'importance' must be given"):
+        convert(llama, qdsl.load("gguf_q4_0_imatrix"), tmp_path / "other")
+    assert (
+        qdsl.checkpoints.load_folder(tmp_path)["model.layers.0.self_attn.q_proj.weight"].nbytes
+        == 64 * 64 * 4.5 / 8
+    )
 
 
 def test_a_layer_is_calibrated_on_what_the_quantized_layers_before_it_give(monkeypatch):

@@ -11,7 +11,7 @@ from qdsl.checkpoints import convert
 from qdsl.evaluation import evaluate, originals, perplexity, rounding, scores
 from qdsl.evaluation.texts import read_text
 from tests.support.architectures import IDS, build, run
-from tests.support.models import edit_json, raw_tensors, write_llama
+from tests.support.models import edit_json, raw_tensors, write_gguf, write_llama
 from tests.support.tensors import normal
 
 transformers = pytest.importorskip("transformers")
@@ -151,20 +151,7 @@ def test_a_paired_error_is_less_than_either_rows_own(llama):
 
 
 def test_a_gguf_file_is_a_row(llama, tmp_path):
-    gguf, model = pytest.importorskip("gguf"), load(llama).cpu()
-    writer, names = (
-        gguf.GGUFWriter(tmp_path / "f32.gguf", "llama"),
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2),
-    )
-    sizes = {"block_count": 2, "embedding_length": 64, "feed_forward_length": 192, "vocab_size": 256}
-    for name, value in (sizes | {"head_count": 2, "head_count_kv": 2, "layer_norm_rms_eps": 1e-6}).items():
-        getattr(writer, f"add_{name}")(value)
-    for key, weight in model.named_parameters():
-        if key.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp interleaves the halves of a head
-            weight = weight.unflatten(0, (2, 2, 16)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(key, [".weight"]), weight.detach().float().numpy())
-    for step in ("write_header_to_file", "write_kv_data_to_file", "write_tensors_to_file", "close"):
-        getattr(writer, step)()
+    write_gguf(load(llama).cpu(), tmp_path / "f32.gguf")
     convert(tmp_path / "f32.gguf", qdsl.load("gguf_q4_0"), tmp_path / "q4.gguf")
     made, stored = evaluate(llama, ["gguf_q4_0", tmp_path / "q4.gguf"], TEXT).results
     assert (stored.bits_per_weight, stored.perplexity, stored.snr_db) == (4.5, made.perplexity, made.snr_db)

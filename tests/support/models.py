@@ -67,6 +67,29 @@ def write_llama(folder, tied=True):
     return _write(folder, transformers, config)
 
 
+def write_gguf(model, path):
+    """A Llama in float32 and with no tokenizer. llama.cpp interleaves the halves of each head of q and k."""
+    gguf, config = pytest.importorskip("gguf"), model.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for key, weight in model.named_parameters():
+        if key.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(names.get_name(key, [".weight"]), weight.detach().float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
 def write_gpt2(folder):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 256, "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 48}
