@@ -1,6 +1,6 @@
 """Where each cell of a grid lies in its buffer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
@@ -57,6 +57,12 @@ class Addressing:
     first: int = 0  # the columns of cells before this one have no memory
     # If a row map says where the grid's rows lie: the rows that share a cell of the digits. Otherwise 0.
     mapped: int = 0
+    is_unfolded: bool = False  # whether its rows are several dimensions, whose sizes only the call knows
+
+    @property
+    def has_rows_apart(self) -> bool:
+        """Whether each row's address must be found by itself."""
+        return bool(self.mapped) or self.is_unfolded
 
     def offset(self, cell: Shape) -> Index:
         """The address of a cell, in bits."""
@@ -103,6 +109,15 @@ def of_strides(buffer: KernelBuffer, grid: Grid, bits: int, strides: Shape, live
     axes = (COLS, ROWS) if strides[ROWS] == 1 else AXES
     digits = (Digit(axis, index(1), shape[axis], strides[axis] * bits, leading=True) for axis in axes)
     return Addressing(buffer, grid, bits, tuple(digits), shape, is_input=True)
+
+
+def unfolded(whole: Addressing, outer: Sequence[tuple[Index, Index]]) -> Addressing:
+    """The addressing of strided rows with more leading dimensions: each one's inner size, and its stride."""
+    (digit,), inside = whole.along(ROWS), []
+    for inner, stride in outer:
+        inside.append(replace(digit, size=inner, leading=False))
+        digit = replace(digit, step=digit.step * inner, stride=stride * whole.bits)
+    return replace(whole, digits=(digit, *inside[::-1], *whole.along(COLS)), is_unfolded=True)
 
 
 def mapped(whole: Addressing, live: Shape) -> Addressing:

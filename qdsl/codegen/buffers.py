@@ -160,7 +160,18 @@ class BufferTable:
         if stacking is Stacking.OFFSETS and node.grid.block[down] == 1:
             start += symbol("group[0]") * (row, col)[down]
         advance, pointer = start * (node.type.bits // 8), self.names.fresh(f"{node.name}_ptr")
+        outer = [self._outer_rows(node.name, level, spacing.multiple) for level in range(spacing.outer)]
         strides = tuple(self.sizes)[known:]
         buffer = KernelBuffer(node.name, pointer, self._alignment(node.name, advance), advance, strides)
         at = addressing.of_strides(buffer, node.grid, node.type.bits, (row, col), self.variant.live)
+        at = addressing.unfolded(at, outer) if outer else at
         return replace(at, mapped=1) if node.indexed else at
+
+    def _outer_rows(self, name: str, level: int, multiple: int) -> tuple[Index, Index]:
+        """The parameters for one of an input's `OuterRows`."""
+        inner = self.size(f"{name}_inner_rows", lambda call: call.strides[name].outer[level].inner)
+        stride = self.size(
+            f"{name}_outer_stride", lambda call: call.strides[name].outer[level].stride, multiple
+        )
+        self.stride_multiples[str(stride)] = multiple
+        return inner, stride

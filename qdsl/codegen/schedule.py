@@ -262,9 +262,9 @@ class _Cutter:
         """A part of a split, as a strided read. The whole is spilled first unless it is strided itself."""
         whole = node.args[0]
         match whole:
-            case Transpose(args=(Decode(args=(Read(at=at),), type=type),)):
+            case Transpose(args=(Decode(args=(Read(at=at),), type=type),)) if not at.is_unfolded:
                 at = addressing.transposed(at, whole.grid)
-            case Decode(args=(Read(at=at),), type=type) if len(at.digits) == 2:
+            case Decode(args=(Read(at=at),), type=type) if len(at.digits) == 2 or at.is_unfolded:
                 pass
             case _:
                 read = self._spill(whole, "whole").args[0]

@@ -20,6 +20,7 @@ class Spacing:
 
     dense_axis: int | None
     multiple: int
+    outer: int = 0  # leading dimensions that do not fold
 
 
 @dataclass(frozen=True)
@@ -108,12 +109,14 @@ def _spacing(node: Input, strides: Strides, call: Call) -> Spacing:
     assert node.type
     steps = {COLS: strides.col, ROWS: strides.row}
     steps = {axis: step for axis, step in steps.items() if node.grid.block[axis] != WHOLE}
-    dense = next((axis for axis, step in steps.items() if step == 1), None)
-    others = [step for axis, step in steps.items() if axis != dense]
+    is_linear = {COLS: True, ROWS: not strides.outer}
+    dense = next((axis for axis, step in steps.items() if is_linear[axis] and step == 1), None)
+    others = [step for axis, step in steps.items() if axis != dense] + [each.stride for each in strides.outer]
     if call.stacking is not Stacking.SINGLE:
         others.append(strides.matrix)
     vector = VECTOR_BYTES * 8 // node.type.bits
-    return Spacing(dense, 1 if dense is None else gcd(vector, *(step % vector for step in others)))
+    multiple = 1 if dense is None else gcd(vector, *(step % vector for step in others))
+    return Spacing(dense, multiple, len(strides.outer))
 
 
 @lru_cache(maxsize=1024)

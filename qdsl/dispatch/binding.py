@@ -99,9 +99,8 @@ class Reads:
                 self._add(name, self._dense(value, value.dtype, aligned=True))
             elif name == X_SCALES:
                 scales = value if value.device == home else self._dense(value, value.dtype)
-                strides[name] = Strides(
-                    0, *(n > 1 and step for n, step in zip(scales.shape, scales.strides, strict=True))
-                )
+                row, col = (n > 1 and step for n, step in zip(scales.shape, scales.strides, strict=True))
+                strides[name] = Strides(0, row, col)
                 self._add(name, scales)
         self.call = replace(task.geometry.call, strides=strides, seed_by_value=SEED not in self.tensors)
         tables = {name: operands[name].shape for name in job.tables}
@@ -124,7 +123,7 @@ class Reads:
         if tensor.dtype != dtype or tensor.is_neg() or tensor.device != self.home:
             tensor = self._copy(tensor, tensor.shape, tensor.shape, dtype)
         strides = expansion.fold(expansion.expand(tensor.shape, tensor.strides))
-        if strides is None:
+        if strides is None or (strides.outer and task.geometry.stacking is not Stacking.SINGLE):
             tensor = self._copy(tensor, expansion.own, expansion.shape, dtype)
             strides = expansion.fold(tensor.strides)
         assert strides is not None
@@ -181,9 +180,9 @@ def _lie_alike(job: Job, call: Call, output: str, input: str) -> bool:
     tensor = next(each.tensor for each in job.outputs if each.tensor.name == output)
     if input not in call.strides or tensor.record or tensor.indexed or job.inputs[input].indexed:
         return False
-    node, (plane,), (matrix, row, col) = job.inputs[input], tensor.planes, call.strides[input]
+    node, (plane,), (matrix, row, col, outer) = job.inputs[input], tensor.planes, call.strides[input]
     down, across = node.grid.shape(call.rows, call.cols)
     apart = call.stacking is Stacking.OFFSETS or call.matrices <= 1 or matrix == down * across
-    dense = apart and (row == across or down <= 1) and (col == 1 or across <= 1)
+    dense = apart and not outer and (row == across or down <= 1) and (col == 1 or across <= 1)
     whole = plane.bits == plane.type.bits and plane.layout == LINEAR and node.grid.block == ELEMENT
     return dense and whole and (plane.type, plane.grid) == (node.type, node.grid)

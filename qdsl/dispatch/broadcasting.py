@@ -7,8 +7,11 @@ from typing import NamedTuple
 from qdsl.dispatch.shapes import Geometry, Shape
 from qdsl.dispatch.tasks import display_name
 from qdsl.errors import QdslError
-from qdsl.model.calls import Stacking, Strides
+from qdsl.model.calls import OuterRows, Stacking, Strides
 from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Grid, Pad
+
+# Leading dimensions that kernels step through without folding them, besides the innermost.
+_MOST_OUTER_ROWS = 2
 
 
 class Expansion(NamedTuple):
@@ -31,15 +34,29 @@ class Expansion(NamedTuple):
         )
 
     def fold(self, strides: Shape) -> Strides | None:
-        """One stride each for the matrices, the rows and the columns, if three are enough."""
-        rest, folded = iter(strides), []
-        for sizes in self.matrices, self.rows, self.cols:
-            steps = [(size, stride) for size, stride in zip(sizes, rest, strict=False) if size != 1]
-            gaps = any(outer != size * inner for (_, outer), (size, inner) in pairwise(steps))
-            if gaps and all(self.shape):
-                return None
-            folded.append(steps[-1][1] if steps else 0)
-        return Strides(*folded)
+        """The strides by which kernels read the tensor, or None if it needs a copy."""
+        rest = iter(strides)
+        (matrix, stacked), (row, outer), (col, _) = (
+            _folded(sizes, rest) for sizes in (self.matrices, self.rows, self.cols)
+        )
+        if not all(self.shape):
+            return Strides(matrix, row, col)
+        # Lanes take neighbouring columns of rows that lie apart, so those must be neighbours in memory.
+        if stacked or len(outer) > _MOST_OUTER_ROWS or (outer and col > 1):
+            return None
+        return Strides(matrix, row, col, outer)
+
+
+def _folded(sizes: Shape, strides: Iterator[int]) -> tuple[int, tuple[OuterRows, ...]]:
+    """The stride of the innermost of some dimensions, and those that do not fold into it."""
+    steps = [(size, stride) for size, stride in zip(sizes, strides, strict=False) if size != 1]
+    outer, run = [], 1
+    for (size, inner), (_, stride) in pairwise(reversed(steps)):
+        run *= size
+        if stride != size * inner:
+            outer.append(OuterRows(run, stride))
+            run = 1
+    return steps[-1][1] if steps else 0, tuple(outer)
 
 
 def broadcast(buffer: str, shape: Shape, grid: Grid, geometry: Geometry) -> Expansion:

@@ -14,7 +14,7 @@ from qdsl.codegen.program import Program
 from qdsl.codegen.variant import activations, classify
 from qdsl.dispatch.shapes import array_view
 from qdsl.emulator.storage import pack, to_stream
-from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
+from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, OuterRows, Stacking, Strides
 from qdsl.model.graph import Input
 from qdsl.model.grids import ROWS, ceil_div, round_up
 from qdsl.model.jobs import BIAS, X_SCALES, Job, dense
@@ -26,6 +26,7 @@ Buffers = dict[str, Any]
 
 _MOST_ELEMENTS = 1 << 20
 _MOST_MATRICES = 3
+_MOST_INNER_ROWS = 5
 _MOST_TOKENS = 70
 _ONE_HOT_ROUNDS = 4
 _INDEXED_ROWS = 128
@@ -177,9 +178,10 @@ def _with_rows(job: Job, call: Call, rows: int) -> Call:
                 max(rows, call.indexed_rows * job.inputs[name].indexed), call.cols
             )
         )
-        # What is left over a whole vector decides which loads are aligned.
-        enough = zip(own, (down * across, across, down), strict=True)
-        strides[name] = Strides(*(min(stride, most + stride % VECTOR_BYTES) for stride, most in enough))
+        outer = tuple(OuterRows(min(n, _MOST_INNER_ROWS), _cut(step, down * across)) for n, step in own.outer)
+        strides[name] = Strides(
+            _cut(own.matrix, down * across), _cut(own.row, across), _cut(own.col, down), outer
+        )
     if job.product and job.product.codes:
         strides[X_SCALES] = Strides(
             0, ceil_div(activations(job).grid.shape(rows, call.cols)[1], job.product.block), 1
@@ -188,15 +190,23 @@ def _with_rows(job: Job, call: Call, rows: int) -> Call:
     return replace(call, rows=rows, strides=strides, matrices=matrices, tokens=tokens)
 
 
+def _cut(stride: int, enough: int) -> int:
+    """A stride cut to about `enough`. What is left over a whole vector decides which loads are aligned."""
+    return min(stride, enough + stride % VECTOR_BYTES)
+
+
 def _input(node: Input, call: Call, random: np.random.Generator, extreme: bool) -> Any:
     if node.type is None:
         return 1.5
-    extents = (
+    matrices, rows, cols = (
         (1, call.indexed_rows, call.cols)
         if node.indexed
         else (call.matrices, *node.grid.shape(call.rows, call.cols))
     )
-    count = 1 + sum((n - 1) * stride for n, stride in zip(extents, call.strides[node.name], strict=True))
+    own = call.strides[node.name]
+    count = (
+        1 + (matrices - 1) * own.matrix + own.of_row(np.arange(rows)).max(initial=0) + (cols - 1) * own.col
+    )
     return _encoded(node.type, _values(count, random, extreme))
 
 

@@ -108,12 +108,15 @@ def _read_input(node: Input, call: Call, matrix: _Matrix, buffer: Any) -> Any:
 def _strided(node: Input, call: Call, matrix: _Matrix, buffer: Values) -> Values:
     """An input's codes. An axis of stride 0 has one."""
     assert node.type
-    shape, (between, *strides) = node.grid.shape(matrix.rows, call.cols), call.strides[node.name]
-    start = matrix.number * between
+    shape, own = node.grid.shape(matrix.rows, call.cols), call.strides[node.name]
+    start, strides = matrix.number * own.matrix, (own.row, own.col)
     axis = node.grid.frame.row_axis
     if node.grid.block[axis] == 1:
         start += matrix.first_row * strides[axis]
     word = unsigned(node.type.bits)
+    if own.outer:
+        places = own.of_row(np.arange(shape[0]))[:, None] + np.arange(shape[1]) * own.col
+        return np.take(np.ndarray(places.max() + 1, word, buffer), places)
     stored = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
     codes: Values = np.ndarray(
         stored, word, buffer, start * word.itemsize, [stride * word.itemsize for stride in strides]

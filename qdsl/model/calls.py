@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qdsl.model.storage import Stored
 from qdsl.model.symbols import value_of
@@ -32,6 +32,13 @@ class Stacking(StrEnum):
     OFFSETS = auto()
 
 
+class OuterRows(NamedTuple):
+    """A leading dimension that does not fold into the one inside it."""
+
+    inner: int  # the size of that one
+    stride: int
+
+
 class Strides(NamedTuple):
     """The strides of an input's grid, in elements; 0 repeats.
 
@@ -41,6 +48,19 @@ class Strides(NamedTuple):
     matrix: int
     row: int
     col: int
+    outer: tuple[OuterRows, ...] = ()  # the innermost first; `row` is the stride of the one inside them all
+
+    def of_row(self, number: Any) -> Any:
+        """The offset of a row, or of each in an array of numbers."""
+        offset, stride = 0, self.row
+        for inner, next_stride in self.outer:
+            offset, number, stride = offset + number % inner * stride, number // inner, next_stride
+        return offset + number * stride
+
+    def concrete(self) -> "Strides":
+        """The strides, with the present values of their symbols."""
+        outer = tuple(OuterRows(*map(value_of, each)) for each in self.outer)
+        return Strides(value_of(self.matrix), value_of(self.row), value_of(self.col), outer)
 
 
 @dataclass(frozen=True)
@@ -60,7 +80,7 @@ class Call:
     def concrete(self) -> "Call":
         """The call, with the present values of its symbols."""
         sizes = {name: value_of(getattr(self, name)) for name in _SIZES}
-        strides = {name: Strides(*map(value_of, own)) for name, own in self.strides.items()}
+        strides = {name: own.concrete() for name, own in self.strides.items()}
         tables = {name: tuple(map(value_of, shape)) for name, shape in self.tables.items()}
         return replace(self, strides=strides, tables=tables, **sizes)
 

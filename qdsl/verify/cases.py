@@ -50,6 +50,7 @@ class Memory(StrEnum):
     RAGGED = auto()  # out of rows that are one element wider
     STEPPED = auto()  # every other column
     REPEATED = auto()  # `x` is contiguous, and the other inputs have one row for all
+    UNFOLDED = auto()  # the rows of a single matrix are dimensions that do not fold into one stride
 
 
 @dataclass(frozen=True)

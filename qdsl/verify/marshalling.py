@@ -10,7 +10,7 @@ from numpy.random import Generator
 from qdsl import emulator
 from qdsl.emulator.arrays import Values, resize
 from qdsl.emulator.storage import pack, to_stream
-from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, Stacking, Strides
+from qdsl.model.calls import COUNTS, OFFSETS, SEED, VECTOR_BYTES, Call, OuterRows, Stacking, Strides
 from qdsl.model.graph import Input
 from qdsl.model.grids import round_up
 from qdsl.model.numbers import Integer, Number
@@ -139,6 +139,9 @@ def _joins_rows(case: Case, node: Input) -> bool:
 
 def _strided(case: Case, node: Input, codes: Values) -> tuple[Values, Strides]:
     _, rows, cols = codes.shape
+    has_rows = rows > 1 and cols and not node.grid.frame.flipped
+    if case.setup.memory is Memory.UNFOLDED and case.setup.stacking is Stacking.SINGLE and has_rows:
+        return _unfolded(codes[0], levels=1 + case.seed % 2)
     repeated = case.setup.memory is Memory.REPEATED and node.name != "x"
     row, col = {
         Memory.TRANSPOSED: (1, rows),
@@ -149,10 +152,21 @@ def _strided(case: Case, node: Input, codes: Values) -> tuple[Values, Strides]:
     apart = case.setup.stacking is not Stacking.SINGLE and not (_joins_rows(case, node) or node.indexed)
     # As in a call from torch, an axis of one value has stride 0.
     strides = Strides(max(rows * row, cols * col) * apart, row * (rows != 1), col * (cols != 1))
-    last = sum((size - 1) * stride for size, stride in zip(codes.shape, strides, strict=True))
+    last = sum((size - 1) * stride for size, stride in zip(codes.shape, strides[:3], strict=True))
     data = np.full((last + 1) * codes.itemsize if codes.size else 0, _UNUSED, np.uint8)
     if codes.size:
-        np.ndarray(codes.shape, codes.dtype, data, 0, [s * codes.itemsize for s in strides])[:] = codes
+        np.ndarray(codes.shape, codes.dtype, data, 0, [s * codes.itemsize for s in strides[:3]])[:] = codes
+    return data, strides
+
+
+def _unfolded(codes: Values, levels: int) -> tuple[Values, Strides]:
+    """Rows in runs of three with a gap after each, and perhaps those in pairs with another."""
+    rows, cols = codes.shape
+    outer = OuterRows(3, 4 * cols), OuterRows(2, 9 * cols)
+    strides = Strides(0, cols, int(cols != 1), outer[:levels])
+    places = strides.of_row(np.arange(rows))[:, None] + np.arange(cols)
+    data = np.full((places.max() + 1) * codes.itemsize, _UNUSED, np.uint8)
+    data.view(codes.dtype)[places] = codes
     return data, strides
 
 

@@ -37,6 +37,33 @@ def test_views_are_described_and_not_copied(gpu):
     assert (call.strides, call.alignment) == ({"x": Strides(0, 1, 8)}, {"x": 2})
 
 
+UNFOLDED = {
+    "a slice of heads": lambda n: normal(n, 12, 128)[:, 4:11],
+    "heads before tokens": lambda n: normal(2, n, 3, 128).transpose(1, 2),
+    "the last tokens of each sequence": lambda n: normal(3, n + 2, 136)[:, 2:, 1:129],
+    "a repeated sequence": lambda n: normal(n, 128).expand(3, n, 128),
+    "two dimensions that fold, in a third": lambda n: normal(n, 5, 2, 128)[:, 1:4],
+}
+
+
+@pytest.mark.parametrize("view", UNFOLDED)
+def test_leading_dimensions_that_do_not_fold_are_read_in_place_by_one_plan(view, gpu):
+    for x in map(UNFOLDED[view], (5, 6, 9)):
+        MXFP8.quantize(x, backend=gpu.backend)
+        assert gpu.launched[-1]["x"] == x.data_ptr()
+    assert len(gpu.prepared) == 1 and gpu.prepared[0].general_because is None
+
+
+@pytest.mark.parametrize("backend", ["emulator", "sim:sm_90", "sim:gfx950+general"])
+@pytest.mark.parametrize("view", UNFOLDED)
+def test_they_give_the_bytes_of_a_copy(view, backend):
+    for x in map(UNFOLDED[view], (5, 6)):
+        given = {"residual": x.flip(-1).transpose(0, 1).contiguous().transpose(0, 1), "weight": normal(128)}
+        copies = {name: value.contiguous() for name, value in given.items()}
+        wanted = NORMED.quantize(x.contiguous(), **copies)
+        assert stored(NORMED.quantize(x, backend=backend, **given)) == stored(wanted)
+
+
 def test_a_call_allocates_only_its_outputs(gpu):
     x, fmt = normal(512, 1024), qdsl.load("fp8_per_tensor")
     q = fmt.quantize(x, backend=gpu.backend)

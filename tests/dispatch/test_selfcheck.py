@@ -8,9 +8,10 @@ import torch
 import qdsl
 from qdsl import codegen
 from qdsl.codegen.targets import find_target
+from qdsl.codegen.variant import classify
 from qdsl.dispatch import probes
 from qdsl.model import jobs
-from qdsl.model.calls import Call, Strides
+from qdsl.model.calls import Call, OuterRows, Strides
 from qdsl.model.numbers import BF16
 from tests.support.devices import RecordingGpu, SimulatedGpu
 from tests.support.tensors import normal, stored
@@ -48,12 +49,21 @@ def test_a_target_that_has_run_on_hardware_is_not_checked():
     assert len(gpu.launched) == 1
 
 
-@pytest.mark.parametrize("strides", [Strides(0, 1 << 30, 1), Strides(0, 1, 1 << 20), Strides(0, 4099, 1)])
+@pytest.mark.parametrize(
+    "strides",
+    [
+        Strides(0, 1 << 30, 1),
+        Strides(0, 1, 1 << 20),
+        Strides(0, 4099, 1),
+        Strides(0, 4096, 1, (OuterRows(1 << 10, (1 << 30) + 2),)),
+    ],
+)
 def test_the_probe_of_a_huge_call_is_small_and_valid_for_its_kernel(strides):
     job, target = jobs.quantize(MXFP8.definition.recipe(BF16), {}), find_target("gfx950")
     call = Call(1 << 20, 4096, {"x": strides}, {"x": 4})
     probe = probes.shrunken(job, call)
     program = codegen.generate(job, call, target)
-    assert all(case.buffers["x"].size < 4 << 20 for case in probes.of(job, probe))
+    assert all(case.buffers["x"].size < 4 << 20 for case in probes.of(job, probe, program))
     assert program.launches(probe) and probe.alignment == call.alignment
-    assert [new % 16 for new in probe.strides["x"]] == [old % 16 for old in strides]
+    assert classify(job, probe).spacings == classify(job, call).spacings
+    assert [new % 16 for new in probe.strides["x"][:3]] == [old % 16 for old in strides[:3]]

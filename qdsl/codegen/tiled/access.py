@@ -71,7 +71,7 @@ class Access:
         """The offset of vector `i`: a part for the thread, and one that unrolling makes constant."""
         first = cursor.place(words.order.only(self.order.flipped.__contains__), number=0)
         (row, col), strides = first.cell(self.at.grid), self.strides
-        if self.at.mapped:
+        if self.at.has_rows_apart:
             row = cursor.place(words.vectors).stored_cell(self.at)[ROWS]
             strides = {bit: index(0) if bit.axis == ROWS else stride for bit, stride in strides.items()}
         steps = weigh(LOOP, [strides[bit] for bit in words.vectors.bits])
@@ -100,7 +100,7 @@ def analyse(at: Addressing, written: bool) -> Access:
     strides: dict[Bit, Index] = {}
     flipped: set[Bit] = set()
     adjacent = whole = 0
-    for digit in reversed(_with_rows_apart(at) if at.mapped else at.digits):
+    for digit in reversed(_with_rows_apart(at) if at.has_rows_apart else at.digits):
         bits = digit_bits(at, digit)
         if len(strides) == adjacent and digit.stride == at.bits << adjacent:
             divides = log2(gcd(digit.size.multiple, 1 << len(bits)))
@@ -115,7 +115,7 @@ def analyse(at: Addressing, written: bool) -> Access:
 
 
 def _with_rows_apart(at: Addressing) -> tuple[Digit, ...]:
-    """The digits of an addressing whose rows may lie anywhere that the row map says."""
+    """The digits of an addressing whose rows may lie anywhere."""
     step = gcd(*(digit.stride.multiple for digit in at.along(ROWS) if digit.size != 1))
     return Digit(ROWS, index(1), symbol("rows"), symbol("row_stride", step), leading=True), *at.along(COLS)
 
@@ -136,7 +136,7 @@ def reads_of(nodes: Iterable[Node]) -> dict[Node, Access]:
         match node:
             case Read(at=at) if not is_irregular(at, written=False):
                 reads[node] = analyse(at, written=False)
-            case Gather(args=(_, Read(at=at))) if not at.mapped:
+            case Gather(args=(_, Read(at=at))) if not at.has_rows_apart:
                 with suppress(UntiledError):
                     reads[node] = replace(analyse(column(at, node.grid), written=False), gathered=at)
     return reads
