@@ -42,10 +42,12 @@ KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
     unpack_bf16(extract<32>(residual_words[i / 4], i % 4), residual + i * 2);
   float h[32];
   UNROLL for (int i = 0; i < 32; i++) h[i] = x[i] + residual[i];
-
-  // new_residual: bf16
+  u32 new_residual_code_pairs[1][16] = {};
+  UNROLL for (int i = 0; i < 16; i++)
+    deposit<32>(new_residual_code_pairs[0], i, add_halves<Half::BF16>(extract<32>(x_words[i / 4], i % 4), extract<32>(residual_words[i / 4], i % 4)));
   u32 new_residual_words[4][4] = {};
-  UNROLL for (int i = 0; i < 16; i++) deposit<32>(new_residual_words[i / 4], i % 4, pack_bf16(h + i * 2));
+  UNROLL for (int i = 0; i < 32; i++)
+    deposit<16>(new_residual_words[i / 8], i % 8, extract<16>(new_residual_code_pairs[0], i));
   UNROLL for (int i = 0; i < 4; i++)
     store<16, 16>(new_residual_ptr + cols * row * 2 + col * 2 + i * 512, new_residual_words[i]);
   float multiply[32];
@@ -65,10 +67,20 @@ KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
   const float r = 1.0f / square_root(sum / value + 1e-06f);
   float weight[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(weight_words[i / 4], i % 4), weight + i * 2);
+  float halves[32];
+  UNROLL for (int i = 0; i < 32; i++) halves[i] = h[i] * r;
+  u32 value_pairs[1][16] = {};
+  UNROLL for (int i = 0; i < 16; i++)
+    deposit<32>(value_pairs[0], i, multiply_halves<Half::BF16>(pack_bf16(halves + i * 2), extract<32>(weight_words[i / 4], i % 4)));
   float value2[32];
-  UNROLL for (int i = 0; i < 32; i++) value2[i] = round_bf16(round_bf16(h[i] * r) * weight[i]);
+  UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(value_pairs[0], i), value2 + i * 2);
+  u32 amax_pairs[16];
+  UNROLL for (int i = 0; i < 16; i++) amax_pairs[i] = extract<32>(value_pairs[0], i);
+  float amax_halves2[8];
+  UNROLL for (int i = 0; i < 4; i++)
+    unpack_bf16(fold_halves<amax_halves<Half::BF16>, 4>(amax_pairs + i * 4), amax_halves2 + i * 2);
   float amax_part[4];
-  UNROLL for (int i = 0; i < 4; i++) amax_part[i] = fold<AMAX, 8>(value2 + i * 8);
+  UNROLL for (int i = 0; i < 4; i++) amax_part[i] = fold<AMAX, 2>(amax_halves2 + i * 2);
   float amax[4];
   UNROLL for (int i = 0; i < 4; i++) amax[i] = across<AMAX, 1, 2, 4, 8>(amax_part[i]);
   const u64 own_row = tile_row;
@@ -83,14 +95,16 @@ KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
   const float scale = decode_f32(scale_code);
   float all_scale[4];
   UNROLL for (int i = 0; i < 4; i++) all_scale[i] = from_lane(scale, (thread & 28) + i);
-  float reciprocal[4];
-  UNROLL for (int i = 0; i < 4; i++) reciprocal[i] = 1.0f / all_scale[i];
+  const float reciprocal = 1.0f / scale;
+  float all_reciprocal[4];
+  UNROLL for (int i = 0; i < 4; i++) all_reciprocal[i] = from_lane(reciprocal, (thread & 28) + i);
   bool tame = true;
   UNROLL for (int i = 0; i < 4; i++) tame &= is_tame_divisor(all_scale[i]);
   UNROLL for (int i = 0; i < 4; i++) tame &= is_tame_dividend(amax[i]);
   float ratio[32];
   if (tame) {
-    UNROLL for (int i = 0; i < 32; i++) ratio[i] = quotient(value2[i], all_scale[i / 8], reciprocal[i / 8]);
+    UNROLL for (int i = 0; i < 32; i++)
+      ratio[i] = quotient(value2[i], all_scale[i / 8], all_reciprocal[i / 8]);
   } else {
     UNROLL for (int i = 0; i < 32; i++) ratio[i] = value2[i] / all_scale[i / 8];
   }

@@ -26,7 +26,11 @@ KERNEL(256) void quantize_fp8_per_token(
     load<32, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * 1024);
   float x[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 8], i % 8), x + i * 2);
-  const float amax_x_part = fold<AMAX, 32>(x);
+  u32 amax_x_pairs[16];
+  UNROLL for (int i = 0; i < 16; i++) amax_x_pairs[i] = extract<32>(x_words[i / 8], i % 8);
+  float amax_x_halves[2];
+  unpack_bf16(fold_halves<amax_halves<Half::BF16>, 16>(amax_x_pairs), amax_x_halves);
+  const float amax_x_part = fold<AMAX, 2>(amax_x_halves);
   const float amax_x_part2 = across<AMAX, 1, 2, 4, 8, 16>(amax_x_part);
   alignas(16) SHARED float amax_x_shared[8];
   if ((thread & 31) == 0) amax_x_shared[thread / 32] = amax_x_part2;

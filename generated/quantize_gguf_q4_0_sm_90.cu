@@ -35,22 +35,23 @@ KERNEL(128) void quantize_gguf_q4_0(
   UNROLL for (int i = 0; i < 4; i++) peak_x_part2[i] = across<PEAK, 1>(peak_x_part[i]);
   float peak_x[2];
   UNROLL for (int i = 0; i < 2; i++) peak_x[i] = fold<PEAK, 2>(peak_x_part2 + i * 2);
-  float d[2];
-  UNROLL for (int i = 0; i < 2; i++) d[i] = peak_x[i] * -0.125f;
+  const u64 own_row = tile_row;
+  const u64 own_col = tile_col * 4096 + thread % 2 * 512 + thread / 2 % 16 * 32 + thread / 32 * 1024;
+  const float own_peak_x = own_share<1>(peak_x);
+  const float d = own_peak_x * -0.125f;
 
   // scale: f16 per 1x32
-  u32 scale_words[2][1] = {};
-  UNROLL for (int i = 0; i < 2; i++) deposit<16>(scale_words[i], 0, encode_f16(d[i]));
-  UNROLL for (int i = 0; i < 2; i++)
-    if (col % 32 == 0)
-      copy_out<2, 2>(blocks_strip + thread / 2 % 16 * 18 + thread / 32 * 576 + i * 288, scale_words[i]);
-  float where[2];
-  UNROLL for (int i = 0; i < 2; i++) where[i] = d[i] == 0.0f ? 0.0f : 1.0f / d[i];
+  u32 scale_words[1][1] = {};
+  deposit<16>(scale_words[0], 0, encode_f16(d));
+  copy_out<2, 2>(blocks_strip + thread % 2 * 288 + thread / 2 % 16 * 18 + thread / 32 * 576, scale_words[0]);
+  const float where = d == 0.0f ? 0.0f : 1.0f / d;
+  float all_where[2];
+  UNROLL for (int i = 0; i < 2; i++) all_where[i] = from_lane(where, (thread & 30) + i);
 
   // data: u4 round zero
   u32 data_words[2][2] = {};
   UNROLL for (int i = 0; i < 32; i++)
-    deposit<4>(data_words[i / 16], i % 16, encode_u4_zero(x[i % 2 * 8 + i / 2 % 8 + i / 16 * 16] * where[i / 16] + 8.5f));
+    deposit<4>(data_words[i / 16], i % 16, encode_u4_zero(x[i % 2 * 8 + i / 2 % 8 + i / 16 * 16] * all_where[i / 16] + 8.5f));
   UNROLL for (int i = 0; i < 2; i++)
     copy_out<8, 2>(blocks_strip + thread / 2 % 16 * 18 + thread / 32 * 576 + thread % 2 * 8 + i * 288 + 2, data_words[i]);
 

@@ -29,8 +29,13 @@ KERNEL(128) void quantize_mxfp8(
     load<32, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * 1024);
   float x[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 8], i % 8), x + i * 2);
+  u32 amax_x_pairs[16];
+  UNROLL for (int i = 0; i < 16; i++) amax_x_pairs[i] = extract<32>(x_words[i / 8], i % 8);
+  float amax_x_halves[4];
+  UNROLL for (int i = 0; i < 2; i++)
+    unpack_bf16(fold_halves<amax_halves<Half::BF16>, 8>(amax_x_pairs + i * 8), amax_x_halves + i * 2);
   float amax_x_part[2];
-  UNROLL for (int i = 0; i < 2; i++) amax_x_part[i] = fold<AMAX, 16>(x + i * 16);
+  UNROLL for (int i = 0; i < 2; i++) amax_x_part[i] = fold<AMAX, 2>(amax_x_halves + i * 2);
   float amax_x[2];
   UNROLL for (int i = 0; i < 2; i++) amax_x[i] = across<AMAX, 1>(amax_x_part[i]);
 

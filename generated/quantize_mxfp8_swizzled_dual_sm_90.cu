@@ -30,8 +30,13 @@ KERNEL(256) void quantize_mxfp8_swizzled_dual(
     load<16, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * x_row_stride * 2);
   float x[64];
   UNROLL for (int i = 0; i < 32; i++) unpack_bf16(extract<32>(x_words[i / 4], i % 4), x + i * 2);
+  u32 amax_x_pairs[32];
+  UNROLL for (int i = 0; i < 32; i++) amax_x_pairs[i] = extract<32>(x_words[i / 4], i % 4);
+  float amax_x_halves[16];
+  UNROLL for (int i = 0; i < 8; i++)
+    unpack_bf16(fold_halves<amax_halves<Half::BF16>, 4>(amax_x_pairs + i * 4), amax_x_halves + i * 2);
   float amax_x_part[8];
-  UNROLL for (int i = 0; i < 8; i++) amax_x_part[i] = fold<AMAX, 8>(x + i * 8);
+  UNROLL for (int i = 0; i < 8; i++) amax_x_part[i] = fold<AMAX, 2>(amax_x_halves + i * 2);
   float amax_x[8];
   UNROLL for (int i = 0; i < 8; i++) amax_x[i] = across<AMAX, 1, 2>(amax_x_part[i]);
   const u64 own_row = tile_row * 128 + thread % 4 + thread / 4 % 4 * 8 + thread / 64 * 32;

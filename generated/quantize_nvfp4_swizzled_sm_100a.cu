@@ -37,7 +37,11 @@ KERNEL(256) void quantize_nvfp4_swizzled_partial_amax(
     load<16, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * 512);
   float x[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 4], i % 4), x + i * 2);
-  const float amax_x_part = fold<AMAX, 32>(x);
+  u32 amax_x_pairs[16];
+  UNROLL for (int i = 0; i < 16; i++) amax_x_pairs[i] = extract<32>(x_words[i / 4], i % 4);
+  float amax_x_halves[2];
+  unpack_bf16(fold_halves<amax_halves<Half::BF16>, 16>(amax_x_pairs), amax_x_halves);
+  const float amax_x_part = fold<AMAX, 2>(amax_x_halves);
   const float amax_x_part2 = across<AMAX, 1, 2, 4, 8, 16>(amax_x_part);
   alignas(16) SHARED float amax_x_shared[8];
   if ((thread & 31) == 0) amax_x_shared[thread / 32] = amax_x_part2;
@@ -101,8 +105,13 @@ KERNEL(128) void quantize_nvfp4_swizzled_data(
   if (row == 0 && col == 0) store<4, 4>(outer_ptr + 0, outer_words[0]);
   float x[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 8], i % 8), x + i * 2);
+  u32 amax_x_pairs[16];
+  UNROLL for (int i = 0; i < 16; i++) amax_x_pairs[i] = extract<32>(x_words[i / 8], i % 8);
+  float amax_x_halves[4];
+  UNROLL for (int i = 0; i < 2; i++)
+    unpack_bf16(fold_halves<amax_halves<Half::BF16>, 8>(amax_x_pairs + i * 8), amax_x_halves + i * 2);
   float amax_x[2];
-  UNROLL for (int i = 0; i < 2; i++) amax_x[i] = fold<AMAX, 16>(x + i * 16);
+  UNROLL for (int i = 0; i < 2; i++) amax_x[i] = fold<AMAX, 2>(amax_x_halves + i * 2);
   const float outer = decode_f32(outer_code);
 
   // scale: e4m3 per 1x16

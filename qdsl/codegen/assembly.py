@@ -180,7 +180,7 @@ def _assumptions(unit: Unit) -> tuple[str, ...]:
     if not variant.empty:
         conditions.append(f"{rows} > 0 && cols > 0")
     if unit.relies_on_width:
-        conditions.append(f"cols <= {variant.width}")
+        conditions.append(f"cols <= {variant.reach}")
     return tuple(conditions)
 
 

@@ -79,6 +79,7 @@ class Builder:
         self.live = unit.variant.live
         self.fresh = Names(unit.names).fresh
         self.shared_bytes = 0
+        self.needs_every_warp = False  # even those of a tile that hold no element
         self.sizes: list[Index] = unit.buffers.row_map.sizes if unit.buffers.row_map else []
         self._pointers: dict[KernelBuffer, bool] = {}
         self._numbers: dict[str, str] = {}

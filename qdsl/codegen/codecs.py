@@ -26,13 +26,33 @@ class Codecs:
         self._names = names
         self._functions: dict[tuple[str, Number, Mode | Number], str] = {}
 
-    def packer(self, type: Number, mode: Mode, few_digits: bool = False) -> str | None:
-        """`u32 f(const float* group)`. With `few_digits` the values have at most 11 significant bits."""
-        if mode is Mode.EVEN and type in self._native:
-            return f"pack_{self._native[type]}"
-        if mode is Mode.EVEN and few_digits and self.has_halves and type == TYPES["e2m1"]:
-            return "pack_e2m1_by_halves"
+    def packer(self, type: Number, mode: Mode) -> str | None:
+        """`u32 f(const float* group)`, if the type is native."""
+        return f"pack_{self._native[type]}" if mode is Mode.EVEN and type in self._native else None
+
+    def group_encoder(self, type: Number, few_digits: bool = False, is_whole: bool = False) -> str | None:
+        """The same for any type whose nearest codes cost less in groups than one by one.
+
+        With `few_digits` the values have at most 11 significant bits, and with `is_whole` no fraction.
+        """
+        if type in self._native or not self.has_halves:
+            return self.packer(type, Mode.EVEN)
+        has_fp8 = TYPES["e4m3"] in self._native
+        match type:
+            case Integer(bits=8 | 4 | 2 as bits, signed=signed) if signed or bits == 8 or not is_whole:
+                return f"pack_integers<{bits}, {str(signed).lower()}>"
+            case Float() if type == TYPES["e2m1"]:
+                return f"pack_e2m1_by_halves<{str(few_digits).lower()}>"
+            case Float() if type == TYPES["e4m3fnuz"] and has_fp8:
+                return "pack_e4m3fnuz_by_fp8"
+            case Float(bits=5 | 6 | 7, man=2 | 3, signed=True, specials=Specials.NONE) if _is_moderate(type):
+                return f"pack_by_fp8<{type.bits}, {type.man}, {type.bias}>" if has_fp8 else None
         return None
+
+    def search(self, type: Table) -> tuple[str, str | None]:
+        """The constant arrays of a table's midpoints, and of its codes unless they are in order."""
+        name = self.encoder(type, Mode.EVEN)
+        return f"{name}_midpoints", f"{name}_codes" if _search_tree(type)["codes"] else None
 
     def unpacker(self, type: Number) -> str | None:
         """`void f(u32 word, float* group)`, if the type is native."""
@@ -42,7 +62,7 @@ class Codecs:
         """`u32 f(float v)`, with a further `u32 random` if the mode is stochastic."""
         if is_whole and isinstance(type, Integer) and not type.signed and mode is Mode.EVEN:
             return self._define("clamp", "saturate", type, mode, None)
-        if mode in (Mode.AWAY, Mode.TOWARD) and _has_coarse_ties(type):
+        if rounds_by_untying(type, mode):
             return self._define("encode", "untied", type, mode, self.encoder(type, Mode.EVEN))
         pack = self.packer(type, mode)
         return self._define("encode", "native" if pack else _encoding(type, mode), type, mode, pack)
@@ -77,9 +97,10 @@ def rounds_without_codes(type: Number, mode: Mode) -> bool:
     return type == BF16 and mode is Mode.EVEN
 
 
-def _has_coarse_ties(type: Number) -> bool:
-    """Whether every midpoint between the type's values is a float32 whose last bit is 0."""
-    return type.bits <= 16 and (isinstance(type, Integer) or (isinstance(type, Float) and _is_moderate(type)))
+def rounds_by_untying(type: Number, mode: Mode) -> bool:
+    """Whether a mode differs from `even` only at ties, and those are all float32 whose last bit is 0."""
+    is_coarse = isinstance(type, Integer) or (isinstance(type, Float) and _is_moderate(type))
+    return mode in (Mode.AWAY, Mode.TOWARD) and type.bits <= 16 and is_coarse
 
 
 def _is_moderate(type: Float) -> bool:

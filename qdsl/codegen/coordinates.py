@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from qdsl.codegen.addressing import Addressing, Shape
 from qdsl.codegen.index import Index, index, lesser
-from qdsl.model.grids import AXES, COLS, WHOLE, Block, Grid
+from qdsl.model.grids import AXES, COLS, ELEMENT, WHOLE, Block, Grid
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,12 @@ class Coordinates:
     bounds: tuple[Index | None, Index | None] = (None, None)  # what each is known to be less than
     slot: Index | None = None  # the row of the indexed buffers, in a job that has some
     slots: Index | None = None  # how many there are
+    odd: Block = ELEMENT  # the tile's odd sides
+    in_run: Shape = (
+        index(0),
+        index(0),
+    )  # the part of `element` that lies in a run of such a side, or past it
+    live: tuple[str, ...] = ()  # conditions on the column that tell the compiler early what lies beyond a row
 
     @classmethod
     def of_cell(cls, grid: Grid, cell: Shape) -> "Coordinates":
@@ -23,7 +29,19 @@ class Coordinates:
         return cls((col, row) if grid.frame.flipped else (row, col))
 
     def along(self, grid: Grid, axis: int) -> Index:
-        return self.element[axis ^ grid.frame.flipped]
+        """The element's coordinate. In a grid of whole runs, a place past a run's end belongs to it."""
+        own = axis ^ grid.frame.flipped
+        is_coarse = grid.block[axis] >= self.odd[own] > 1
+        return self.element[own] + self.in_run[own] * -1 if is_coarse else self.element[own]
+
+    def at_corner(self, grid: Grid) -> list[str]:
+        """The conditions for the element to be the first of its cell."""
+        offsets = []
+        for axis, side in enumerate(grid.block):
+            own = axis ^ grid.frame.flipped
+            offsets.append(self.along(grid, axis) if side == WHOLE else self.along(grid, axis) % side)
+            offsets += [self.in_run[own]] if side >= self.odd[own] else []
+        return [f"{offset} == 0" for offset in offsets if offset != 0]
 
     def cell(self, grid: Grid) -> Shape:
         sides = grid.block
@@ -34,7 +52,11 @@ class Coordinates:
 
     def inside(self, grid: Grid, extent: Shape, axes: Sequence[int] = AXES) -> list[str]:
         """The conditions for the grid's cell here to be within `extent`, less those known to hold."""
-        return [
+        of_x = [axis ^ grid.frame.flipped for axis in axes]
+        finer = [own for axis, own in zip(axes, of_x, strict=True) if grid.block[axis] < self.odd[own]]
+        has_cols = COLS in of_x and grid.block[COLS ^ grid.frame.flipped] != WHOLE
+        early = [*self.live * has_cols, *(f"{self.in_run[own]} < {self.odd[own]}" for own in finer)]
+        return early + [
             f"{self.cell(grid)[axis]} < {extent[axis]}"
             for axis in axes
             if grid.block[axis] != WHOLE
@@ -66,7 +88,7 @@ class Coordinates:
             elif cells == WHOLE:
                 first, count = index(0), size
             else:
-                first = self.along(grid, axis) // block[axis] * cells
+                first = self.along(grid.per(block), axis) // block[axis] * cells
                 count = index(cells) if size.multiple % cells == 0 else lesser(cells, size - first)
             firsts.append(first)
             counts.append(count)

@@ -12,6 +12,8 @@ from qdsl.model.grids import Block
 FEW_ELEMENTS = 1 << 21
 # Row counts fall into three classes at most, so that a server stops compiling.
 ROW_MULTIPLES = 128, 16, 1
+# A kernel that holds whole rows knows their width to this part of a power of two, and skips what lies beyond.
+WIDTH_STEPS = 8
 # A grid whose blocks have at most this many elements carries a large share of the traffic.
 PER_ELEMENT_BLOCK = 8
 
@@ -32,6 +34,9 @@ ELEMENTS_WHEN_SMALL = 8
 ELEMENTS_WHEN_TRANSPOSING = 64
 # A loop keeps several values for each element, and a thread has registers for a block of this many.
 ELEMENTS_WHEN_SEARCHING = 32
+# Rows of these widths, rounded up to a power of two, are too short to leave out whole warps at their end, and
+# long enough for a few lanes to fill sectors. A thread has room for so many of their values, and uses most.
+SHORT_ROWS, ELEMENTS_OF_SHORT_ROWS = (512, 1024, 2048), 64
 # Neighbours in a thread: a vector of 8-bit codes. Longer runs leave each load half of its sectors.
 RUN = 16
 
@@ -68,8 +73,8 @@ MOST_CHOICES = 16
 VALUES_FOR_A_RECIPROCAL = 4
 # From this many codes in a thread, a table is kept in the lanes and read by shuffles.
 CODES_FOR_A_TABLE_IN_LANES = 8
-# From this many lanes that repeat a scale's arithmetic, they share it. Two would not pay for the shuffles.
-LANES_TO_SHARE_SCALES = 4
+# So many lanes that repeat a scale's arithmetic share it. Two pay for the shuffles only if it divides.
+LANES_TO_SHARE_SCALES, LANES_TO_SHARE_A_DIVISION = 4, 2
 # Each thread folds up to this many partial results of other warps by itself. More are spread over lanes.
 MOST_PARTIALS_IN_A_THREAD = 8
 

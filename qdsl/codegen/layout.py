@@ -10,14 +10,17 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from math import gcd
 from operator import or_, xor
 from typing import NamedTuple
 
 from qdsl.codegen.index import Index, symbol, total, weigh
-from qdsl.model.grids import Grid
+from qdsl.model.grids import Block, Grid
 
 # The counter of an unrolled loop over registers, and a thread's number in its block.
 LOOP, THREAD = symbol("i"), symbol("thread")
+
+_ALL_LEVELS = range(64)
 
 
 def log2(size: int) -> int:
@@ -26,6 +29,11 @@ def log2(size: int) -> int:
 
 def ceil_pow2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
+
+
+def bits_for(size: int) -> int:
+    """How many bits number so many things."""
+    return log2(ceil_pow2(size))
 
 
 def is_pow2(size: int) -> bool:
@@ -42,10 +50,14 @@ class Bit(NamedTuple):
         """Whether elements that differ in this bit lie in different cells."""
         return 1 << self.level >= grid.block[self.axis ^ grid.frame.flipped]
 
-    def never_crosses(self, grid: Grid, shape: tuple[Index, Index]) -> bool:
-        """Whether elements that differ in just this bit lie on one side of the edge of `shape` cells."""
+    def never_crosses(self, grid: Grid, shape: tuple[Index, Index], odd: Block) -> bool:
+        """Whether elements that differ in just this bit lie on one side of the edge of `shape` cells.
+
+        The end of each run of an odd side is an edge too.
+        """
         axis = self.axis ^ grid.frame.flipped
-        return shape[axis].multiple * grid.block[axis] % (2 << self.level) == 0
+        run = odd[self.axis] if grid.block[axis] < odd[self.axis] else 0
+        return gcd(shape[axis].multiple * grid.block[axis], run) % (2 << self.level) == 0
 
 
 Element = frozenset[Bit]
@@ -116,9 +128,12 @@ class LinearLayout:
         assert all(len(basis) < 2 for basis in self.bases if basis & differing), "a swizzle cannot be flipped"
         return number ^ self.mask(differing) if differing else number
 
-    def coordinate(self, axis: int, number: Index = LOOP) -> Index:
-        """What the entry `number` adds to the coordinate on an axis."""
-        steps = [sum(1 << bit.level for bit in basis if bit.axis == axis) for basis in self.bases]
+    def coordinate(self, axis: int, number: Index = LOOP, levels: range = _ALL_LEVELS) -> Index:
+        """What the entry `number` adds to the coordinate on an axis, or to the number that some bits make."""
+        own = (
+            [bit.level for bit in basis if bit.axis == axis and bit.level in levels] for basis in self.bases
+        )
+        steps = [sum(1 << level - levels.start for level in each) for each in own]
         return xor_sum((self.unflipped(number), steps))
 
     def within(self, other: LinearLayout, number: Index = LOOP) -> Index:

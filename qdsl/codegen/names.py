@@ -26,7 +26,7 @@ problem runs scatter hand_over claim decode bias pack v x_map own_slot
 
 @cache
 def _reserved() -> frozenset[str]:
-    declaration = r"(?:DEVICE \w+|using|struct|NARROW\(|WIDEN\() ?(\w+)"
+    declaration = r"(?:DEVICE \w+|using|struct|NARROW\(|WIDEN\(|EXTREME\() ?(\w+)"
     declared = re.findall(
         declaration, "\n".join(text for text in header_texts().values() if "namespace" not in text)
     )

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 
-from qdsl.codegen.heuristics import FEW_ELEMENTS, PER_ELEMENT_BLOCK, ROW_MULTIPLES
+from qdsl.codegen.heuristics import FEW_ELEMENTS, PER_ELEMENT_BLOCK, ROW_MULTIPLES, WIDTH_STEPS
 from qdsl.codegen.index import Index, symbol
 from qdsl.codegen.layout import ceil_pow2
 from qdsl.model.calls import VECTOR_BYTES, Call, Stacking, Strides
-from qdsl.model.graph import Input
-from qdsl.model.grids import COLS, ROWS, WHOLE, Frame, Grid
+from qdsl.model.graph import Input, Reduce
+from qdsl.model.grids import COLS, ROWS, WHOLE, Frame, Grid, round_up
 from qdsl.model.jobs import Job
 from qdsl.model.storage import Plane
 
@@ -29,7 +29,7 @@ class Variant:
 
     row_multiple: int
     col_multiple: int
-    width: int  # the least power of two that holds the columns
+    reach: int  # the most columns: a power of two, or if rows are reduced whole some eighths of one
     small: bool
     empty: bool
     stacking: Stacking
@@ -59,7 +59,11 @@ class Variant:
 
     def width_of(self, frame: Frame) -> int:
         """A power of two that holds a frame along the columns of `x`."""
-        return ceil_pow2(frame.shape(1, self.width)[COLS ^ frame.flipped])
+        return ceil_pow2(self.reach_of(frame))
+
+    def reach_of(self, frame: Frame) -> int:
+        """The most that a frame can have along the columns of `x`."""
+        return frame.shape(1, self.reach)[COLS ^ frame.flipped]
 
     def multiple_of(self, frame: Frame) -> int:
         """A power of two that divides a frame's extent along the columns of `x`."""
@@ -77,10 +81,11 @@ def classify(job: Job, call: Call) -> Variant:
     )
     by_rows = (by_columns or job.product) and call.stacking is not Stacking.OFFSETS
     width = ceil_pow2(call.cols)
+    step = max(width // WIDTH_STEPS, 1) if _reduces_whole_rows(job) and not job.product else width
     return Variant(
         row_multiple=next(m for m in ROW_MULTIPLES if call.rows % m == 0) if by_rows else 1,
         col_multiple=gcd(call.cols, width),
-        width=width,
+        reach=round_up(max(int(call.cols), 1), step),
         small=not (by_columns or job.product) and call.rows * call.cols * _copies(call) <= FEW_ELEMENTS,
         empty=not (call.rows and call.cols),
         stacking=call.stacking,
@@ -126,6 +131,15 @@ def _stores_down_columns(job: Job) -> bool:
     planes = (plane for tensor in tensors if not tensor.indexed for plane in tensor.planes)
     return any(
         _last_open_axis(plane) == ROWS and (is_per_element(plane.grid) or plane.bits % 8) for plane in planes
+    )
+
+
+@lru_cache(maxsize=1024)
+def _reduces_whole_rows(job: Job) -> bool:
+    """Whether a tile may have to be as wide as the matrix."""
+    grids = (node.grid for node in job.nodes if isinstance(node, Reduce))
+    return any(
+        grid.block[COLS ^ grid.frame.flipped] == WHOLE != grid.block[grid.frame.row_axis] for grid in grids
     )
 
 

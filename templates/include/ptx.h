@@ -30,7 +30,7 @@ DEVICE double as_double(u64 bits) { return __longlong_as_double(bits); }
 DEVICE int leading_zeros(u32 v) { return __clz(v); }
 DEVICE u32 funnel_left(u32 high, u32 low, int count) { return __funnelshift_l(low, high, count); }
 
-// The selector's four digits are below 8. __byte_perm would spend an instruction on making them so.
+// A digit of 8 or more repeats its byte's sign. __byte_perm would spend an instruction on ruling that out.
 DEVICE u32 prmt(u32 low, u32 high, u32 selector) { asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector)); return low; }
 
 // One instruction, where the compiler would spend two on the two constants.
@@ -67,6 +67,27 @@ DEVICE u32 fma_abs_sat_f16x2(u32 a, u32 b, u32 c) {
 }
 DEVICE u32 min_f16x2(u32 a, u32 b) { asm("min.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
 
+// The greater or the lesser of each half, or NaN. Of the third only the magnitudes count.
+#define EXTREME(name, text) DEVICE u32 name(u32 a, u32 b) { asm(text " %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+EXTREME(max_nan_f16x2, "max.NaN.f16x2")
+EXTREME(max_nan_bf16x2, "max.NaN.bf16x2")
+EXTREME(min_nan_f16x2, "min.NaN.f16x2")
+EXTREME(min_nan_bf16x2, "min.NaN.bf16x2")
+#if ARCH >= 86
+EXTREME(max_abs_f16x2, "max.NaN.xorsign.abs.f16x2")
+EXTREME(max_abs_bf16x2, "max.NaN.xorsign.abs.bf16x2")
+#endif
+
+// Shifts a word up, and fills the gap with two integers that saturate at BITS of 8, 4 or 2.
+template <int BITS, bool SIGNED> DEVICE u32 cvt_pack(i32 low, i32 high, u32 word) {
+#define AS(type) asm("cvt.pack.sat." type ".s32.b32 %0, %2, %1, %0;" : "+r"(word) : "r"(low), "r"(high))
+  if constexpr (BITS == 8) { if constexpr (SIGNED) AS("s8"); else AS("u8"); }
+  if constexpr (BITS == 4) { if constexpr (SIGNED) AS("s4"); else AS("u4"); }
+  if constexpr (BITS == 2) { if constexpr (SIGNED) AS("s2"); else AS("u2"); }
+#undef AS
+  return word;
+}
+
 // Two values to two codes, the first in the low bits. Six-bit codes take a byte each.
 #define NARROW(name, result, constraint, text) \
   DEVICE u32 name(float low, float high) { result r; asm(text : constraint(r) : "f"(low), "f"(high)); return r; }
@@ -75,6 +96,7 @@ DEVICE u32 min_f16x2(u32 a, u32 b) { asm("min.f16x2 %0, %0, %1;" : "+r"(a) : "r"
   DEVICE u32 name(u16 codes) { u32 r; asm(text : "=r"(r) : "h"(codes)); return r; }
 
 NARROW(cvt_f16x2, u32, "=r", "cvt.rn.f16x2.f32 %0, %2, %1;")
+NARROW(cvt_rz_f16x2, u32, "=r", "cvt.rz.f16x2.f32 %0, %2, %1;")
 NARROW(cvt_bf16x2, u32, "=r", "cvt.rn.bf16x2.f32 %0, %2, %1;")
 DEVICE float cvt_f32_f16(u16 code) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(code)); return r; }
 

@@ -48,6 +48,24 @@ DEVICE float from_lane(float v, u32 lane) { return as_float(shuffle(as_bits(v), 
 DEVICE u32 from_lane(u32 v, u32 lane) { return shuffle(v, lane); }
 DEVICE bool from_lane(bool v, u32 lane) { return shuffle(v, lane); }
 
+// A binary search whose candidates are fetched by shuffles. At each level, lane r has the midpoint that rank r meets.
+template <int BITS> struct Midpoints { float levels[BITS]; };
+
+template <int BITS> DEVICE Midpoints<BITS> lane_midpoints(const float* midpoints) {
+  Midpoints<BITS> own;
+  UNROLL for (int k = 0; k < BITS; k++) own.levels[k] = midpoints[(thread_index() % (1 << BITS) >> k >> 1 << k << 1) + (1 << k) - 1];
+  return own;
+}
+
+// How many midpoints lie below a value. NaN counts as 0.
+template <int BITS> DEVICE u32 search_lanes(const Midpoints<BITS>& own, float v) {
+  const float number = v == v ? v : 0.0f;
+  float rank = number > own.levels[BITS - 1] ? as_float(1 << (BITS - 1)) : 0.0f;  // a subnormal's bits count
+  UNROLL for (int k = BITS - 2; k >= 0; k--)
+    rank = fused(float(number > from_lane(own.levels[k], as_bits(rank))), as_float(1 << k), rank);
+  return as_bits(rank);
+}
+
 // The first of a pair gets the sum, and the second the difference. The product by 1 or -1 is exact.
 DEVICE float butterfly(float own, float partner, bool is_second) {
   return fused(own, is_second ? -1.0f : 1.0f, partner);

@@ -23,6 +23,35 @@ DEVICE float minimum(float a, float b) { return a != a || b != b ? as_float(0x7f
 NARROW(cvt_f16x2, F16, 16)
 NARROW(cvt_bf16x2, BF16, 16)
 
+DEVICE u32 cvt_rz_f16(float v) {
+  const u32 nearest = cvt_f16x2(v, 0.0f);
+  return nearest - (magnitude(cvt_f32_f16(nearest)) > magnitude(v));
+}
+DEVICE u32 cvt_rz_f16x2(float low, float high) { return cvt_rz_f16(low) | cvt_rz_f16(high) << 16; }
+
+#define EXTREME(name, type, choose)                                                                   \
+  DEVICE u32 name(u32 a, u32 b) {                                                                     \
+    const auto half = [=](int shift) { return choose(widen(type, a >> shift), widen(type, b >> shift)); }; \
+    return Simulator::narrow(Simulator::NVIDIA, type, 16, half(0), half(16));                         \
+  }
+EXTREME(max_nan_f16x2, Simulator::F16, maximum)
+EXTREME(max_nan_bf16x2, Simulator::BF16, maximum)
+EXTREME(min_nan_f16x2, Simulator::F16, minimum)
+EXTREME(min_nan_bf16x2, Simulator::BF16, minimum)
+#if ARCH >= 86
+DEVICE float with_both_signs(float a, float b) {
+  return as_float(as_bits(maximum(magnitude(a), magnitude(b))) | ((as_bits(a) ^ as_bits(b)) & 0x80000000));
+}
+EXTREME(max_abs_f16x2, Simulator::F16, with_both_signs)
+EXTREME(max_abs_bf16x2, Simulator::BF16, with_both_signs)
+#endif
+
+template <int BITS, bool SIGNED> DEVICE u32 cvt_pack(i32 low, i32 high, u32 word) {
+  constexpr i32 MASK = (1 << BITS) - 1, TOP = MASK >> SIGNED, BOTTOM = TOP - MASK;
+  const auto code = [](i32 v) { return u32((v < BOTTOM ? BOTTOM : v > TOP ? TOP : v) & MASK); };
+  return word << 2 * BITS | code(high) << BITS | code(low);
+}
+
 #if ARCH >= 89
 NARROW(cvt_e4m3x2, E4M3, 8)
 NARROW(cvt_e5m2x2, E5M2, 8)

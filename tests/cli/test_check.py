@@ -58,7 +58,7 @@ def test_a_witness_does_what_it_says(name):
 
 
 def test_the_general_path_is_a_note_with_its_reason(check):
-    text = check("format f = mxfp8(block = 1x24)")
+    text = check("format f = mxfp4(block = 1x25)")
     assert "f: note: quantize takes the slow general path on [4096, 4096], because " in text
 
 

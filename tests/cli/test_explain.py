@@ -84,7 +84,7 @@ def test_a_format_without_an_encoder_has_no_kernel_to_quantize(explain):
 
 
 def test_the_general_path_comes_with_its_reason(explain):
-    assert "  quantize: general path, because " in explain("two.qdsl:second")
+    assert "  quantize: general path, because " in explain("mxfp4(block = 1x25)")
 
 
 def test_the_plan_is_the_tuned_one(explain):

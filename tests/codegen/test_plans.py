@@ -55,10 +55,6 @@ def test_the_check_before_a_repack_is_tiled():
     assert program_of(repacking(source, target).proof).general_because is None
 
 
-def test_a_block_that_tiles_cannot_take_is_named():
-    assert "1x24 blocks" in program_of(job_of("mxfp8(block = 1x24)")).general_because
-
-
 def tunings():
     """`make test` gives each choice one format, in turn."""
     choices = [{name: value} for name, values in CHOICES.items() for value in values if name != "registers"]

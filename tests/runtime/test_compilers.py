@@ -110,7 +110,7 @@ for program in [*(program_of(job, target) for job in jobs), multiplying("gptq_in
     @pytest.mark.parametrize(("share", "target"), list(enumerate(["gfx90a", "gfx942", "gfx1201"])))
     def test_it_compiles_the_library(self, rocm, share, target):
         assert rocm.python("-m", "qdsl.runtime", target).startswith("hiprtc")
-        rocm.python("-c", self.COMPILE, target, "mxfp8(block = 1x24)", *qdsl.formats()[share::3])
+        rocm.python("-c", self.COMPILE, target, "mxfp4(block = 1x25)", *qdsl.formats()[share::3])
 
     def test_qdsl_build_uses_it_and_goes_on_to_clang_for_a_target_that_kills_it(self, rocm):
         rocm.python("-m", "qdsl", "build", "fp3", "--cols", "64", "--target", "gfx942", "--target", "gfx950")
@@ -131,7 +131,7 @@ KINDS_OF_SOURCE = {
     "dual": lambda: program_of(job_of("mxfp8_swizzled", "dual"), "sm_89"),
     "table": lambda: program_of(job_of("nf4"), "sm_80"),
     "stochastic": lambda: program_of(job_of("rms_norm | mxfp4(mode = stochastic)")),
-    "general path": lambda: program_of(job_of("mxfp8(block = 1x24)")),
+    "general path": lambda: program_of(job_of("mxfp4(block = 1x25)")),
     "groups": lambda: stacked("fp8_per_tensor", Stacking.OFFSETS),
     "matmul": lambda: multiplying("mxfp8", "sm_90"),
 }

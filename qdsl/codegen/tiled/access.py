@@ -9,14 +9,15 @@ from qdsl.codegen import heuristics
 from qdsl.codegen.addressing import Addressing, Digit, column
 from qdsl.codegen.builder import UntiledError
 from qdsl.codegen.index import Index, index, symbol, weigh
-from qdsl.codegen.layout import LOOP, Bit, Order, is_pow2, leading, log2
+from qdsl.codegen.layout import LOOP, Bit, Order, bits_for, leading, log2
 from qdsl.codegen.nodes import Gather, Read
 from qdsl.codegen.tiled.cursor import Cursor
+from qdsl.codegen.tiled.odd_sides import nests
 from qdsl.codegen.values import Words
 from qdsl.codegen.variant import is_per_element
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Node
-from qdsl.model.grids import COLS, ROWS, WHOLE, Range, ceil_div
+from qdsl.model.grids import COLS, ELEMENT, ROWS, WHOLE, Block, Range, ceil_div
 
 # No tile spans more bits of an axis.
 _OPEN_BITS = 16
@@ -95,21 +96,24 @@ class Access:
         return gcd(self.at.bits << count, self.alignment(count), 8 * VECTOR_BYTES) // 8
 
 
-def analyse(at: Addressing, written: bool) -> Access:
+def analyse(at: Addressing, written: bool, odd: Block = ELEMENT) -> Access:
     """The access to a plane. Raises UntiledError if tiles cannot follow its layout."""
     strides: dict[Bit, Index] = {}
     flipped: set[Bit] = set()
     adjacent = whole = 0
     for digit in reversed(_with_rows_apart(at) if at.has_rows_apart else at.digits):
-        bits = digit_bits(at, digit)
+        bits, run = digit_bits(at, digit, odd), _run(at, digit, odd)
         if len(strides) == adjacent and digit.stride == at.bits << adjacent:
-            divides = log2(gcd(digit.size.multiple, 1 << len(bits)))
+            divides = log2(gcd(digit.size.multiple, 1 << len(bits), run if run > 1 else 0))
             whole += divides if whole == adjacent else 0
             adjacent += len(bits)
-        strides |= {bit: digit.stride * (1 << k) for k, bit in enumerate(bits)}
+        low = bits_for(run)
+        strides |= {bit: digit.stride * (1 << k if k < low else run << k - low) for k, bit in enumerate(bits)}
         flipped.update(bits if digit.backwards else ())
     access = Access(at, written, Order(tuple(strides), frozenset(flipped)), strides, adjacent, whole)
     if written and not _fills_bytes(access):
+        if odd != ELEMENT:
+            raise UntiledError(f"a run of {max(odd)} elements does not fill whole bytes of '{at.buffer.key}'")
         raise UntiledError(f"the bytes of '{at.buffer.key}' do not hold the same cells in every tile")
     return access
 
@@ -129,31 +133,40 @@ def is_irregular(at: Addressing, written: bool) -> bool:
     return False
 
 
-def reads_of(nodes: Iterable[Node]) -> dict[Node, Access]:
+def reads_of(nodes: Iterable[Node], odd: Block = ELEMENT) -> dict[Node, Access]:
     """The accesses of the nodes that may load vectors."""
     reads: dict[Node, Access] = {}
     for node in nodes:
         match node:
             case Read(at=at) if not is_irregular(at, written=False):
-                reads[node] = analyse(at, written=False)
+                reads[node] = analyse(at, written=False, odd=odd)
             case Gather(args=(_, Read(at=at))) if not at.has_rows_apart:
                 with suppress(UntiledError):
-                    reads[node] = replace(analyse(column(at, node.grid), written=False), gathered=at)
+                    reads[node] = replace(analyse(column(at, node.grid), written=False, odd=odd), gathered=at)
     return reads
 
 
-def digit_bits(at: Addressing, digit: Digit) -> list[Bit]:
+def digit_bits(at: Addressing, digit: Digit, odd: Block = ELEMENT) -> list[Bit]:
     """The bits of an element that make up a digit of its address, fastest first."""
     side, step, size = at.grid.block[digit.axis], digit.step.constant, digit.size.constant
     if size == 1:
         return []
     if side == WHOLE:
         raise UntiledError(f"the layout of '{at.buffer.key}' pads an axis that has one value")
-    regular = not digit.backwards if digit.leading else size and is_pow2(size)
-    if not (step and is_pow2(step) and regular):
+    axis = digit.axis ^ at.grid.frame.flipped
+    run = max(odd[axis] // side, 1)  # in cells
+    regular = not digit.backwards if digit.leading else step and size and nests(step * size, run)
+    if not (step and nests(step, run) and regular) or (digit.backwards and _run(at, digit, odd) > 1):
         raise UntiledError(f"the layout of '{at.buffer.key}' does not split its axes by powers of two")
-    count = _OPEN_BITS if digit.leading else log2(size or 1)
-    return [Bit(digit.axis ^ at.grid.frame.flipped, log2(side * step) + k) for k in range(count)]
+    count = _OPEN_BITS if digit.leading else bits_for(size or 1)
+    return [Bit(axis, bits_for(side * step) + k) for k in range(count)]
+
+
+def _run(at: Addressing, digit: Digit, odd: Block) -> int:
+    """The values that a digit takes in one run of the odd side, if it reaches that run's end. Otherwise 1."""
+    side = at.grid.block[digit.axis] * (digit.step.constant or 1)
+    run = max(odd[digit.axis ^ at.grid.frame.flipped] // side, 1)
+    return run if digit.leading or (digit.size.constant or 0) >= run else 1
 
 
 def _fills_bytes(access: Access) -> bool:

@@ -24,11 +24,11 @@ def unpack(builder: Builder, fragment: Fragment, node: Node, loaded: Words, *oth
         case Decode(type=Table() as type) if type.bits <= 5:
             return _from_lanes(builder, name, type, loaded)
         case Decode(type=type):
-            return _natively(builder, name, type, loaded)
+            return natively(builder, name, type, loaded)
     return None
 
 
-def _natively(builder: Builder, name: str, type: Number, loaded: Words) -> Value | None:
+def natively(builder: Builder, name: str, type: Number, loaded: Words) -> Value | None:
     """The values by the target's instruction, a group at a time."""
     unpacker, group = builder.codecs.unpacker(type), group_size(type)
     if not unpacker or 1 << loaded.vector_bits < group:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from math import inf
 
@@ -9,28 +10,31 @@ from qdsl.codegen import heuristics, ir
 from qdsl.codegen.addressing import KernelBuffer
 from qdsl.codegen.builder import Builder, KernelBody, Unit
 from qdsl.codegen.index import Index, greater, index
-from qdsl.codegen.nodes import Write, operands
+from qdsl.codegen.nodes import Read, Write, operands
 from qdsl.codegen.text import bit_slice
 from qdsl.codegen.tiled import record_stores, stores
-from qdsl.codegen.tiled.access import Access, analyse, reads_of
-from qdsl.codegen.tiled.cursor import TILE_COL, TILE_ROW, Cursor
+from qdsl.codegen.tiled.access import Access, analyse, is_irregular, reads_of
+from qdsl.codegen.tiled.cursor import TILE_COL, TILE_ROW, Cursor, Tile
 from qdsl.codegen.tiled.lowering import Lowering
+from qdsl.codegen.tiled.odd_sides import odd_sides
 from qdsl.codegen.tiled.planner import plan
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.values import Words
 from qdsl.model.graph import Node, Reduce, walk
-from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Frame, ceil_div
+from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Frame, ceil_div, round_up
 
 
 def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> KernelBody:
     nodes = walk((write.codes for write in writes), operands)
-    reads, targets = reads_of(nodes), {write: analyse(write.at, written=True) for write in writes}
+    planes = [n.at for n in nodes if isinstance(n, Read) and not is_irregular(n.at, written=False)]
+    odd = odd_sides(nodes, [*planes, *(write.at for write in writes)])
+    reads, targets = reads_of(nodes, odd), {w: analyse(w.at, written=True, odd=odd) for w in writes}
     accesses = [*reads.values(), *targets.values()]
-    tile = plan(nodes, accesses, unit, tuning)
+    tile = plan(nodes, accesses, unit, tuning, odd)
     down, across = (_count_tiles(writes, nodes, axis, tile.shape[axis], unit) for axis in AXES)
     bounds = down * tile.shape.rows, across * tile.shape.cols
     if _one_tile_across(writes, nodes, tile.shape.cols, unit):
-        across = index(1)
+        across, tile = index(1), _trimmed(tile, writes, nodes, unit)
 
     builder = Builder(unit)
     if across == 1:
@@ -42,9 +46,10 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> KernelBody:
     lowering = Lowering(builder, cursor, nodes, reads)
     _compute_and_store(builder, lowering, targets, tuning.staged, _tolerated_waste(accesses, tuning))
 
+    tile = replace(tile, idle_threads=0) if builder.needs_every_warp else tile
     summary = f"{', '.join(dict.fromkeys(write.name for write in writes))}: {tile}"
     blocks = down * tile.skipped.size * across
-    return builder.finish(writes[-1].name, summary, tile.fragment.threads.size, blocks, tuning.registers)
+    return builder.finish(writes[-1].name, summary, tile.live_threads, blocks, tuning.registers)
 
 
 def _compute_and_store(
@@ -112,5 +117,20 @@ def _count_tiles(writes: Sequence[Write], nodes: Sequence[Node], axis: int, side
 
 
 def _one_tile_across(writes: Sequence[Write], nodes: Sequence[Node], side: int, unit: Unit) -> bool:
-    widths = (max(unit.variant.width_of(frame), period) for frame, period in _covered(writes, nodes, COLS))
+    widths = (
+        round_up(unit.variant.reach_of(frame), period) for frame, period in _covered(writes, nodes, COLS)
+    )
     return unit.relies_on_width and all(width <= side for width in widths)
+
+
+def _trimmed(tile: Tile, writes: Sequence[Write], nodes: Sequence[Node], unit: Unit) -> Tile:
+    """A tile that holds whole rows, less the registers and the last warps that lie beyond their end."""
+    padded = [*_covered(writes, nodes, COLS), *((node.grid.frame, 1) for node in nodes)]
+    needed = max(round_up(unit.variant.reach_of(frame), period) for frame, period in padded)
+    threads, span = tile.fragment.threads, tile.shape.cols
+    for bit in reversed(threads.bits[unit.target.lane_bits :]):
+        if bit.axis != COLS or 2 << bit.level != span:
+            break
+        span //= 2
+    idle = max(tile.shape.cols - needed, 0) // span * (threads.size * span // tile.shape.cols)
+    return replace(tile, live_cols=needed, idle_threads=idle)

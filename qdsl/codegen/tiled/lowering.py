@@ -14,6 +14,7 @@ from qdsl.codegen.nodes import (
     Gather,
     Ordinal,
     Read,
+    Round,
     Total,
     c_type,
     captured,
@@ -21,11 +22,10 @@ from qdsl.codegen.nodes import (
     operands,
 )
 from qdsl.codegen.text import Text, call
-from qdsl.codegen.tiled import division, fast_dequant, loads, reductions
+from qdsl.codegen.tiled import division, fast_dequant, fast_encode, halves, loads, reductions
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.tiled.scale_lanes import Registers
-from qdsl.codegen.value_ranges import has_few_digits
 from qdsl.codegen.values import Value, Words, arrange, define, pack, run_of
 from qdsl.model import graph
 from qdsl.model.graph import Node, Op, Reduction
@@ -53,7 +53,8 @@ class Lowering:
         self._builder = builder
         self._nodes = [node for node in nodes if node not in (known or ())]
         self._reads = reads
-        self.values = Registers(builder, cursor, known)
+        dividing = {node.grid for node in nodes if isinstance(node, graph.Apply) and node.op is Op.DIVIDE}
+        self.values = Registers(builder, cursor, known, dividing)
         self._words = dict(words or {})
         self._finals: dict[Node, list[Value]] = {}
         self._extremes: dict[Node, dict[Reduction, Value]] = defaultdict(dict)
@@ -86,6 +87,13 @@ class Lowering:
                 unpacked = loaded and fast_dequant.unpack(builder, cursor.fragment, node, loaded, *args[1:])
                 if unpacked:
                     return unpacked
+            case graph.Encode() | Round() if self.values.is_whole and halves.is_operation(
+                node, builder, cursor.fragment
+            ):
+                return self._in_halves(node)
+            case graph.Encode():
+                if codes := fast_encode.by_lanes(builder, node, args[0]):
+                    return codes
             case graph.Resize(args=(source,)) if _is_zero_outside(source) or _is_cropped(node):
                 return args[0]
             case graph.Broadcast() | graph.Transpose() | graph.Reinterpret():
@@ -93,7 +101,8 @@ class Lowering:
             case graph.Final():
                 return self._finals[node.args[0]][node.place]
             case graph.Reduce(args=(source,)):
-                value = reductions.Reducer(builder, cursor, node).reduce(args[0], _is_zero_outside(source))
+                reducer = reductions.Reducer(builder, cursor, node)
+                value = reducer.reduce(args[0], _is_zero_outside(source), self._pairs_of(source))
                 self._extremes[source][node.kind] = value
                 return value
             case Total():
@@ -103,13 +112,41 @@ class Lowering:
             case graph.Pick():
                 return self._named(node, reductions.pick(builder, cursor.fragment, node, *args))
             case graph.Apply(op=Op.DIVIDE, args=(dividend, divisor)):
-                users, sharing = self._users[node], set(args[0].order.bits) - set(args[1].order.bits)
+                flushed = division.ignores_tiny_values(node, self._users)
+                sharing = set(args[0].order.bits) - set(args[1].order.bits)
                 if 1 << len(sharing) >= heuristics.VALUES_FOR_A_RECIPROCAL:
                     name, bounds = node.label or "ratio", self._bounds(dividend) or args[:1]
-                    return division.divide_by_one(builder, cursor.fragment, name, args, bounds, users)
-                if division.is_short(dividend, divisor, users):
+                    inverse = self.values.derived(divisor, "reciprocal", division.reciprocal)
+                    return division.divide_by_one(
+                        builder, cursor.fragment, name, (*args, inverse), bounds, flushed
+                    )
+                if flushed and division.is_short(dividend, divisor):
                     return self._named(node, division.divide_each(cursor.fragment, *args))
         return self._named(node, self._cellwise(node, args))
+
+    def _pairs_of(self, node: Node) -> Words | None:
+        """The words in which a node's values lie as 16-bit floats, if the target can work on those."""
+        if not (halves.type_of(node) and self._builder.codecs.has_halves and self.values.is_whole):
+            return None
+        return self._words.get(node if isinstance(node, Round) else node.args[0])
+
+    def _in_halves(self, node: graph.Encode | Round) -> Value:
+        builder, fragment = self._builder, self.values.cursor.fragment
+
+        def operand(arg: Node) -> Words | Value:
+            pairs = self._pairs_of(arg)
+            if pairs and halves.has_pairs(pairs, fragment.registers_for(node.grid)):
+                return pairs
+            source = halves.unrounded(arg)
+            return self.values[source if self._users[source] and arg.loops == node.loops else arg]
+
+        words = halves.operate(builder, fragment, node, *map(operand, node.args[0].args))
+        self._words[node] = words
+        if isinstance(node, graph.Encode):
+            return words.codes
+        values = fast_dequant.natively(builder, name_of(node), node.type, words)
+        assert values
+        return values
 
     def _repeat(self, loop: graph.Loop) -> list[Value]:
         """Emits a loop, and returns its variables. What a turn defines is forgotten when it ends."""
@@ -175,21 +212,22 @@ class Lowering:
         self, node: Node, packed: Words, padded: Sequence[int], part: Callable[[Text], Text] | None = None
     ) -> None:
         """Packs a node's codes, or a part of each, with code 0 past the grid's edge on the `padded` axes."""
-        builder, grid = self._builder, node.grid
+        builder, grid, odd = self._builder, node.grid, self.values.cursor.tile.odd
         shape = grid.shape(*builder.live)
 
         def live(group_bits: int) -> list[str]:
             return self.values.cursor.place(packed.order.split(group_bits)[1]).inside(grid, shape, padded)
 
-        if isinstance(node, graph.Encode) and not self._users[node]:
+        if isinstance(node, graph.Encode) and not self._users[node] and node not in self._words:
             self._describe(node)
-            packer = builder.codecs.packer(node.type, node.mode, has_few_digits(node.args[0]))
             group = log2(group_size(node.type))
             together = (bit for bit in packed.order.bits[:group] if bit.axis ^ grid.frame.flipped in padded)
             fits = not part and packed.bits == node.type.bits and packed.vector_bits >= group
-            if packer and fits and all(bit.never_crosses(grid, shape) for bit in together):
+            fits = fits and all(bit.never_crosses(grid, shape, odd) for bit in together)
+            if fits and (found := fast_encode.in_groups(builder, node, self.values[node.args[0]])):
+                packer, unrounded = found
                 name = f"{packed.name.removesuffix('_words')}_unrounded"
-                values = arrange(builder, name, self.values[node.args[0]], packed.order)
+                values = arrange(builder, name, unrounded, packed.order)
                 word = call(packer, run_of(values, packed.order.split(group)[1], 1 << group))
                 pack(builder, packed, lambda _: word, live(group), group)
                 return

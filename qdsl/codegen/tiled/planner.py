@@ -5,30 +5,34 @@ from types import UnionType
 
 from qdsl.codegen import heuristics
 from qdsl.codegen.builder import Unit, UntiledError
-from qdsl.codegen.layout import Bit, Fragment, Order, is_pow2, leading, log2
+from qdsl.codegen.layout import Bit, Fragment, Order, bits_for, leading, log2
 from qdsl.codegen.nodes import Reframed, operands
 from qdsl.codegen.schedule import needs_a_tile
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Tile
+from qdsl.codegen.tiled.odd_sides import require_nesting
 from qdsl.codegen.tuning import Tuning
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Butterfly, Node, Pick, Reduce, Reduction, walk
-from qdsl.model.grids import AXES, COLS, ROW, ROWS, WHOLE, Block, Grid
+from qdsl.model.grids import AXES, COLS, ELEMENT, ROW, ROWS, WHOLE, Block, Grid, ceil_div
 
 
-def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: Tuning) -> Tile:
-    floor, heavy, target = lowest_bits(nodes), heaviest(accesses), unit.target
-    picked, reduced, paired = (combined_bits(nodes, kind, unit) for kind in (Pick, Reduce, Butterfly))
-    reduced += _reframed_bits(nodes, unit)
+def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: Tuning, odd: Block) -> Tile:
+    floor, heavy, target = lowest_bits(nodes, odd), heaviest(accesses), unit.target
+    picked, reduced, paired = (combined_bits(nodes, kind, unit, odd) for kind in (Pick, Reduce, Butterfly))
+    reduced += _reframed_bits(nodes, unit, odd)
     elements = log2(tuning.elements or _default_elements(heavy, unit))
-    if serial := _serial_bits(nodes, unit):
+    if serial := _serial_bits(nodes, unit, odd):
         registers = _own_block(serial, heavy, elements, tuning)
-        paired += [bit for bit in (*_in_order_bits(nodes, unit), *picked) if bit not in registers]
+        paired += [bit for bit in (*_in_order_bits(nodes, unit, odd), *picked) if bit not in registers]
+    elif odd == ELEMENT and not (tuning.elements or picked) and (ends := _row_ends(reduced, heavy[0], unit)):
+        registers = _vectors(ends, heavy, log2(heuristics.ELEMENTS_OF_SHORT_ROWS), tuning)
     else:
         registers = _vectors(picked, heavy, elements, tuning)
     whole_bytes = [bit for access in accesses if access.written for bit in access.byte_bits]
     needed = {*registers, *reduced, *paired, *whole_bytes, *heavy[0].run(target.sector_bytes)}
+    needed |= {Bit(axis, level) for axis in AXES for level in range(floor[axis], bits_for(odd[axis]))}
     with_sectors = needed.union(*(access.run(target.sector_bytes) for access in heavy if access.written))
     is_affordable = 1 << sum(_levels(with_sectors, floor)) - sum(floor) <= heuristics.SECTOR_FILLING_TILE
     least, skipped = _smallest(with_sectors if is_affordable else needed, floor)
@@ -51,7 +55,10 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
         raise UntiledError(f"its {what} is wider than a warp holds")
     held = _ranked([heavy[0].order.bits, bits], {*registers, *rest[:spare]})
     fragment = Fragment(Order(held), Order((*lanes, *rest[spare:])))
-    return Tile(Block(*(1 << level for level in levels)), fragment, Order(skipped))
+    if odd.rows > 1 and (skipped or unit.buffers.row_map):
+        raise UntiledError(f"its rows lie apart, and its side of {odd.rows} rows is not a power of two")
+    shape = Block(*(side << level - bits_for(side) for side, level in zip(odd, levels, strict=True)))
+    return Tile(shape, fragment, Order(skipped), odd)
 
 
 def _levels(bits: set[Bit], floor: Sequence[int]) -> list[int]:
@@ -66,7 +73,9 @@ def _smallest(needed: set[Bit], floor: Sequence[int]) -> tuple[list[int], tuple[
     return least, tuple(bit for bit in rows if too_large and bit not in needed)
 
 
-def combined_bits(nodes: Sequence[Node], kind: type | UnionType, unit: Unit) -> list[Bit]:
+def combined_bits(
+    nodes: Sequence[Node], kind: type | UnionType, unit: Unit, odd: Block = ELEMENT
+) -> list[Bit]:
     """The bits across which nodes of a kind combine values."""
     bits = []
     for node in (node for node in nodes if isinstance(node, kind)):
@@ -74,25 +83,37 @@ def combined_bits(nodes: Sequence[Node], kind: type | UnionType, unit: Unit) -> 
             case Butterfly(stride=stride):
                 bits.append(Bit(COLS ^ node.grid.frame.flipped, log2(stride)))
             case Pick(block=block) | Reduce(grid=Grid(block=block)):
-                bits += _bits_within(node.args[0].grid, block, unit)
+                bits += _bits_within(node.args[0].grid, block, unit, odd)
     return bits
 
 
-def _reframed_bits(nodes: Sequence[Node], unit: Unit) -> list[Bit]:
+def _reframed_bits(nodes: Sequence[Node], unit: Unit, odd: Block) -> list[Bit]:
     """The bits of a whole row, if a range's reduction is needed there. Only the first tile has the range."""
     moved = [node for node in nodes if isinstance(node, Reframed) and needs_a_tile(walk([node], operands))]
-    return [bit for node in moved for bit in _bits_within(Grid(node.grid.frame), ROW, unit)]
+    return [bit for node in moved for bit in _bits_within(Grid(node.grid.frame), ROW, unit, odd)]
 
 
-def _in_order_bits(nodes: Sequence[Node], unit: Unit) -> list[Bit]:
+def _row_ends(reduced: Sequence[Bit], main: Access, unit: Unit) -> list[Bit]:
+    """The high bits that say whether a column lies beyond a short row, if a tile holds rows whole.
+
+    In registers they cost nothing where it does, since the compiler knows. In lanes they would idle.
+    """
+    reach, top = unit.variant.reach_of(main.at.grid.frame), unit.variant.width_of(main.at.grid.frame)
+    ends = [Bit(COLS, level) for level in range(log2(reach & -reach), log2(top))]
+    is_short = top in heuristics.SHORT_ROWS and len(ends) <= log2(heuristics.WIDTH_STEPS)
+    is_along_rows = all(bit.axis == COLS for bit in (*reduced, *main.vector(VECTOR_BYTES)))
+    return ends if is_short and is_along_rows and set(ends) <= set(reduced) and not unit.variant.small else []
+
+
+def _in_order_bits(nodes: Sequence[Node], unit: Unit, odd: Block) -> list[Bit]:
     in_order = [node for node in nodes if isinstance(node, Reduce) and node.kind is Reduction.SUM_IN_ORDER]
-    return combined_bits(in_order, Reduce, unit)
+    return combined_bits(in_order, Reduce, unit, odd)
 
 
-def _serial_bits(nodes: Sequence[Node], unit: Unit) -> list[Bit]:
+def _serial_bits(nodes: Sequence[Node], unit: Unit, odd: Block) -> list[Bit]:
     """The bits that are combined one value at a time, or again in each turn of a loop; the lowest first."""
-    repeated = combined_bits([node for node in nodes if node.loops], Reduce, unit)
-    return sorted({*repeated, *_in_order_bits(nodes, unit)}, key=lambda bit: (bit.level, -bit.axis))
+    repeated = combined_bits([node for node in nodes if node.loops], Reduce, unit, odd)
+    return sorted({*repeated, *_in_order_bits(nodes, unit, odd)}, key=lambda bit: (bit.level, -bit.axis))
 
 
 def _own_block(serial: Sequence[Bit], heavy: Sequence[Access], budget: int, tuning: Tuning) -> set[Bit]:
@@ -103,25 +124,24 @@ def _own_block(serial: Sequence[Bit], heavy: Sequence[Access], budget: int, tuni
     return chosen if len(chosen) <= most else set(own)
 
 
-def lowest_bits(nodes: Sequence[Node]) -> list[int]:
+def lowest_bits(nodes: Sequence[Node], odd: Block = ELEMENT) -> list[int]:
     """The lowest bit of each axis that anything depends on."""
-    for node in nodes:
-        if not all(map(is_pow2, node.grid.block)):
-            raise UntiledError(f"the sides of its {node.grid.block} blocks are not powers of two")
+    require_nesting(nodes, odd)
     sides = [min(node.grid.block[axis ^ node.grid.frame.flipped] for node in nodes) for axis in AXES]
     if WHOLE in sides:
         raise UntiledError("it has only one value for each row or column")
-    return [log2(side) for side in sides]
+    return [bits_for(side) for side in sides]
 
 
-def _bits_within(grid: Grid, block: Block, unit: Unit) -> list[Bit]:
+def _bits_within(grid: Grid, block: Block, unit: Unit, odd: Block) -> list[Bit]:
     """The bits that tell a grid's cells apart within a block."""
     bits = []
     for axis in AXES:
-        side = block[axis]
-        if side == WHOLE and grid.block[axis] != WHOLE:
-            side, unit.relies_on_width = unit.variant.width_of(grid.frame), True
-        bits += [Bit(axis ^ grid.frame.flipped, level) for level in range(log2(grid.block[axis]), log2(side))]
+        own, top = axis ^ grid.frame.flipped, bits_for(block[axis])
+        if block[axis] == WHOLE and grid.block[axis] != WHOLE:
+            runs, unit.relies_on_width = ceil_div(unit.variant.reach_of(grid.frame), odd[own]), True
+            top = bits_for(runs) + bits_for(odd[own])
+        bits += [Bit(own, level) for level in range(bits_for(grid.block[axis]), top)]
     return bits
 
 

@@ -18,7 +18,7 @@ from qdsl.codegen.shared import SharedCodes
 from qdsl.codegen.tiled.access import Access, digit_bits
 from qdsl.codegen.tiled.cursor import Cursor, Tile
 from qdsl.codegen.values import Words
-from qdsl.model.grids import ROWS, WHOLE, ceil_div
+from qdsl.model.grids import ELEMENT, ROWS, WHOLE, ceil_div
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class RecordBuffer:
         address = f"{builder.pointer(self.at.buffer, written=True)} + {line * outer.stride // 8 + byte}"
         inside = f"n < {nbytes}", f"{line} < {lines}", f"{byte} < {outer.stride // 8}"
 
+        builder.needs_every_warp = True
         builder.emit(ir.BlankLine(), ir.Barrier())
         with builder.inside(ir.unrolled(ceil_div(nbytes, stride))):
             builder.emit(
@@ -74,7 +75,7 @@ def buffer_for(
     tensor = builder.unit.buffers.tensors[at.buffer]
     is_whole = len(planes) == len(tensor.planes) and WHOLE not in (tensor.record or ())
     pays = (tensor.record or stores >= heuristics.STORES_FOR_A_RECORD_BUFFER) if staged is None else staged
-    if not (pays and is_whole and all(map(_has_lines, planes))) or tile.skipped.bits:
+    if not (pays and is_whole and all(map(_has_lines, planes))) or tile.skipped.bits or tile.odd != ELEMENT:
         return None
     outer, inner = at.digits[:2]
     lines, line_bits = _count(tile, at, outer), _count(tile, at, inner) * (inner.stride.constant or 0)

@@ -8,12 +8,24 @@ from qdsl.codegen.builder import Builder, UntiledError
 from qdsl.codegen.conversion import convert
 from qdsl.codegen.expressions import across_32_lanes, read_code
 from qdsl.codegen.index import Index, symbol, weigh
-from qdsl.codegen.layout import LOOP, ORIGIN, THREAD, Bit, Fragment, LinearLayout, Order, leading, log2
+from qdsl.codegen.layout import (
+    LOOP,
+    ORIGIN,
+    THREAD,
+    Bit,
+    Fragment,
+    LinearLayout,
+    Order,
+    bits_for,
+    leading,
+    log2,
+)
 from qdsl.codegen.nodes import Exchange, Read, Total
 from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.text import Text, address, call, guarded
+from qdsl.codegen.tiled import halves
 from qdsl.codegen.tiled.cursor import Cursor
-from qdsl.codegen.values import Value, arrange, array, define, run_of
+from qdsl.codegen.values import Value, Words, arrange, array, define, run_of
 from qdsl.model.graph import Butterfly, Pick, Reduce, Reduction
 from qdsl.model.grids import COLS
 
@@ -30,7 +42,8 @@ class Reducer:
         self._lanes = dict(enumerate(self._threads.bits[: builder.target.lane_bits]))
         self._left = sorted(filter(self._is_reduced, cursor.fragment.registers.bits + self._threads.bits))
 
-    def reduce(self, value: Value, is_zero_outside: bool) -> Value:
+    def reduce(self, value: Value, is_zero_outside: bool, pairs: Words | None = None) -> Value:
+        """The result. `pairs` holds the same values as 16-bit floats."""
         registers = self._cursor.fragment.registers_for(self._source)
         if set(value.order.bits) != set(registers.bits):
             value = Value(registers, value.at)
@@ -38,7 +51,15 @@ class Reducer:
             return self._in_order(self._mask_edges(value))
         if not self._left and self._node.kind is Reduction.AMAX:
             value = self._define(value.order, call("magnitude", value.at(value.order)))
-        if not (is_zero_outside and self._node.kind in (Reduction.AMAX, Reduction.PEAK)):
+        ignores_edges = is_zero_outside and self._node.kind in (Reduction.AMAX, Reduction.PEAK)
+        if (
+            pairs
+            and pairs.vector_bits
+            and pairs.order.size == registers.size
+            and self._node.kind not in ORDERED
+        ):
+            value = self._in_halves(pairs, ignores_edges) or value
+        if not ignores_edges:
             value = self._mask_edges(value)
         while self._left:
             if self._node.kind not in ORDERED:
@@ -63,18 +84,40 @@ class Reducer:
         name = f"{self._name}_part" if self._left else self._name
         return define(self._builder, name, order, lambda _: text)
 
+    def _in_halves(self, pairs: Words, ignores_edges: bool) -> Value | None:
+        """The value after folding those of a thread's registers that need no mask, two at a time."""
+        builder, type = self._builder, halves.type_of(self._node.args[0])
+        bits = [
+            bit for bit in pairs.order.bits if bit in self._left and (ignores_edges or self._is_safe(bit))
+        ]
+        if not type or len(bits) < 3 or bits[0] != pairs.order.bits[0]:
+            return None
+        kept, count = Order(bit for bit in pairs.order.bits if bit not in bits), 1 << len(bits) - 1
+        terms = Order((*bits[1:], *kept.bits))
+        words = arrange(
+            builder, f"{self._name}_pairs", Value(terms, partial(pairs.extract, group_bits=1)), terms, "u32"
+        )
+        combine = f"{self._node.kind.name.lower()}_halves<{halves.flag(type)}>"
+        folded = call(f"fold_halves<{combine}, {count}>", run_of(words, kept, count))
+        both = builder.fresh(f"{self._name}_halves")
+        builder.emit(
+            ir.DefineArray("float", both, (2 * kept.size,)),
+            ir.Each(kept.size, ir.Evaluate(call(f"unpack_{type}", folded, run_of(both, kept, 2)))),
+        )
+        self._left = [bit for bit in self._left if bit not in bits]
+        return self._define(kept, call(f"fold<{self._kind}, 2>", run_of(both, kept, 2)))
+
+    def _is_safe(self, bit: Bit) -> bool:
+        return bit.never_crosses(self._source, self._source.shape(*self._builder.live), self._cursor.tile.odd)
+
     def _mask_edges(self, value: Value) -> Value:
         """The value with the identity for cells past the edge. Cells that never cross it are folded first."""
         grid, shape, cursor = self._source, self._source.shape(*self._builder.live), self._cursor
-
-        def is_safe(bit: Bit) -> bool:
-            return bit.never_crosses(grid, shape)
-
-        axes = tuple({bit.axis ^ grid.frame.flipped for bit in self._left if not is_safe(bit)})
+        axes = tuple({bit.axis ^ grid.frame.flipped for bit in self._left if not self._is_safe(bit)})
         if not cursor.place(value.order).inside(grid, shape, axes):
             return value
         select = takewhile if self._node.kind in ORDERED else filter
-        safe = list(select(lambda bit: bit in value.order.bits and is_safe(bit), self._left))
+        safe = list(select(lambda bit: bit in value.order.bits and self._is_safe(bit), self._left))
         is_tree = self._node.kind is not Reduction.SUM_IN_ORDER
         folded = self._in_registers(value, safe) if safe and is_tree else value
 
@@ -134,7 +177,20 @@ class Reducer:
         target = Fragment(Order((*left[len(self._lanes) :], *kept)), LinearLayout(tuple(bases)))
         image = Order((*left, *kept_threads.bits, *kept))
         threads = self._threads.keeping(image.bits.__contains__)
-        return convert(self._builder, self._name, value, threads, target, image)
+        return self._of_live_warps(convert(self._builder, self._name, value, threads, target, image), target)
+
+    def _of_live_warps(self, parts: Value, fragment: Fragment) -> Value:
+        """The partial results, with the identity for those of warps that may not have been launched."""
+        tile, warps = self._cursor.tile, self._threads.bits[self._builder.target.lane_bits :]
+        if not tile.idle_threads:
+            return parts
+        own = fragment.threads.keeping(warps.__contains__).coordinate(COLS, THREAD)
+
+        def masked(loop: LinearLayout) -> Text:
+            first = own + loop.keeping(warps.__contains__).coordinate(COLS)
+            return guarded([f"{first} < {tile.live_cols}"], parts.at(loop), f"identity<{self._kind}>()")
+
+        return Value(parts.order, masked)
 
 
 def total(builder: Builder, node: Total) -> Value:
@@ -187,7 +243,7 @@ def _pick_from_lanes(
 ) -> Value:
     """A shuffle for each register in the order of `choices` that may hold the pick, and a choice of one."""
     source, inner, order = node.args[0].grid, choices.order, number.order
-    levels = range(log2(source.block.cols), log2(node.block.cols))
+    levels = range(bits_for(source.block.cols), bits_for(node.block.cols))
     bits = [Bit(COLS ^ source.frame.flipped, level) for level in levels]
     which = define(
         builder, "which", order, lambda n: call("clamp_index", number.at(n), 1 << len(bits)), "u32"

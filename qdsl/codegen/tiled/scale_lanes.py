@@ -4,7 +4,7 @@ After a reduction each lane of a block has the results of all the blocks that it
 with only some of them, and what the elements need in the end is fetched from the lanes that have it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -13,8 +13,9 @@ from qdsl.codegen.builder import Builder
 from qdsl.codegen.conversion import convert
 from qdsl.codegen.layout import Fragment, Order
 from qdsl.codegen.nodes import DecodeMinusZero, Invert, Round, c_type, name_of
+from qdsl.codegen.text import Text
 from qdsl.codegen.tiled.cursor import Cursor
-from qdsl.codegen.values import Value
+from qdsl.codegen.values import Value, define
 from qdsl.model.graph import Apply, Decode, Encode, Lookup, Node, Reduce, Reinterpret
 from qdsl.model.grids import Grid
 
@@ -35,9 +36,9 @@ class ScaleLanes:
         self._before = threads.keeping(lambda bit: bit.changes(grid))
         self._after = self._threads.keeping(lambda bit: bit.changes(grid))
 
-    @property
-    def pays(self) -> bool:
-        return 1 << len(self._moved) >= heuristics.LANES_TO_SHARE_SCALES
+    def pays(self, divides: bool) -> bool:
+        least = heuristics.LANES_TO_SHARE_A_DIVISION if divides else heuristics.LANES_TO_SHARE_SCALES
+        return 1 << len(self._moved) >= least
 
     @cached_property
     def cursor(self) -> Cursor:
@@ -65,7 +66,14 @@ class ScaleLanes:
 class Registers:
     """The values of the nodes so far. A lookup converts one to the fragment of `cursor` if need be."""
 
-    def __init__(self, builder: Builder, cursor: Cursor, known: Mapping[Node, Value] | None = None) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        cursor: Cursor,
+        known: Mapping[Node, Value] | None = None,
+        dividing: Collection[Grid] = (),
+    ) -> None:
+        self._dividing = dividing  # the grids whose arithmetic has a division
         self._builder, self._cursor = builder, cursor
         self.cursor = cursor
         self._whole = dict(known or {})
@@ -84,6 +92,18 @@ class Registers:
             return self._own[node]
         return self._whole[node]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the cursor is that of the tile's own fragment."""
+        return self._current is None
+
+    def derived(self, node: Node, name: str, spell: Callable[[Text], Text]) -> Value:
+        """A function of a node's values. Where lanes have shared those out, they share this too."""
+        lanes = self._lanes[node.grid] if self.is_whole and node in self._own else None
+        source = self._own[node] if lanes else self[node]
+        value = define(self._builder, name, source.order, lambda loop: spell(source.at(loop)))
+        return lanes.gathered(value, name, "float") if lanes else value
+
     def compute(self, node: Node, value_of: Callable[[Node], Value]) -> None:
         """Notes a node's value, which is computed in the fragment that suits it."""
         if isinstance(node, Reduce) and node.grid not in self._lanes:
@@ -100,7 +120,7 @@ class Registers:
 
     def _lanes_for(self, node: Node) -> ScaleLanes | None:
         lanes = self._lanes.get(node.grid)
-        if not (lanes and lanes.pays and isinstance(node, _CELLWISE)):
+        if not (lanes and lanes.pays(node.grid in self._dividing) and isinstance(node, _CELLWISE)):
             return None
         varying = [arg for arg in node.args if arg in self._own or not lanes.is_alike(self._whole[arg])]
         follows = (arg.grid == node.grid and (arg in self._own or isinstance(arg, Reduce)) for arg in varying)

@@ -12,7 +12,7 @@ from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.tiled.record_stores import RecordBuffer
 from qdsl.codegen.values import Words, pack
 from qdsl.model.calls import VECTOR_BYTES
-from qdsl.model.grids import AXES, COLS, WHOLE, Grid, ceil_div
+from qdsl.model.grids import COLS, ceil_div
 
 # Emits the statements that declare an array of vectors, and fill it with a field's codes.
 Fill = Callable[[Words], None]
@@ -45,15 +45,8 @@ def store(
     else:
         words = Words(builder.fresh(f"{name}_words"), access.at.bits, order, vector_bits)
         fill(words)
-    conditions = takes_part(cursor.fragment.threads, block) + _at_corner(cursor, access.at.grid)
+    conditions = takes_part(cursor.fragment.threads, block) + cursor.place(Order()).at_corner(access.at.grid)
     (records.put if records else _put)(builder, cursor, access, words, conditions)
-
-
-def _at_corner(cursor: Cursor, grid: Grid) -> list[str]:
-    """The conditions that pick, of the threads that hold a block's value, the one at its corner."""
-    coordinates = (cursor.place(Order()).along(grid, axis) for axis in AXES)
-    offsets = (n if side == WHOLE else n % side for n, side in zip(coordinates, grid.block, strict=True))
-    return [f"{offset} == 0" for offset in offsets if offset != 0]
 
 
 def _put(builder: Builder, cursor: Cursor, access: Access, words: Words, conditions: list[str]) -> None:
@@ -82,6 +75,7 @@ def _staged(
     fragment, bits, widest = cursor.fragment, access.at.bits, log2(8 * VECTOR_BYTES // slot)
     is_held = fragment.registers.bits.__contains__
     vector_bits = min(leading(image.bits, is_held), widest)
+    builder.needs_every_warp = True
     codes = Words(builder.fresh(f"{name}_words"), slot, image.only(is_held), vector_bits)
     fill(codes)
 

@@ -5,13 +5,14 @@ from functools import partial
 
 from qdsl.codegen import heuristics
 from qdsl.codegen.heuristics import LARGEST_SQUARE, LARGEST_TILE, SQUARE
-from qdsl.codegen.layout import is_pow2
+from qdsl.codegen.layout import ceil_pow2, is_pow2
 from qdsl.codegen.nodes import is_in_memory
 from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.schedule import TileLimits
+from qdsl.codegen.tiled.odd_sides import along_x, odd_sides
 from qdsl.codegen.variant import Variant
 from qdsl.model.graph import Pick, Reduce, Reduction, walk
-from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Frame, Grid
+from qdsl.model.grids import COLS, ROWS, WHOLE, Block, Frame
 from qdsl.model.jobs import Job
 
 
@@ -36,13 +37,9 @@ def _flat(variant: Variant, longest: int, frame: Frame) -> Block:
     return Block(size // cols, cols)
 
 
-def _oriented(block: Block, grid: Grid) -> Block:
-    return Block(*block[::-1]) if grid.frame.flipped else block
-
-
 def _spanned(node: Reduce, variant: Variant) -> Block:
     """The rows and columns of `x` that a tile needs for a reduction."""
-    inner, outer = (_oriented(n.grid.block, n.grid) for n in (node.args[0], node))
+    inner, outer = (along_x(n.grid, n.grid.block) for n in (node.args[0], node))
     rows, cols = (outer[axis] if inner[axis] < outer[axis] else 1 for axis in (ROWS, COLS))
     return Block(rows, variant.width_of(node.grid.frame) if cols == WHOLE else cols)
 
@@ -61,7 +58,15 @@ def _block(variant: Variant, limit: Block, flat: Callable[[Frame], Block], node:
     # A tile that holds only scales has room for more rows.
     finest = min(n.grid.block.rows * n.grid.block.cols for n in walk(node.args))
     part = Block(part.rows * (finest if finest < WHOLE and is_pow2(finest) else 1), part.cols)
-    return _oriented(part, node.grid).finest(node.grid.block).coarsest(node.args[0].grid.block)
+    part = Block(*map(_whole_runs, part, odd_sides(walk([node]))))
+    part = along_x(node.grid, part).finest(node.grid.block).coarsest(node.args[0].grid.block)
+    divides = all(side == WHOLE or side % own == 0 for side, own in zip(node.grid.block, part, strict=True))
+    return part if divides else node.args[0].grid.block
+
+
+def _whole_runs(side: int, odd: int) -> int:
+    """The elements that a tile's side holds, if each run of an odd side takes a power of two."""
+    return max(side // ceil_pow2(odd), 1) * odd
 
 
 def _picks_in_registers(variant: Variant, node: Pick) -> bool:

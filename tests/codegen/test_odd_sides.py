@@ -1,0 +1,102 @@
+"""Blocks, layouts and rows whose sizes are not powers of two."""
+
+import pytest
+
+from qdsl.verify.cases import Setup, fitted
+from qdsl.verify.examples import Texture, example
+from qdsl.verify.mismatch_reports import report
+from qdsl.verify.mismatches import compare
+from qdsl.verify.subjects import Kernels
+from tests.support.fuzzing import ANYTHING, assert_clean
+from tests.support.programs import definition, job_of, program_of
+
+SCALED = "format f {{ {} scale: f32 per {} = {}  data: {} = x / scale  decode = data * scale {} }}"
+
+
+def scaled(block, size="amax(x)", element="e4m3", before="", after=""):
+    return SCALED.format(before, block, size, element, after)
+
+
+TILED = {
+    "96": "mxfp8(block = 1x96)",
+    "24, with scales shared out": scaled("1x24", "sqrt(mean(x * x))", "i4"),
+    "square": scaled("12x12", "sum(abs(x))"),
+    "down the columns": scaled("24x1", "peak(x)"),
+    "in order": scaled("1x40", "sum_in_order(abs(x))", "e2m1 round stochastic"),
+    "nested": scaled("1x96", "highest(top)", before="let top per 1x8 = lowest(x + pos(5))"),
+    "twice the side": scaled("1x96", "sum(top) + pick(top, 1, 1x96)", before="let top per 1x48 = amax(x)"),
+    "under a row's scale": scaled("1x24", "amax(x) / top", before="let top per row = highest(x)"),
+    "under the tensor's": scaled(
+        "1x24", "part / top", before="let part per 1x24 = amax(x) let top per tensor = sum(part)"
+    ),
+    "after a norm": "rms_norm | mxfp8(block = 1x48)",
+    "rotated and padded": scaled("1x48", "amax(hadamard(x, 16))", before="pad 1x48"),
+    "record": scaled("1x24", element="i4", after="record blocks per 1x24 = scale, data"),
+    "layout": "layout tiles = (R r:2) (C c:24) -> R C r c\n" + scaled("1x8", element="i8 in tiles"),
+}
+
+
+@pytest.mark.parametrize("name", TILED)
+def test_an_odd_side_is_tiled(name):
+    for verb in ("quantize", "dequantize"):
+        assert program_of(job_of(TILED[name], verb), shape=(1536, 7680)).general_because is None
+
+
+def backends():
+    for number, name in enumerate(TILED):
+        yield pytest.param(name, ("sim:sm_90", "sim:gfx950")[number % 2], 6)
+        yield pytest.param(name, ("sim:gfx950", "sim:sm_90")[number % 2], 70, marks=pytest.mark.full)
+        yield pytest.param(name, "gpu", 30, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(("name", "backend", "count"), list(backends()))
+def test_kernels_equal_the_emulator(name, backend, count):
+    assert_clean(definition(TILED[name]), backend, count)
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        (scaled("1x72", "amax(top)", before="let top per 1x24 = amax(x)"), "1x72 blocks and its side of 24"),
+        (scaled("1x48", "sum(x - top)", before="let top per 1x24 = amax(x)"), "its sum pairs values"),
+        ("mxfp4(block = 1x25)", "a run of 25 elements does not fill whole bytes"),
+    ],
+)
+def test_sides_that_tiles_cannot_take_are_named(spec, reason):
+    assert reason in program_of(job_of(spec)).general_because
+
+
+@pytest.mark.parametrize(
+    ("cols", "threads"), [(2880, 96), (5120, 160), (7168, 224), (8192, 256), (28672, 448)]
+)
+def test_no_warp_is_launched_beyond_the_end_of_a_row(cols, threads):
+    (launch,) = program_of(job_of("rms_norm | fp8_per_token"), shape=(16384, cols)).host.launches
+    assert launch.threads == threads
+
+
+WHOLE_ROWS = {
+    "rms_norm | fp8_per_token": 5120,
+    "int8_per_token_azp": 2880,
+    "silu_mul | nvfp4_per_token": 2 * 10248,
+    scaled("row", "sum(top)", before="let top per 1x2048 = lowest(x)"): 4100,
+    scaled("row", "lowest(abs(x))", before="pad 1x2048"): 4100,
+    "rms_norm | fp8_per_group": 640,
+    "fp8_per_token": 576,
+    "add_rms_norm | int8_per_token": 1531,
+}
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "sim:sm_90",
+        pytest.param("sim:gfx950", marks=pytest.mark.full),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("spec", WHOLE_ROWS, ids=range(len(WHOLE_ROWS)))
+def test_rows_that_fill_part_of_a_tile(spec, backend):
+    format, subject = definition(spec), Kernels(backend)
+    setup = fitted(format, Setup(3, WHOLE_ROWS[spec], as_if_large=True))
+    mismatch = compare(example(format, setup, Texture(), ANYTHING), subject)
+    assert not mismatch, report(mismatch)
