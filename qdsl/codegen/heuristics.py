@@ -115,6 +115,8 @@ EXPERT_TOKENS = WARPGROUP_TOKENS | {
     2: (8, 16, 32, 48, 80, 96, 128, 144),
 }
 WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64), 3: (8, 16, 32, 64)}
+# Where a warp holds each operand twice, more would spill.
+TOKENS_WHEN_COPIED = 16, 32
 MOST_TOKENS_BY_WARPS = 0
 FEWEST_TOKENS_IN_TURNS = 1000
 # With more tokens, scaling the sums costs more than scaling the weights.

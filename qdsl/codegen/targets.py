@@ -26,6 +26,7 @@ class TensorCores:
     halves: Fragment = field(hash=False)  # the layout of the weights, in a type of 16 bits
     bytes: Fragment = field(hash=False)  # and in one of 8
     types: tuple[Number, ...] = ()
+    copies: int = 1  # of each operand, in the warp's registers
 
 
 def _operand(text: str) -> Fragment:
@@ -42,6 +43,9 @@ def _operand(text: str) -> Fragment:
 _MMA = TensorCores(8, _operand("k1 k2 w1 w2 w3 | k0 w0 k3"), _operand("k2 k3 w1 w2 w3 | k0 k1 w0 k4"))
 _MFMA = TensorCores(16, _operand("w0 w1 w2 w3 k2 k3 | k0 k1"), _operand("w0 w1 w2 w3 k3 k4 | k0 k1 k2"))
 _WMMA = TensorCores(16, _operand("w0 w1 w2 w3 k3 | k0 k1 k2"), _operand("w0 w1 w2 w3 k3 | k0 k1 k2"))
+# RDNA 3 deals the rows of the sums out to a wave's halves in turn, so its row 2i + h stands for row 8h + i.
+_DEALT = _operand("w3 w0 w1 w2 k3 | k0 k1 k2")
+_WMMA_OF_RDNA3 = TensorCores(16, _DEALT, _DEALT, copies=2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +84,10 @@ class Target:
         """Whether a thread can copy from global to shared memory without waiting."""
         return self.family is Family.CUDA
 
+    def multiplying(self, *types: Number) -> "Target":
+        """The same target, with tensor cores for only these types."""
+        return replace(self, tensor_cores=replace(self.tensor_cores, types=types))
+
     def multiplies(self, weights: Number, activations: Number) -> bool:
         """Whether its tensor cores take these types. The two kinds of FP8 mix."""
         both = weights, activations
@@ -97,7 +105,12 @@ def _row(name: str, multiprocessors: int, shared_kib: int, native: str, fp8: str
     elif name.startswith("gfx9"):
         family, wave, registers, instructions = Family.HIP, 64, 128 << 10, _MFMA
     else:  # RDNA, whose multiprocessor is a pair of compute units
-        family, wave, registers, instructions = Family.HIP, 32, 192 << 10, _WMMA
+        family, wave, registers, instructions = (
+            Family.HIP,
+            32,
+            192 << 10,
+            _WMMA_OF_RDNA3 if name.startswith("gfx11") else _WMMA,
+        )
     bytes = [type for type in (*native.split(), "i8") if TYPES[type].bits == 8 and name != "gfx90a"]
     return Target(
         name=name,
@@ -119,11 +132,16 @@ TARGETS = {
         _row("sm_89", 142, 99, "f16 bf16 e4m3 e5m2"),
         replace(_row("sm_90", 132, 227, "f16 bf16 e4m3 e5m2"), warpgroups=True, run_on_hardware=True),
         _row("sm_100a", 148, 227, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
+        _row("sm_103a", 148, 227, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
         _row("sm_120a", 170, 99, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
+        _row("sm_121a", 48, 99, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
         _row("gfx90a", 104, 64, "f16", fp8="e4m3fnuz"),
         _row("gfx942", 304, 64, "f16 e4m3fnuz e5m2fnuz", fp8="e4m3fnuz"),
         _row("gfx950", 256, 160, "f16 bf16 e4m3 e5m2 e2m1"),
+        _row("gfx1100", 48, 64, "f16"),
+        _row("gfx1151", 20, 64, "f16"),
         _row("gfx1201", 28, 64, "f16 e4m3 e5m2"),
+        _row("gfx1250", 128, 64, "f16 e4m3 e5m2").multiplying(),  # its WMMA differs, so its sizes are unused
     )
 }
 

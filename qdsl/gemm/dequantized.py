@@ -15,7 +15,7 @@ from qdsl.gemm.choices import Choice, Path, float32_error, require
 from qdsl.gemm.problem import Operand, Problem
 
 # Elsewhere torch's grouped matmul reads the offsets on the host.
-_TARGETS = "sm_90", "sm_100a"
+_TARGETS = "sm_90", "sm_100a", "sm_103a"
 _MOST_GROUPS = 1023
 
 

@@ -78,7 +78,7 @@ DEVICE void unpack_bf16(u32 word, float* v) { v[0] = as_float(word << 16), v[1] 
 #if defined(__gfx942__)
 EIGHT_BITS(e4m3fnuz, fp8, 240.0f, 0x80)
 EIGHT_BITS(e5m2fnuz, bf8, 57344.0f, 0x80)
-#elif defined(__gfx950__) || defined(__gfx1200__) || defined(__gfx1201__)
+#elif defined(__gfx950__) || defined(__GFX12__)
 EIGHT_BITS(e4m3, fp8, 448.0f, 0x7f)
 EIGHT_BITS(e5m2, bf8, 57344.0f, 0x7f)
 #endif

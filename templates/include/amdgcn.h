@@ -99,7 +99,7 @@ DEVICE float cvt_f32_f16(u16 code) { return __builtin_bit_cast(_Float16, code); 
 #define WIDEN(name, ...) \
   template <int PART> DEVICE Floats name(u32 word) { auto r = __builtin_amdgcn_##name(__VA_ARGS__); return {r[0], r[1]}; }
 
-#if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1200__) || defined(__gfx1201__)
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
 NARROW(cvt_pk_fp8_f32, low, high, word, PART)
 NARROW(cvt_pk_bf8_f32, low, high, word, PART)
 WIDEN(cvt_pk_f32_fp8, word, PART)

@@ -12,6 +12,9 @@
 //   bias(index), pack(values)             read the bias, and round a word of results
 #pragma once
 
+#ifdef __GFX11__
+#include <gemm_rdna3.h>
+#endif
 #include <gemm_tiles.h>
 #include <gemm_work.h>
 #include <gemm_producer.h>

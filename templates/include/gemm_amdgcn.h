@@ -66,6 +66,27 @@ DEVICE u64 count_up(u64* counter) { return __hip_atomic_fetch_add(counter, 1, __
 #define IS_f16 1
 
 // A wave adds the product of 16 rows of weights and 16 tokens to its sums.
+#ifdef __GFX11__
+template <class Sum> DEVICE void wmma_of_whole_rows(Sum* d, const u32* a, const u32* b) {
+#if INTEGER_SUMS
+  typedef int Operand __attribute__((ext_vector_type(4)));
+#elif PASTED(IS_, X_TYPE, , )
+  typedef _Float16 Operand __attribute__((ext_vector_type(16)));
+#else
+  typedef short Operand __attribute__((ext_vector_type(16)));
+#endif
+  typedef Sum Sums __attribute__((ext_vector_type(8)));
+  Operand w, x;
+  Sums sums;
+  __builtin_memcpy(&w, a, sizeof w), __builtin_memcpy(&x, b, sizeof x), __builtin_memcpy(&sums, d, sizeof sums);
+#if INTEGER_SUMS
+  sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, w, true, x, sums, false);
+#else
+  sums = PASTED(__builtin_amdgcn_wmma_f32_16x16x16_, X_TYPE, _w32, )(w, x, sums);
+#endif
+  __builtin_memcpy(d, &sums, sizeof sums);
+}
+#else
 template <class Sum> DEVICE void multiply_add(Sum* d, const u32* a, const u32* b) {
   constexpr int SHARE = 256 / WAVE_LANES;
 #if X_BYTES == 1 && WAVE_LANES == 64
@@ -100,5 +121,6 @@ template <class Sum> DEVICE void multiply_add(Sum* d, const u32* a, const u32* b
 #endif
   __builtin_memcpy(d, &sums, sizeof sums);
 }
+#endif
 
 }  // namespace Gemm

@@ -53,7 +53,7 @@ DEVICE u32 cvt_pk_f16_f32(float low, float high) { return narrow(Simulator::AMD,
 #if defined(__gfx942__)
 CONVERSIONS(cvt_pk_fp8_f32, cvt_pk_f32_fp8, E4M3_FNUZ, 8)
 CONVERSIONS(cvt_pk_bf8_f32, cvt_pk_f32_bf8, E5M2_FNUZ, 8)
-#elif defined(__gfx950__) || defined(__gfx1200__) || defined(__gfx1201__)
+#elif defined(__gfx950__) || defined(__GFX12__)
 CONVERSIONS(cvt_pk_fp8_f32, cvt_pk_f32_fp8, E4M3, 8)
 CONVERSIONS(cvt_pk_bf8_f32, cvt_pk_f32_bf8, E5M2, 8)
 #endif

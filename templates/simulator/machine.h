@@ -39,6 +39,7 @@ u32 dpp_source(int control, u32 lane);
 struct Types { Type weights, activations; };
 void mma(Types types, void* sums, const u32* a, const u32* b);
 void mfma(Types types, void* sums, const u32* a, const u32* b);
+void wmma_of_rdna3(Types types, void* sums, const u32* a, const u32* b);
 void wgmma(Types types, u32 tokens, void* sums, const u32* a, u64 descriptor, bool keeps);
 void wgmma_fence();
 void wgmma_commit();

@@ -14,7 +14,7 @@ namespace {
 struct Operands {
   Types types;
   void* sums;
-  u32 a[4], b[4];
+  u32 a[8], b[8];
   u32 tokens;
   u64 descriptor;
   bool keeps;
@@ -111,6 +111,22 @@ void mfma(Types types, void* sums, const u32* a, const u32* b) {
     for (u32 i = 0; i < lanes.size(); i++) a[i % 16].put(i / 16 * 4 * count, lanes[i].a, count), b[i % 16].put(i / 16 * 4 * count, lanes[i].b, count);
     for (u32 i = 0; i < 16; i++) a[i].widen_all(types.weights, depth), b[i].widen_all(types.activations, depth);
     for (u32 i = 0; i < 256; i++) accumulate(lanes[i / share], i % share, a[i / share / 16 * share + i % share], b[i / share % 16], depth, false);
+  });
+}
+
+// Lanes n and n + 16 both have all of row n of A and of column n of B. The first has the even rows of that column of sums.
+void wmma_of_rdna3(Types types, void* sums, const u32* a, const u32* b) {
+  Operands own = {types, sums, {}, {}, 16, 0, true};
+  memcpy(own.a, a, 16 * bytes_of(types.weights)), memcpy(own.b, b, 16 * bytes_of(types.weights));
+  together(&own, [](void* const* offers) {
+    const std::vector<Operands> lanes = all_of(offers);
+    Row a[16], b[16];
+    for (u32 i = 0; i < 16; i++) {
+      if (memcmp(lanes[i].a, lanes[i + 16].a, 32) || memcmp(lanes[i].b, lanes[i + 16].b, 32)) return fault("the halves of a wave give a WMMA different operands");
+      a[i].put(0, lanes[i].a, 8), a[i].widen_all(lanes[0].types.weights, 16);
+      b[i].put(0, lanes[i].b, 8), b[i].widen_all(lanes[0].types.activations, 16);
+    }
+    for (u32 i = 0; i < 256; i++) accumulate(lanes[i / 8], i % 8, a[i % 8 * 2 + i / 128], b[i / 8 % 16], 16, false);
   });
 }
 

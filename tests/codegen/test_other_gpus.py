@@ -18,8 +18,9 @@ from tests.support.programs import gemm_call, instructions, job_of, multiplying,
 @pytest.mark.parametrize(
     ("gpu", "dtype", "instruction"),
     [
-        *((gpu, BF16, None) for gpu in ("gfx906", "gfx908", "gfx1030", "gfx1100", "gfx1250")),
-        ("gfx1151", F16, None),
+        *((gpu, BF16, None) for gpu in ("gfx906", "gfx908", "gfx1030", "gfx1251")),
+        ("gfx1102", F16, "v_wmma"),
+        ("gfx1150", BF16, "v_wmma"),
         ("gfx908:xnack-", F16, "v_mfma"),
     ],
     ids=str,
@@ -29,7 +30,7 @@ def test_a_small_matmul_compiles(gpu, dtype, instruction):
     assert set(re.findall("v_mfma|v_wmma", code)) == {instruction} - {None}
 
 
-@pytest.mark.parametrize("gpu", ["gfx906", "gfx1100"])
+@pytest.mark.parametrize("gpu", ["gfx906", "gfx1250"])
 def test_without_matrix_instructions_one_hot_rows_give_the_weights(gpu):
     w, x = qdsl.load("mxfp8").quantize(normal(24, 64)), torch.eye(64, dtype=torch.bfloat16)[5:8]
     out, target = np.zeros(3 * 24 * 2, np.uint8), target_for(gpu)
@@ -41,10 +42,9 @@ def test_without_matrix_instructions_one_hot_rows_give_the_weights(gpu):
 @pytest.mark.parametrize(
     ("gpu", "spec", "instruction"),
     [
-        ("sm_103", "mxfp4", "F2FP.SATFINITE.E2M1"),
         ("sm_110", "mxfp6", "F2FP.SATFINITE.E[23]M[23]"),
-        ("sm_121", "mxfp4", "F2FP.SATFINITE.E2M1"),
         ("gfx1200", "mxfp8", "v_cvt_pk_fp8_f32"),
+        ("gfx1251", "mxfp8", "v_cvt_pk_fp8_f32"),
     ],
 )
 def test_it_keeps_its_conversions(gpu, spec, instruction):

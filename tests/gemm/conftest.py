@@ -47,7 +47,9 @@ class Kernels:
 
 
 ON_THE_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu+portable")]
-OTHER_SIMULATORS = [pytest.param(f"sim:{name}", marks=pytest.mark.full) for name in ("gfx950", "gfx1201")]
+OTHER_SIMULATORS = [
+    pytest.param(f"sim:{name}", marks=pytest.mark.full) for name in ("gfx950", "gfx1100", "gfx1201")
+]
 
 
 @pytest.fixture(params=["sim:sm_90", "sim:sm_80", "sim:gfx942", *OTHER_SIMULATORS, *ON_THE_GPU])

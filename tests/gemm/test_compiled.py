@@ -15,10 +15,11 @@ SPECS = "gptq_int4", "mxfp4", "mxfp8", "nvfp4", "gguf_q4_k"
 TOKENS = 1, 16, 32, 64, 128, 4096
 
 # `make test` takes one kernel for each target.
-SAMPLE = set(zip(TARGETS, cycle(SPECS), cycle(TOKENS)))
+WITH_TENSOR_CORES = [name for name, target in TARGETS.items() if target.tensor_cores.types]
+SAMPLE = set(zip(WITH_TENSOR_CORES, cycle(SPECS), cycle(TOKENS)))
 CASES = [
     pytest.param(target, spec, tokens, marks=[pytest.mark.full] * ((target, spec, tokens) not in SAMPLE))
-    for target in TARGETS
+    for target in WITH_TENSOR_CORES
     for spec in SPECS
     for tokens in TOKENS
 ]

@@ -50,6 +50,11 @@ def test_the_generated_kernel_in_the_simulators(name, backend, dtype, rows):
     check_both("fused", qdsl.prepack(w, backend=backend) if rows % 2 else w, rows, dtype, backend=backend)
 
 
+@pytest.mark.parametrize(("name", "rows"), [("gptq_int4", 70), ("mxfp4", 9)])
+def test_the_wmma_of_rdna_3(name, rows):
+    check_both("fused", weights(name), rows, torch.bfloat16, backend="sim:gfx1151")
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_prepacking_keeps_the_values_and_leads_back_to_the_bytes(name):
     w = weights(name)

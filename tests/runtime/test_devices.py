@@ -122,7 +122,14 @@ def test_no_launches_need_no_kernel(machine):
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [("sm_90", "sm_90"), ("sm_100", "sm_100a"), ("sm_86", "sm_80"), ("gfx942:sramecc+:xnack-", "gfx942")],
+    [
+        ("sm_90", "sm_90"),
+        ("sm_100", "sm_100a"),
+        ("sm_103", "sm_103a"),
+        ("sm_121", "sm_121a"),
+        ("sm_86", "sm_80"),
+        ("gfx942:sramecc+:xnack-", "gfx942"),
+    ],
 )
 def test_a_gpus_name_gives_its_target(name, target):
     assert hardware.target_for(name) == TARGETS[target]

@@ -219,6 +219,8 @@ INSTRUCTIONS = {
     "gfx90a": "quad_perm:[1,0,3,2] row_half_mirror row_ror:8 swizzle(SWAP,16) ds_bpermute_b32 v_cvt_f16_f32",
     "gfx942": "v_cvt_pk_fp8_f32 v_cvt_pk_bf8_f32 v_cvt_pk_f32_fp8 v_med3_f32 v_div_fixup_f32",
     "gfx950": "v_permlane16_swap v_permlane32_swap v_cvt_scalef32_pk_fp4_f32 v_cvt_pk_bf16_f32",
+    "gfx1100": "row_xmask:4 v_permlanex16_b32 v_cvt_f16_f32",
+    "gfx1250": "row_xmask:4 v_permlanex16_b32 v_cvt_pk_fp8_f32 v_cvt_pk_f32_bf8",
     "gfx1201": "row_xmask:4 v_permlanex16_b32 v_cvt_pk_fp8_f32 v_cvt_pk_f32_bf8",
 }
 

@@ -153,6 +153,7 @@ def tilings(
     sets = 1 + bool(whole.period) + segmented  # of sums
     of_warpgroups = heuristics.EXPERT_TOKENS if grouped else heuristics.WARPGROUP_TOKENS
     choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
+    choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
     for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
         is_cheap = bool(cheap) and tokens <= heuristics.MOST_TOKENS_WITH_SCALED_SUMS
         decoding = cheap if cheap and is_cheap else whole

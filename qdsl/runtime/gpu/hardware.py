@@ -18,6 +18,16 @@ AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 MAX_THREADS, MAX_ARGS = 1024, 64
 MAX_WORKGROUPS = (2**31 - 1, 65535, 65535)
 
+# The first pattern that a name matches gives its instructions.
+_AMD_RELATIVES = {
+    "gfx908": TARGETS["gfx90a"].multiplying(F16),
+    r"gfx9\w\w": TARGETS["gfx90a"].multiplying(),
+    r"gfx11[05]\w": TARGETS["gfx1100"],
+    "gfx1200": TARGETS["gfx1201"],
+    "gfx1251": TARGETS["gfx1250"],
+    r"gfx1\w\w\w": TARGETS["gfx1100"].multiplying(),
+}
+
 
 def target_for(gpu: str) -> Target:
     """The target of a GPU named as in sm_86 or gfx942:xnack-.
@@ -36,14 +46,9 @@ def target_for(gpu: str) -> Target:
         return replace(TARGETS[relative], name=f"{blackwell[1]}a")
     if re.fullmatch(r"sm_\d{3}", name):
         return replace(TARGETS["sm_89"], name=name)
-    if name == "gfx1200":
-        return replace(TARGETS["gfx1201"], name=name)
-    if re.fullmatch(r"gfx9\w\w", name):
-        cores = replace(TARGETS["gfx90a"].tensor_cores, types=(F16,) if name == "gfx908" else ())
-        return replace(TARGETS["gfx90a"], name=name, tensor_cores=cores)
-    if re.fullmatch(r"gfx1\w\w\w", name):  # the WMMA of gfx11 and of gfx1250 takes other operands
-        cores = replace(TARGETS["gfx1201"].tensor_cores, types=())
-        return replace(TARGETS["gfx1201"], name=name, native=(F16,), tensor_cores=cores)
+    for family, row in _AMD_RELATIVES.items():
+        if re.fullmatch(family, name):
+            return replace(row, name=name)
     raise QdslError(f"there are no kernels for {name}: they need sm_80, gfx900 or later")
 
 

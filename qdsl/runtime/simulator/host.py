@@ -72,7 +72,7 @@ def _kernels(source: Source, extra: tuple[str, ...]) -> Build:
 def _predefined(target: Target) -> tuple[str, ...]:
     if target.family is Family.CUDA:
         return (f"-D__CUDA_ARCH__={target.name.removeprefix('sm_').rstrip('af')}0",)
-    return f"-D__{target.name}__", f"-DWAVE_LANES={target.wave}"
+    return f"-D__{target.name}__", f"-D__{target.name[:-2].upper()}__", f"-DWAVE_LANES={target.wave}"
 
 
 @cache
