@@ -96,7 +96,8 @@ def elaborate(entry: Entry, dtype: Float, report: Report) -> Elaboration:
             of_stages=of_stages,
         )
         statements = (each for scope, _ in resolver.steps for each in procedure(scope.entry).statements)
-        if any(isinstance(each, syntax.Columns) for each in statements):
+        has_ranges = any(isinstance(each, syntax.Columns) for each in statements)
+        if has_ranges or any(tensor.width for tensor in recipe.tensors):
             with report:
                 ranges.check_width(recipe, entry.declaration.at)
             if report.problems:

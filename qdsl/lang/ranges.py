@@ -47,11 +47,11 @@ def inside(body: Lets, columns: Range, parameters: set[str]) -> Iterator[None]:
 
 
 def check_width(recipe: Recipe, at: Span) -> None:
-    """Refuses a format whose ranges fix a width that something else in it cannot take."""
+    """Refuses a format whose ranges or records fix a width that something else in it cannot take."""
     job = jobs.quantize(recipe, {field.name: None for field in recipe.fields if field.must_be_given})
     try:
         job.check_shape(0, job.fixed_shape[COLS] or 0)
     except QdslError as error:
         raise Problem(
-            at, f"no width suits '{recipe.name}': {error}", "change the ranges to suit it"
+            at, f"no width suits '{recipe.name}': {error}", "change the ranges or the record to suit it"
         ) from None

@@ -43,6 +43,11 @@ def test_a_format_that_no_width_suits_is_refused(text, message):
     assert_located(text, message, "change the ranges")
 
 
+def test_so_is_one_whose_record_fixes_the_width():
+    text = "format @f { a: u8 = hadamard(x, 64)  record page per 2x32 = a  decode = a }"
+    assert_located(text, "no width suits 'f': hadamard needs a multiple of 64", "the record")
+
+
 def test_a_stage_splits_or_has_ranges():
     assert_located("stage s { columns[0:8] { @split a, b = x  yield a } }", "does not go with", "its own")
 
