@@ -226,3 +226,19 @@ def test_real_sizes(spec, activations, n, k, invariant):
         assert all(torch.equal(found, each) for each in again)
         first_rows.append(found[0])
     assert not invariant or all(torch.equal(row, first_rows[0]) for row in first_rows)
+
+
+TILED_RANGES = """
+layout tiles = (R r:64) (C c:128) -> C R r c
+format f {
+  columns[0:128] { a: i8 in tiles = x  decode = a }
+  columns[128:384] { b: e4m3 in tiles = x  decode = b }
+}"""
+
+
+@pytest.mark.parametrize(
+    ("spec", "k"), [("format f = deepseek_v4_kv", 512), (TILED_RANGES, 384)], ids=["rows", "tiles"]
+)
+def test_each_range_of_columns_is_read_only_in_its_own_stages(nvidia, spec, k):
+    a, w = nvidia.move(normal(9, k), qdsl.parse(spec).quantize(varied(64, k)))
+    check("fused", a, w, backend=nvidia.backend)

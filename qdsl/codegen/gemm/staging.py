@@ -17,7 +17,7 @@ from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.values import Entries, Words, pack
 from qdsl.model.calls import VECTOR_BYTES
-from qdsl.model.grids import AXES, ROWS, round_up
+from qdsl.model.grids import AXES, COLS, ROWS, round_up
 
 DEPTH = 128  # the columns of a stage
 STAGE = "stage"  # the pointer to its weights
@@ -122,6 +122,7 @@ def is_one_run(access: Access, tile: Order) -> bool:
         and list(own[whole:]) == last[len(last) + whole - len(own) :]
         and access.order.flipped.isdisjoint(own)
         and access.piece(whole) == VECTOR_BYTES
+        and access.at.extent[COLS].constant is None  # as it is for a range, which some stages lie outside
     )
 
 
@@ -167,7 +168,7 @@ def copy_by_lanes(builder: Builder, access: Access, staged: Staged, cursor: Curs
         cursor = cursor.moved(builder, Fragment(Order(words.order.bits), lanes), "row", "col")
         to = staged.address([(lanes, THREAD), (turns, TURN), (words.vectors, LOOP)])
         if is_async:
-            inside = cursor.place(words.vectors).inside(access.at.grid, access.at.extent)
+            inside = cursor.place(words.vectors).in_memory(access.at)
             start = address(builder.pointer(access.at.buffer), access.byte_offset(cursor, words))
             copy = call(f"Gemm::copy_later<{words.nbytes}, {piece}>", to, start)
             builder.emit(ir.Each(own.size, ir.Evaluate(copy), inside))
