@@ -22,6 +22,8 @@ def command(
     dtype: Dtype = "bf16",
     given: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="Pass this field in.")] = None,
     dual: Annotated[bool, typer.Option("--dual", help="Time quantize_dual too.")] = False,
+    matmul: Annotated[bool, typer.Option(help="Time the matmul of x by weights in the format too.")] = True,
+    rows: Annotated[int, typer.Option(min=1, help="The rows of those weights.")] = 4096,
     tune: Annotated[
         bool, typer.Option("--tune", help="Try other tiles, and keep the best in the cache.")
     ] = False,
@@ -30,7 +32,7 @@ def command(
     """Time formats on the GPU. --shape and --given may be repeated."""
     shapes, type = [parse_shape(text) for text in shape or DEFAULT_SHAPES], find_dtype(dtype)
     definitions = [definition for spec in specs for definition in lang.load_all(spec)]
-    if not all(rows and cols for rows, cols in shapes):
+    if not all(map(all, shapes)):
         raise QdslError("an empty shape has nothing to time")
 
     from qdsl.api.formats import Format
@@ -38,13 +40,15 @@ def command(
     from qdsl.timing.sweep import card, sweep, within_memory
     from qdsl.timing.workloads import TimedCall
 
-    verbs = [verb for verb in TimedCall if dual or verb is not TimedCall.DUAL]
+    verbs = [verb for verb in TimedCall if {TimedCall.DUAL: dual, TimedCall.MATMUL: matmul}.get(verb, True)]
     formats, name, results = list(map(Format, definitions)), card(), []
     width = max(len("format"), *(len(fmt.name) for fmt in formats))
     # The rows of the table double as progress, so beside JSON they go to the other stream.
     typer.echo(f"{name}, {type}", err=as_json)
     typer.echo(f"{'format':{width}}  call          rows    cols  device us  of copy  host us", err=as_json)
-    sweeps = (sweep(formats, verbs, size, FLOATS_BY_NAME[type.name], given or (), tune) for size in shapes)
+    sweeps = (
+        sweep(formats, verbs, size, FLOATS_BY_NAME[type.name], given or (), tune, rows) for size in shapes
+    )
     with within_memory():
         for m in chain.from_iterable(sweeps):
             figures = f"{m.rows:7} {m.cols:7} {m.device_us:10.1f} {m.of_copy:8.0%} {m.host_us:8.1f}"

@@ -1,6 +1,7 @@
 """qdsl build: kernels ahead of time, with no GPU and no torch."""
 
-from itertools import chain, product
+from collections.abc import Iterator
+from itertools import chain, product, starmap
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,8 @@ import typer
 
 from qdsl import lang
 from qdsl.cli.options import Indexed, Specs, complete_dtype, complete_target, find_dtype
-from qdsl.codegen.targets import TARGETS, find_target
+from qdsl.codegen.targets import TARGETS, Target, find_target
+from qdsl.model.numbers import Float
 
 DEFAULT_TARGET, DEFAULT_DTYPE = "sm_90", "bf16"
 
@@ -31,19 +33,36 @@ def command(
         typer.Option(min=1, max=2**40, help="The width of x. Default: 4096, or the format's own."),
     ] = None,
     indexed: Indexed = False,
+    matmul: Annotated[bool, typer.Option(help="Build the matmul too.")] = True,
+    rows: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=2**31, help="Build every matmul for weights of so many rows, prepacked too."),
+    ] = None,
     out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("generated"),
 ) -> None:
-    """Render and compile the kernels to quantize and dequantize, and fill the cache.
+    """Render and compile the kernels to quantize, dequantize and multiply, and fill the cache.
 
-    --target, --dtype and --cols may each be repeated.
+    --target, --dtype, --cols and --rows may each be repeated.
     """
     from rich.console import Console
     from rich.progress import track
 
-    from qdsl.runtime.aot.kernel_sets import kernel_sets, usual_width
+    from qdsl.runtime.aot.gemm_sets import ALL_BATCHES, TWO_BATCHES, gemm_sets
+    from qdsl.runtime.aot.kernel_sets import KernelSet, kernel_sets, usual_width
     from qdsl.runtime.aot.project import Project
     from qdsl.runtime.compile.cache import cache_dir
     from qdsl.runtime.gpu.hardware import machine_target
+    from qdsl.transforms.prepacking import prepacked
+
+    def sets_of(format: lang.Definition, type: Float, width: int, gpu: Target) -> Iterator[KernelSet]:
+        recipe = format.recipe(type)
+        width = width or usual_width(recipe)
+        yield from kernel_sets(recipe, type, width, gpu, indexed)
+        if matmul and rows:
+            for each, height in product((format, prepacked(format, gpu)), rows):
+                yield from gemm_sets(each.recipe(type), type, height, width, gpu, ALL_BATCHES)
+        elif matmul:
+            yield from gemm_sets(recipe, type, None, width, gpu, TWO_BATCHES)
 
     targets = (
         [find_target(name) for name in target] if target else [machine_target() or TARGETS[DEFAULT_TARGET]]
@@ -53,10 +72,6 @@ def command(
     cases = list(product(definitions, dtypes, cols or [0], targets))
     console = Console(stderr=True)
     shown = track(cases, "Rendering", console=console, transient=True, disable=not console.is_terminal)
-    sets = (
-        kernel_sets(format.recipe(type), type, width or usual_width(format.recipe(type)), gpu, indexed)
-        for format, type, width, gpu in shown
-    )
-    project = Project(chain.from_iterable(sets))
+    project = Project(chain.from_iterable(starmap(sets_of, shown)))
     project.build(out, lambda backup: typer.echo(f"Kept {backup}, which may hold your edits", err=True))
     print(f"{len(project.steps)} sets of kernels are in {out}, and in the cache at {cache_dir()}")

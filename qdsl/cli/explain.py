@@ -86,6 +86,17 @@ def _explain(
         path = f"general path, because {program.general_because}" if program.general_because else "tiled path"
         yield f"  {verb}: {path}"
         yield from (f"    {line}" for line in program.summary)
+    if all(shape):
+        yield from _explain_matmul(recipe, shape, dtype, target)
+
+
+def _explain_matmul(recipe: Recipe, shape: tuple[int, int], dtype: Float, target: Target) -> Iterator[str]:
+    from qdsl.runtime.aot.gemm_sets import ALL_BATCHES, gemm_sets
+
+    sets = list(gemm_sets(recipe, dtype, *shape, target, ALL_BATCHES))
+    because = sets[0].program.general_because
+    yield f"  matmul by these weights: {f'scalar kernel, because {because}' if because else 'tensor cores'}"
+    yield from (f"    {line}" for kernels in sets for line in kernels.program.summary)
 
 
 def _range(type: Number) -> str:

@@ -37,6 +37,7 @@ def command(
         bool, Option("--exhaustive", help="Try every 16-bit value under every scale that matters.")
     ] = False,
     random: Annotated[int, Option(min=0, metavar="N", help="Also test N random specs.")] = 0,
+    matmul: Annotated[bool, Option(help="Test the matmul too, once for every 20 inputs.")] = True,
     shrink: Annotated[bool, Option(help="Spend up to 30 s on making a mismatch small.")] = True,
     replay: Annotated[Path | None, Option(metavar="FILE", help="Run a case that was saved.")] = None,
     against: Annotated[
@@ -80,7 +81,7 @@ def command(
         from qdsl.verify.sessions import Session
 
         limits = Limits.of(dtype or None, shape, finite, sizes)
-        session = Session(*_subject(backend, against, device, ignore_padding), limits, seed, shrink)
+        session = Session(*_subject(backend, against, device, ignore_padding), limits, seed, shrink, matmul)
         if replay:
             session.replay(replay)
         for definition in definitions:

@@ -187,17 +187,22 @@ def _assumptions(unit: Unit) -> tuple[str, ...]:
 def _host(unit: Unit, kernels: Sequence[_LaunchedKernel]) -> Host:
     def launch(kernel: _LaunchedKernel) -> HostLaunch:
         args = tuple((p.buffer, str(p.value)) for p in kernel.parameters)
-        return HostLaunch(
+        plain = HostLaunch(
             kernel.function.name, str(kernel.blocks), kernel.function.threads, args, kernel.repeats
         )
+        if not (pipeline := kernel.pipeline):
+            return plain
+        tensor_map = pipeline.tensor_map and tuple(map(str, pipeline.tensor_map))
+        return replace(plain, shared_bytes=str(pipeline.shared_bytes), tensor_map=tensor_map)
 
     buffers = unit.buffers
     stored = (tensor for buffer, tensor in buffers.tensors.items() if buffer.key != SCRATCH)
     return Host(
         tuple(map(launch, kernels)),
         str(buffers.scratch_bytes),
-        tuple((name, str(value)) for name, value in buffers.dense_strides.items()),
+        tuple((name, str(value)) for name, value in buffers.dense_values.items()),
         _assumptions(unit),
         tuple((tensor.name, str(tensor.nbytes(*unit.variant.room))) for tensor in stored),
         tuple(buffers.free_sizes.items()),
+        tuple(kernel.pipeline.limit for kernel in kernels if kernel.pipeline),
     )

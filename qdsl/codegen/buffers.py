@@ -29,7 +29,7 @@ class BufferTable:
         self.names = names
         self.tensors: dict[KernelBuffer, Stored] = {}
         self.sizes: dict[str, Callable[[Call], int]] = {}  # how the host finds each size parameter
-        self.dense_strides: dict[str, Index] = {}
+        self.dense_values: dict[str, Index] = {}  # what a C header passes for the sizes that it can derive
         self.stride_multiples: dict[str, int] = {}
         self.free_sizes: dict[str, str] = {}  # the parameters that `rows` and `cols` do not decide, described
         self.scratch_bytes = index(0)
@@ -110,6 +110,12 @@ class BufferTable:
         self.sizes[name] = find
         return symbol(name, multiple)
 
+    def tokens(self) -> Index:
+        """A new parameter for the rows of a GEMM's activations."""
+        found = self.size("tokens", lambda call: call.tokens)
+        self.free_sizes[str(found)] = "the rows of x and of out"
+        return found
+
     def grain(self, buffer: KernelBuffer) -> int:
         """The bytes that are known to divide the addresses of both ends of a matrix."""
         tensor = self.tensors.get(buffer)
@@ -142,7 +148,7 @@ class BufferTable:
         def stride(word: str, dense: Index) -> Index:
             name = f"{node.name}_{word}_stride"
             size = self.size(name, lambda call: getattr(call.strides[node.name], word), spacing.multiple)
-            self.dense_strides[str(size)], self.stride_multiples[str(size)] = dense, spacing.multiple
+            self.dense_values[str(size)], self.stride_multiples[str(size)] = dense, spacing.multiple
             return size
 
         dense = node.grid.shape(*self.variant.room)[COLS], index(1)

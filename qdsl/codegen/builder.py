@@ -51,6 +51,7 @@ class Pipeline:
     shared_bytes: Index
     tensor_map: tuple[str, Index, Index, Index] | None  # as in a Launch
     multiplication: Multiplication
+    limit: str  # a condition on the sizes, in C
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,8 @@ class HostLaunch:
     threads: int
     args: tuple[tuple[str | None, str], ...]  # a buffer and an offset into it, or None and a number
     repeats: tuple[Repeat, ...] = field(default=(), repr=False)  # the loops around it, the outermost first
+    shared_bytes: str | None = field(default=None, repr=False)  # this and the map as in a Launch
+    tensor_map: tuple[str, ...] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,13 @@ class Host:
     assumes: tuple[str, ...] = ()  # conditions on which the kernels are right
     nbytes: tuple[tuple[str, str], ...] = ()  # the size of each stored tensor, read or written
     sizes: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # more names that they use, described
+    limits: tuple[str, ...] = field(default=(), repr=False)  # conditions on those
 
 
 class Multiplication(NamedTuple):
     """How a GEMM uses the tensor cores."""
 
+    tokens: int  # of a tile
     operand: Number  # of the weights, as they take them
     scales_sums: bool  # so the weights are never rounded
     is_subnormal: bool  # narrow codes count in FP8's subnormals

@@ -44,15 +44,19 @@ class Probe(NamedTuple):
 
     def fault(self, found: Buffers) -> str | None:
         """The first output that is wrong."""
-        for name, wanted in self.wanted.items():
-            if self.type is None:
-                right = np.array_equal(found[name], wanted)
-            else:
-                errors = np.abs(_decoded(self.type, found[name]) - wanted)
-                right = bool(((errors <= self.allowed) | ~np.isfinite(wanted)).all())
-            if not right:
-                return name
-        return None
+        return next((name for name in self.wanted if self.difference(found, name)), None)
+
+    def difference(self, found: Buffers, name: str) -> tuple[int, float, float] | None:
+        """The first wrong place in an output, what it holds, and what it should."""
+        wanted, values = self.wanted[name], found[name]
+        if self.type is None:
+            right = values == wanted
+        else:
+            values = _decoded(self.type, values)
+            with np.errstate(invalid="ignore"):
+                right = (np.abs(values - wanted) <= self.allowed) | ~np.isfinite(wanted)
+        place = int(right.argmin()) if right.size else 0
+        return None if right.all() else (place, values[place], wanted[place])
 
 
 def of(job: Job, call: Call, program: Program) -> Iterator[Probe]:

@@ -2,18 +2,15 @@
 
 from functools import lru_cache
 
-from qdsl.api import formats
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.codegen.gemm.layouts import fastest_layouts
 from qdsl.codegen.targets import TARGETS, Target
 from qdsl.dispatch.backends import find_backend
 from qdsl.errors import QdslError
 from qdsl.gemm import scalings
 from qdsl.gemm.operands import PER_ROW, row_major_factors
 from qdsl.model.numbers import BF16, TYPES
-
-_SUFFIX = "_prepacked"
+from qdsl.transforms import prepacking
 
 
 def prepack(w: Quantized, *, backend: str | None = None) -> Quantized:
@@ -36,12 +33,7 @@ def prepack(w: Quantized, *, backend: str | None = None) -> Quantized:
 
 @lru_cache(maxsize=256)
 def prepacked(format: Format, target: Target) -> Format:
-    recipe = format.definition.recipe(BF16)
-    layouts = fastest_layouts(recipe, target)
-    if layouts is None:
-        return format
-    derived = formats.restore(format.definition.relaid(layouts, _SUFFIX))
-    return format if derived.definition.recipe(BF16).tensors == recipe.tensors else derived
+    return Format(prepacking.prepacked(format.definition, target))
 
 
 @lru_cache(maxsize=256)

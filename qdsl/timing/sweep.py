@@ -10,7 +10,9 @@ from qdsl.api.formats import Format
 from qdsl.errors import QdslError
 from qdsl.runtime.compile.tunings import tuned_program
 from qdsl.timing import clocks, tuner
-from qdsl.timing.workloads import TimedCall, activations, can_encode, needed_bytes, workload
+from qdsl.timing.workloads import TimedCall, activations, can_encode, needed_bytes, products, workload
+
+_DECODING = TimedCall.DEQUANTIZE, TimedCall.MATMUL
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,14 @@ def sweep(
     dtype: torch.dtype,
     given: Collection[str] = (),
     tune: bool = False,
+    weight_rows: int = 4096,
 ) -> Iterator[Measurement]:
     xs = activations(shape, dtype)
     copy = clocks.copy_bytes_per_us(xs)
     for fmt in formats:
-        for verb in (verb for verb in verbs if verb is TimedCall.DEQUANTIZE or can_encode(fmt)):
-            work = workload(fmt, verb, xs, given)
+        for verb in (verb for verb in verbs if verb in _DECODING or can_encode(fmt)):
+            is_product = verb is TimedCall.MATMUL
+            work = products(fmt, xs[0], weight_rows) if is_product else workload(fmt, verb, xs, given)
             if tune:
                 tuner.tune(work)
             site = work.plan()

@@ -15,6 +15,7 @@ from qdsl.codegen import Tuning
 from qdsl.dispatch import plans
 from qdsl.dispatch.shapes import array_view
 from qdsl.dispatch.torch_private import pytree
+from qdsl.gemm import matmul, prepack
 from qdsl.model.graph import Encode, Reduce, walk
 from qdsl.model.grids import ROWS, WHOLE
 from qdsl.model.numbers import BF16, Mode
@@ -29,6 +30,7 @@ class TimedCall(StrEnum):
     QUANTIZE = auto()
     DEQUANTIZE = auto()
     DUAL = auto()
+    MATMUL = auto()
 
 
 @dataclass(frozen=True)
@@ -104,9 +106,23 @@ def workload(
     return Workload(lambda arguments: method(**arguments, backend=backend), calls)
 
 
+def products(fmt: Format, x: Tensor, rows: int) -> Workload:
+    """Products of `x` by prepacked weights of so many rows, of which there are enough to miss the cache."""
+    plain = torch.randn(rows, x.shape[1], dtype=x.dtype, device=x.device)
+    w = prepack(fmt.quantize(plain, **operands(fmt, plain)))
+    a, count = (
+        x.new_empty(len(x), w.shape[-1]).normal_(),
+        min(rotations(w.nbytes), rotations(len(x) * rows * 2)),
+    )
+    return Workload(partial(matmul, a), [w.clone() for _ in range(count)])
+
+
 def needed_bytes(site: Site) -> int:
     """The bytes that a call must move. Inputs count twice if a scale spans the rows, which no cache holds."""
     job, call = site.job, site.call
+    if job.product:
+        elements = call.tokens * (call.rows + call.strides["x"].row)
+        return sum(map(call.nbytes, job.sources.values())) + elements * job.product.out.bits // 8
     stored = [*job.sources.values(), *(output.tensor for output in job.outputs)]
     shapes = [(node.grid.shape(call.rows, call.cols), node.type) for node in job.inputs.values()]
     inputs = sum(rows * cols * type.bits // 8 for (rows, cols), type in shapes if type)

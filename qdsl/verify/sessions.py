@@ -14,7 +14,7 @@ from rich.progress import Progress
 
 from qdsl import lang
 from qdsl.errors import QdslError
-from qdsl.verify import fuzzing, random_specs, saved_cases
+from qdsl.verify import fuzzing, products, random_specs, saved_cases
 from qdsl.verify.cases import Case
 from qdsl.verify.evidence import Inconclusive, conclusive
 from qdsl.verify.exhaustive import Sweep
@@ -23,7 +23,7 @@ from qdsl.verify.mismatch_reports import report
 from qdsl.verify.mismatches import Mismatch, compare
 from qdsl.verify.shrinking import shrink
 from qdsl.verify.strategies import drawn
-from qdsl.verify.subjects import Crash, Subject
+from qdsl.verify.subjects import Crash, Kernels, Subject
 
 EXAMPLES_PER_RANDOM_SPEC = 3 * fuzzing.INPUTS_PER_SETUP  # one setup for each verb
 
@@ -37,6 +37,7 @@ class Session:
     limits: Limits
     seed: int
     shrinks: bool
+    multiplies: bool = True
     mismatches: int = 0
     inconclusive: int = 0
     crashed: bool = False
@@ -45,7 +46,10 @@ class Session:
         with self._unless_inconclusive(definition.name):
             count = examples or fuzzing.default_count(definition, self.subject, self.limits)
             cases = fuzzing.conclusive_cases(definition, self.subject, count, self.seed, self.limits)
-            self._run(definition, definition.name, cases, count)
+            if self._run(definition, definition.name, cases, count):
+                self._multiply(
+                    definition, definition.name, round(count / products.EXAMPLES_PER_PRODUCT), self.seed
+                )
 
     def fuzz_random_specs(self, specs: int, examples: int | None) -> None:
         """Tests so many specs. Some store only constants, and count against the run only if all do."""
@@ -57,7 +61,11 @@ class Session:
                 cases = fuzzing.conclusive_cases(
                     definition, self.subject, count, self.seed, self.limits, each_direction=False
                 )
-                if not self._run(definition, title, cases, count):
+                multiplied = round(count / products.EXAMPLES_PER_PRODUCT), self.seed << 32 | number
+                if not (
+                    self._run(definition, title, cases, count)
+                    and self._multiply(definition, title, *multiplied)
+                ):
                     print(text, flush=True)
         if self.inconclusive - before < specs:
             self.inconclusive = before
@@ -111,6 +119,24 @@ class Session:
             mismatch = shrink(mismatch, self.subject, self.limits)
         self._tell(mismatch, path if saved_cases.keep(mismatch.case, path) else None)
         return False
+
+    def _multiply(self, definition: lang.Definition, title: str, count: int, seed: int) -> bool:
+        """Tests the generated GEMM on so many products, and returns whether all were right."""
+        if self.crashed or not (self.multiplies and count and isinstance(self.subject, Kernels)):
+            return True
+        start, compared = time.monotonic(), 0
+        for case in products.cases(definition, self.subject, count, seed, self.limits):
+            if fault := products.fault(case, self.subject):
+                self.mismatches += 1
+                print(f"{title}: the matmul on {self.subject.name} is wrong\n  {case}\n  {fault}", flush=True)
+                return False
+            compared += 1
+        took = f"{time.monotonic() - start:.1f} s"
+        outcome = (
+            f"{compared} cases clean on {self.subject.name} ({took})" if compared else "too large to run"
+        )
+        print(f"{title}, matmul: {outcome}", flush=True)
+        return True
 
     def _tell(self, mismatch: Mismatch, path: Path | None) -> None:
         self.mismatches += 1

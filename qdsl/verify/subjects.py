@@ -74,7 +74,7 @@ class Kernels:
         if self._backend.on_gpu and not torch.cuda.is_available():
             raise QdslError("torch finds no GPU here; a backend such as 'sim:sm_90' runs on the CPU")
         target = self._backend.simulated or _gpu().target
-        self._target = target.portable if self._backend.portable else target
+        self.target = target.portable if self._backend.portable else target
         self._run = _run_on_gpu if self._backend.on_gpu else simulator(target).run
 
     def cost(self, case: Case) -> float:
@@ -98,9 +98,16 @@ class Kernels:
         job = jobs.fitted(case.launched, call)
         if case.setup.as_if_large and call.rows:
             call = replace(call, rows=call.rows + FEW_ELEMENTS)
+        return self.program(job, call)
+
+    def launch(self, program: Program, call: Call, buffers: Buffers) -> None:
+        with _faults():
+            self._run(program, call, buffers)
+
+    def program(self, job: jobs.Job, call: Call) -> Program:
         with deadlines.generating():
-            tuning = Tuning(general=True) if self._backend.general else tuning_for(job, call, self._target)
-            return codegen.generate(job, call, self._target, tuning)
+            tuning = Tuning(general=True) if self._backend.general else tuning_for(job, call, self.target)
+            return codegen.generate(job, call, self.target, tuning)
 
 
 def _threads(program: Program, call: Call) -> int:

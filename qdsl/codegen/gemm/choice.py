@@ -20,8 +20,6 @@ from qdsl.model.calls import VECTOR_BYTES, Call
 from qdsl.model.grids import COLS, ceil_div
 from qdsl.model.jobs import Job
 
-_MOST_COUNTED = 1 << 21  # gemm_work.h divides in float32
-
 
 @dataclass(frozen=True)
 class _Series:
@@ -60,17 +58,19 @@ def choose(job: Job, call: Call, variant: Variant, target: Target, tuning: Tunin
     if spacing.dense_axis != COLS or spacing.multiple * x.type.bits < 8 * VECTOR_BYTES:
         raise UntiledError(f"the rows of the activations are not multiples of {VECTOR_BYTES} bytes")
     blocks = target.multiprocessors * heuristics.MOST_RESIDENT_WHEN_LIGHT
-    if blocks * (ceil_div(weights.cols, DEPTH) + heuristics.MOST_SPLITS) >= _MOST_COUNTED:
+    if blocks * (ceil_div(weights.cols, DEPTH) + heuristics.MOST_SPLITS) >= costs.MOST_COUNTED:
         raise UntiledError("K is too large for the kernel to count its stages")
     is_wide = weights.rows * max(weights.experts, 1) >= heuristics.WIDE_ROWS * target.multiprocessors
     if job.product.invariant:  # a tuning for one batch size would change the bits
         series, tuning = _steadiest(job, variant, target, is_wide, weights), Tuning()
     else:
         series = _Series(job, variant, target, tuning.tile_rows == 256 if tuning.tile_rows else is_wide, 0)
-    tuned = (model.config for model in _models(series) if model.config.tokens == tuning.tokens)
-    config = next(tuned, None) or _chooser(series, weights, None).config(call.tokens)
+    config = _chooser(series, weights, None).config(call.tokens)
+    # A tuning keeps the kind of decoding, on which the error bound depends.
+    alike = (model.config for model in _models(series) if model.config.is_cheap == config.is_cheap)
+    config = next((other for other in alike if other.tokens == tuning.tokens), config)
     tiles = (call.tokens // config.tokens + weights.experts + 1) * ceil_div(weights.rows, config.rows)
-    if tiles >= _MOST_COUNTED:
+    if tiles >= costs.MOST_COUNTED:
         raise UntiledError("the result is too large for the kernel to count its tiles")
     return Chosen(series, config, tuning.splits)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from qdsl.codegen.gemm.configs import Config, Tiling, shared_share
 from qdsl.codegen.gemm.staging import DEPTH
 from qdsl.codegen.heuristics import MOST_SPLITS
+from qdsl.codegen.index import Index, greater, lesser
 from qdsl.codegen.targets import Target
 from qdsl.model.grids import WHOLE, ceil_div
 from qdsl.model.symbols import reading
@@ -24,6 +25,7 @@ _CLASSES = (
     *(quarters << power for power in range(10, 60) for quarters in (4, 5, 6, 7)),
 )
 _class_of = partial(bisect_left, _CLASSES)
+MOST_COUNTED = 1 << 21  # tiles or stages, since gemm_work.h divides in float32
 _NEVER = 1 << 20  # a cost of splitting that rules out streaming
 
 
@@ -59,6 +61,10 @@ class Model(NamedTuple):
         size = self.config.rows * self.config.tokens / 256
         return rounds * (1 + 0.024 * size * self.config.resident) + 0.0093 * size * pieces
 
+    def split_cost(self, pieces: int) -> int:
+        """The same in stages."""
+        return ceil(self.joining_us(pieces) / self.stage_us / self.config.resident)
+
 
 class Cut(NamedTuple):
     """How a kernel is launched for a class of calls."""
@@ -69,6 +75,18 @@ class Cut(NamedTuple):
     blocks: int
     shared_bytes: int
     slots: int  # the most tiles of partial sums
+
+
+def plain_cut(model: Model, cols: Index) -> dict[str, Index | int]:
+    """A cut for any call, for hosts that lack the model. The kernel splits where it finds room."""
+    config, blocks = model.config, model.target.multiprocessors * model.config.resident
+    return {
+        "splits": lesser(MOST_SPLITS, greater(cols // (8 * DEPTH), 1)),
+        "split_cost": model.split_cost(2),
+        "blocks": blocks,
+        "shared_bytes": config.shared_bytes,
+        "slots": 2 * blocks,
+    }
 
 
 class Chooser:
@@ -114,7 +132,7 @@ class Chooser:
     def _policies(self, model: Model, tiles: int) -> Iterator[tuple[int, int]]:
         """Each number of splits and cost of one that is worth estimating."""
         depth, resident = ceil_div(self._weights.cols, DEPTH), model.config.resident
-        cost = ceil(model.joining_us(self._segments or 2) / model.stage_us / resident)
+        cost = model.split_cost(self._segments or 2)
         counts, blocks = range(1, most_splits(self._weights) + 1), model.target.multiprocessors * resident
         if self._segments:
             yield self._segments, cost

@@ -13,7 +13,7 @@ from qdsl.codegen.codecs import group_size
 from qdsl.codegen.gemm import producer
 from qdsl.codegen.gemm.configs import Tiling
 from qdsl.codegen.gemm.consumer import Consumer
-from qdsl.codegen.gemm.costs import Cut
+from qdsl.codegen.gemm.costs import MOST_COUNTED, Cut, Model, plain_cut
 from qdsl.codegen.gemm.scalar import read_bias
 from qdsl.codegen.gemm.staging import DEPTH, STAGE
 from qdsl.codegen.index import Index, index, lesser, symbol
@@ -51,6 +51,8 @@ class _Kernel:
         self._builder, self._buffers, self._cut_of = _Builder(unit), unit.buffers, cut_of
         self._x = activations(job)
         self._shape = self._x.grid.shape(*self._builder.live)
+        self._tokens = self._buffers.tokens()
+        self._plain_cut = plain_cut(Model.of(tiling, job.product.block), self._shape[COLS])
 
     def finish(self) -> KernelBody:
         builder, config, tiling = self._builder, self._config, self._tiling
@@ -82,9 +84,16 @@ class _Kernel:
         settings, decoding = self._settings(threads, by_lanes), tiling.decoding
         is_subnormal = decoding.operand.bits == 8 and bool(decoding.packed and decoding.packed.shift)
         made = Multiplication(
-            decoding.operand, bool(decoding.period), is_subnormal, decoding.is_slow, decoding.gathers
+            config.tokens,
+            decoding.operand,
+            bool(decoding.period),
+            is_subnormal,
+            decoding.is_slow,
+            decoding.gathers,
         )
-        pipeline = Pipeline(settings, self._of_cut("shared_bytes"), tensor_map, made)
+        tiles = (self._tokens // config.tokens + 1) * ceil_div(self._shape[ROWS], config.rows)
+        limit = f"{tiles} < {MOST_COUNTED} && {self._shape[COLS]} < {MOST_COUNTED // 8}"
+        pipeline = Pipeline(settings, self._of_cut("shared_bytes"), tensor_map, made, limit)
         body = builder.finish("out", summary, threads, self._of_cut("blocks"))
         return replace(body, resident=config.resident, pipeline=pipeline)
 
@@ -119,11 +128,17 @@ class _Kernel:
         """Emits the skeleton's Problem, and returns the map of the activations if it takes one."""
         builder, buffers, product, config = self._builder, self._buffers, self._product, self._config
         assert self._x.type
-        tokens = buffers.size("tokens", lambda call: call.tokens)
-        stride = buffers.size("x_stride", lambda call: call.strides["x"].row * (self._x.type.bits // 8))  # type: ignore[union-attr]
-        height = lesser(tokens, config.tokens) if product.grouped else _evened(tokens, config.tokens)
+        tokens, x_bytes = self._tokens, self._x.type.bits // 8
+        stride = self._size(
+            "x_stride",
+            lambda call: call.strides["x"].row * x_bytes,
+            round_up(self._shape[COLS] * x_bytes, VECTOR_BYTES),
+        )
+        height = self._of_tokens(
+            "height", lesser(tokens, config.tokens) if product.grouped else _evened(tokens, config.tokens)
+        )
         numbers = {"m": tokens, "x_stride": stride, "splits": self._of_cut("splits")}
-        numbers |= {"split_cost": self._of_cut("split_cost"), "height": self._size("height", height, tokens)}
+        numbers |= {"split_cost": self._of_cut("split_cost"), "height": height}
         pointers = {"out": builder.pointer(buffers.shared_by_all("out"), written=True)}
         slots = self._of_cut("slots")
         scratch = {
@@ -154,12 +169,19 @@ class _Kernel:
         builder.emit(*(ir.Together(fields[first : first + 3]) for first in range(0, len(fields), 3)))
         return ("x", stride, tokens, height) if has_map else None
 
-    def _size(self, name: str, value: Index, tokens: Index) -> Index:
+    def _size(self, name: str, find: Callable[[Call], int], in_c: Index | int) -> Index:
+        size = self._buffers.size(name, find)
+        self._buffers.dense_values[str(size)] = index(in_c)
+        return size
+
+    def _of_tokens(self, name: str, value: Index) -> Index:
         """A parameter that the host computes from the tokens."""
-        return self._buffers.size(name, lambda call: value.evaluate({str(tokens): call.tokens}))
+        name_of_tokens = str(self._tokens)
+        return self._size(name, lambda call: value.evaluate({name_of_tokens: call.tokens}), value)
 
     def _of_cut(self, field: str) -> Index:
-        return self._buffers.size(field, partial(_part_of_cut, self._cut_of, Cut._fields.index(field)))
+        find = partial(_part_of_cut, self._cut_of, Cut._fields.index(field))
+        return self._size(field, find, self._plain_cut[field])
 
     def _settings(self, threads: int, by_lanes: bool) -> dict[str, object]:
         config, decoding, product, target = (

@@ -11,9 +11,9 @@ from qdsl.codegen.index import Index, index, symbol
 from qdsl.codegen.nodes import Read
 from qdsl.codegen.text import Text, call
 from qdsl.codegen.variant import activations
-from qdsl.model.calls import OFFSETS
+from qdsl.model.calls import OFFSETS, VECTOR_BYTES
 from qdsl.model.graph import Decode, Reduction
-from qdsl.model.grids import COLS, COLUMN, ceil_div
+from qdsl.model.grids import COLS, COLUMN, ceil_div, round_up
 from qdsl.model.jobs import BIAS, Job, Product
 from qdsl.model.numbers import Mode
 
@@ -26,7 +26,7 @@ def scalar_gemm(job: Job, unit: Unit) -> KernelBody:
     assert product and x.type
     chunk, place = heuristics.SCALAR_GEMM_TOKENS, Coordinates.of_cell(codes.grid, (_ROW, symbol("col")))
     (height, width), token = x.grid.shape(*builder.live), ir.let("u64", "token", "first + i")
-    tokens = unit.buffers.size("tokens", lambda call: call.tokens)
+    tokens = unit.buffers.tokens()
     builder.sizes.append(tokens)
     nbytes, out = product.out.bits // 8, unit.buffers.shared_by_all("out")
     address = f"{builder.pointer(out, written=True)} + {(_TOKEN * height + _ROW) * nbytes}"
@@ -77,6 +77,8 @@ def _activation(builder: Builder, job: Job, place: Coordinates) -> Text:
     x = activations(job)
     assert x.type
     whole, grid = builder.unit.buffers.input(x), x.grid.per(COLUMN)
+    dense = builder.unit.buffers.dense_values
+    dense |= {name: round_up(dense[name], 8 * VECTOR_BYTES // x.type.bits) for name in whole.buffer.strides}
     down, across = sorted(whole.digits, key=lambda digit: digit.axis)
     extent = index(1), whole.extent[COLS]
     read = Read(

@@ -9,6 +9,7 @@ from qdsl.codegen.names import Names
 from qdsl.codegen.row_map import INDEXED_ROWS
 from qdsl.codegen.targets import Family
 from qdsl.codegen.templates import render
+from qdsl.codegen.variant import activations
 from qdsl.model.calls import SCRATCH, SEED, Call
 from qdsl.model.grids import COLS, ELEMENT
 from qdsl.model.jobs import Job
@@ -63,17 +64,20 @@ def c_header(kernels: KernelSet, name: str, binary: str) -> str:
     """The header's text. All that it defines starts with `name`, and `binary` names the compiled file."""
     host, names = kernels.program.host, Names()
     sizes = [("scratch", host.scratch_bytes), *host.nbytes]
+    derived = [
+        (name, value if _has_other_rows(kernels.job, name) else f"rows > 1 ? {value} : 0")
+        for name, value in host.strides
+    ]
     return render(
         "deploy/launch.h.j2",
         name=name,
         binary=binary,
         api=APIS[kernels.program.source.target.family],
         host=host,
+        is_product=bool(kernels.job.product),
         conditions=[*host.assumes, *_multiples(kernels.job), *_layouts(kernels.job, kernels.call)],
-        strides=[
-            (name, value if _is_gathered(kernels.job, name) else f"rows > 1 ? {value} : 0")
-            for name, value in host.strides
-        ],
+        derived=derived,
+        needed=lambda text: [(name, value) for name, value in derived if re.search(rf"\b{name}\b", text)],
         requirements=list(_requirements(kernels)),
         sizes=[(names.fresh(f"{tensor}_bytes"), expression) for tensor, expression in sizes],
         parameters=_parameters(kernels, names),
@@ -89,6 +93,12 @@ def _parameters(kernels: KernelSet, names: Names) -> dict[str, Parameter]:
         # A suffix keeps a spec's names clear of the system headers' macros.
         found[buffer] = Parameter(type, names.fresh(buffer + ("_at" if "*" in type else "_value")), note)
 
+    if job.product:
+        add(
+            "x",
+            "const void*",
+            f"{activations(job).type}, a row for each token, padded with zeros to 16 bytes",
+        )
     written = {output.tensor.name for output in job.outputs}
     given = (f"{field.name}.given" for field in recipe.fields)
     for name in ("x", *(node.name for node in recipe.inputs), *given):
@@ -131,13 +141,15 @@ def _requirements(kernels: KernelSet) -> Iterator[str]:
     """The conditions on the launch's other sizes."""
     job, call = kernels.job, kernels.call
     yield from (f"{name} > 0" for name, _ in kernels.program.host.sizes)
+    yield from kernels.program.host.limits
     if job.page_rows > 1:
         yield f"{INDEXED_ROWS} % {job.page_rows} == 0"
     yield from _layouts(job, call, indexed=True)
 
 
-def _is_gathered(job: Job, stride: str) -> bool:
-    return stride == "x_row_stride" and "x" in job.inputs and job.inputs["x"].indexed
+def _has_other_rows(job: Job, stride: str) -> bool:
+    """Whether a stride stays as it is when `rows` is 1."""
+    return bool(job.product) or (stride == "x_row_stride" and "x" in job.inputs and job.inputs["x"].indexed)
 
 
 def _layouts(job: Job, call: Call, indexed: bool = False) -> Iterator[str]:

@@ -19,7 +19,7 @@ from qdsl.runtime.compile.cache import cache_dir, publish
 
 
 class Site(NamedTuple):
-    """A call that is tuned. Its tuning serves every call of the same variant."""
+    """A call that is tuned. Its tuning serves its variant, or a GEMM's kernel on weights of that shape."""
 
     job: Job
     call: Call
@@ -64,5 +64,6 @@ def trying(tuning: Tuning | None) -> Iterator[list[Site]]:
 
 def _file(site: Site) -> Path:
     """A tuning's file, named by the untuned source, which identifies the format and the generator."""
-    key = digest(generate(*site).source.text, repr(classify(site.job, site.call)))
+    weights = [repr((site.call.rows, site.call.cols))] if site.job.product else []
+    key = digest(generate(*site).source.text, repr(classify(site.job, site.call)), *weights)
     return cache_dir() / "tunings" / f"{key}.json"
