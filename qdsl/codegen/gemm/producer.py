@@ -21,7 +21,7 @@ def emit_runs(builder: Builder, tiling: Tiling, cursor: Cursor) -> None:
     """The body of `runs`."""
     for read, access in tiling.decoding.staged.items():
         if staging.is_one_run(access, tile_bits(tiling.config.rows)):
-            builder.emit(ir.Evaluate(staging.run_of(builder, access, tiling.contents[read], cursor)))
+            builder.emit(staging.run_of(builder, access, tiling.contents[read], cursor))
 
 
 def emit_copies(builder: Builder, tiling: Tiling, cursor: Cursor) -> bool:

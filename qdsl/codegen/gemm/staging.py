@@ -139,9 +139,10 @@ def lay_out(at: int, access: Access, tile: Order, readers: Order) -> Staged:
     return Staged.spread(at, access.at.bits, vector, others, readers, others)
 
 
-def run_of(builder: Builder, access: Access, staged: Staged, cursor: Cursor) -> Text:
-    """The call of `copy` that fetches a stage's one run."""
-    at, first = access.at, Coordinates(cursor.corner).cell(access.at.grid)
+def run_of(builder: Builder, access: Access, staged: Staged, cursor: Cursor) -> ir.Statement:
+    """The call of `copy` that fetches a stage's one run, if the field reaches those columns."""
+    at, corner = access.at, Coordinates(cursor.corner, cursor.bounds)
+    first = corner.cell(at.grid)
     nbytes = index(at.bits * staged.order.size // 8)
     if access.whole < len(staged.order.bits):
         height, unit = (
@@ -149,7 +150,8 @@ def run_of(builder: Builder, access: Access, staged: Staged, cursor: Cursor) -> 
             1 << len(staged.order.bits) - access.whole,
         )
         nbytes = lesser(unit, (at.extent[ROWS] - first[ROWS]) // (height // unit)) * (nbytes // unit)
-    return call("copy", staged.at, address(builder.pointer(at.buffer), at.offset(first) // 8), nbytes)
+    copy = call("copy", staged.at, address(builder.pointer(at.buffer), at.offset(first) // 8), nbytes)
+    return ir.Each(1, ir.Evaluate(copy), corner.in_memory(at, [COLS]))
 
 
 def copy_by_lanes(builder: Builder, access: Access, staged: Staged, cursor: Cursor, name: str) -> bool:
