@@ -1,6 +1,7 @@
 """Fuzzing of the generated GEMM: random products of random stored weights."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ EXAMPLES_PER_PRODUCT = 20  # a product costs about as much as so many other case
 _TOKENS = 1, 3, 8, 13, 16, 31, 40, 64, 100, 130, 300
 _ROWS = 1, 16, 37, 64, 130, 256, 300
 _COLS = 24, 128, 203, 256, 520, 1024, 1100, 2880
-_MOST_WEIGHTS, _MOST_TERMS = 1 << 20, 1 << 25
+_MOST_WEIGHTS = _MOST_SCALAR_TERMS = 1 << 20
+_MOST_TERMS = 1 << 25  # which take a simulator about a second
 
 
 class Case(NamedTuple):
@@ -52,7 +54,9 @@ def cases(definition: Definition, subject: Kernels, count: int, seed: int, limit
         if case and case.job.product and case.job.product.codes and not subject.program(*case).multiplication:
             case = _drawn(layouts[number % 2], None, random, limits)
         if case:
-            yield case
+            most = _MOST_TERMS if subject.program(*case).multiplication else _MOST_SCALAR_TERMS
+            tokens = min(case.call.tokens, most // (case.call.rows * case.call.cols))
+            yield Case(case.job, replace(case.call, tokens=tokens))
 
 
 def fault(case: Case, subject: Kernels) -> str | None:
@@ -93,10 +97,7 @@ def _drawn(definition: Definition, eight_bit: Target | None, random: Random, lim
     )
     if rows * cols > _MOST_WEIGHTS:
         return None
-    tokens, depth = (
-        min(random.choice(_TOKENS), _MOST_TERMS // (rows * cols)),
-        recipe.frame.shape(rows, cols)[COLS],
-    )
+    tokens, depth = random.choice(_TOKENS), recipe.frame.shape(rows, cols)[COLS]
     strides = {"x": Strides(0, round_up(depth, 8 * VECTOR_BYTES // (codes or type).bits), 1)}
     strides |= {X_SCALES: Strides(0, ceil_div(depth, product.block), 1)} if codes else {}
     stacking = Stacking.BATCH if product.grouped else Stacking.SINGLE

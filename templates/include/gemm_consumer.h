@@ -17,6 +17,9 @@ constexpr int PERIOD_STEPS = PERIOD ? STEPS / PERIODS : STEPS;
 constexpr bool PENDING = WARPGROUPS && !PERIOD;
 static_assert(!PENDING || STEPS * STRIPS >= 2 * BATCH);
 
+// What a consumer's lane keeps at hand: its first row and token in a tile, and where it loads activations.
+struct Consumer { u32 warp, lane, first_row, first_token, x; };
+
 DEVICE void give_back(u32 empty, u32 lane) {
   sync_warp();
   if (empty && lane == 0) arrive(empty);
@@ -31,19 +34,21 @@ DEVICE void clear_tail(u32* operands, int first_step, int bytes_left, u32 lane) 
 }
 
 #if WARPGROUPS
+DEVICE u32 own_x(u32) { return 0; }
+
 // Starts a batch, and waits for the one before it. If `restarts`, the sums begin from zero.
-template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, u32 warp, u32) {
+template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, const Consumer& own) {
   // Rows of 128 swizzled bytes, with 1024 bytes between groups of eight. It counts in 16 bytes.
   const u64 x = 0x40000040ull << 32 | stage / 16 % 0x4000;
   UNROLL for (int i = 0; i < BATCH * 4; i++) pin(operands[i]);
 #if TAKES_TURNS
-  if (first_step % PERIOD_STEPS == 0) await_turn(warp / 4);
+  if (first_step % PERIOD_STEPS == 0) await_turn(own.warp / 4);
 #endif
   wgmma_fence();
   UNROLL for (int i = 0; i < BATCH; i++) wgmma(sums, operands + 4 * i, x + x_offset(0, (first_step + i) * 32) / 16, i || !restarts);
   wgmma_commit();
 #if TAKES_TURNS
-  if ((first_step + BATCH) % PERIOD_STEPS == 0) pass_turn(warp / 4);
+  if ((first_step + BATCH) % PERIOD_STEPS == 0) pass_turn(own.warp / 4);
 #endif
   wgmma_wait<1>();
 }
@@ -53,17 +58,24 @@ template <class Sum> DEVICE void finish_batches(Sum* sums, int count) {
   UNROLL for (int i = 0; i < count; i++) pin(sums[i]);
 }
 #else
-template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, u32, u32 lane) {
-  UNROLL for (int i = 0; i < SUMS; i++) sums[i] = restarts ? 0 : sums[i];
-  UNROLL for (int i = 0; i < BATCH; i++) UNROLL for (int j = 0; j < TOKENS / STEP_TOKENS; j++) {
-    const u32 token = j * STEP_TOKENS + lane % STEP_TOKENS, byte = (first_step + i) * STEP_BYTES;
-    u32 x[OPERAND_WORDS] = {};
+// A lane loads the activations of so many steps at once, from this byte of them on.
 #ifdef WAVE_LANES
-    copy_in<4 * OPERAND_WORDS, 4 * OPERAND_WORDS>(x, pointer_to(stage + x_offset(token, byte + byte_of_operand(0, lane))));
+constexpr int LOADED_STEPS = 1;
+DEVICE u32 own_x(u32 lane) { return x_offset(lane % STEP_TOKENS, byte_of_operand(0, lane)); }
+DEVICE void load_x(u32* x, u32 address) { copy_in<4 * OPERAND_WORDS, 4 * OPERAND_WORDS>(x, pointer_to(address)); }
 #else
-    load_matrices(x, stage + x_offset(token, byte + lane / 8 % 2 * 16));
+constexpr int LOADED_STEPS = 2 - BATCH % 2;
+DEVICE u32 own_x(u32 lane) { return x_offset(lane % STEP_TOKENS, lane / 8 % (2 * LOADED_STEPS) * 16); }
+DEVICE void load_x(u32* x, u32 address) { load_matrices<2 * LOADED_STEPS>(x, address); }
 #endif
-    multiply_add(sums + j * STEP_SUMS, operands + i * OPERAND_WORDS, x);
+
+template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 stage, int first_step, bool restarts, const Consumer& own) {
+  UNROLL for (int i = 0; i < SUMS; i++) sums[i] = restarts ? 0 : sums[i];
+  UNROLL for (int i = 0; i < BATCH; i += LOADED_STEPS) UNROLL for (int j = 0; j < TOKENS / STEP_TOKENS; j++) {
+    const u32 byte = (first_step + i) * STEP_BYTES;
+    u32 x[OPERAND_WORDS] = {};
+    load_x(x, stage + x_offset(j * STEP_TOKENS, byte / 128 * 128) + (own.x ^ byte % 128));
+    UNROLL for (int k = 0; k < LOADED_STEPS; k++) multiply_add(sums + j * STEP_SUMS, operands + (i + k) * OPERAND_WORDS, x + 2 * k);
   }
 }
 
@@ -71,11 +83,11 @@ template <class Sum> DEVICE void finish_batches(Sum*, int) {}
 #endif
 
 // Adds a period's sums to the rest, times the scales of their rows and tokens.
-DEVICE void promote(float* sums, Narrow* narrow, const u8* stage, int period, u32 row, u32 lane) {
+DEVICE void promote(float* sums, Narrow* narrow, const u8* stage, int period, u32 row, u32 token) {
   u32 rows[LANE_ROWS] = {}, tokens[OWN_TOKENS] = {};
   copy_in<4 * LANE_ROWS, LANE_ROWS < 4 ? 8 : 16>(rows, stage + W_AT + 4 * (period * ROWS + row));
 #if X_BLOCK
-  const u8* const scales = stage + X_SCALES_AT + 4 * (period * PERIOD / X_BLOCK * TOKENS + first_token_of(lane));
+  const u8* const scales = stage + X_SCALES_AT + 4 * (period * PERIOD / X_BLOCK * TOKENS + token);
   UNROLL for (int j = 0; j < OWN_TOKENS; j += LANE_TOKENS) copy_in<4 * LANE_TOKENS, 4 * LANE_TOKENS>(tokens + j, scales + 4 * token_offset(j));
 #endif
   finish_batches(narrow, SUMS);
@@ -86,7 +98,8 @@ DEVICE void promote(float* sums, Narrow* narrow, const u8* stage, int period, u3
 }
 
 template <class Decode>
-DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stages, Ring& ring, const Decode& decode, u32 first_row, u32 warp, u32 lane) {
+DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stages, Ring& ring, const Decode& decode, const Consumer& own) {
+  const u32 lane = own.lane;
   EACH_SUM sums[s][i] = 0;
   u32 held = 0;  // the barrier of the stage that a pending batch still reads
   NO_UNROLL do {
@@ -99,10 +112,10 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
       const int step = batch * BATCH;
       if (RAGGED_K && bytes_left < 128 * X_BYTES) clear_tail(operands, step, bytes_left, lane);
 #if PERIOD
-      multiply_batch(narrow, operands, ring.stage, step, step % PERIOD_STEPS == 0, warp, lane);
-      if ((step + BATCH) % PERIOD_STEPS == 0) promote(sums[strip], narrow, stage, step / PERIOD_STEPS, first_row + 16 * strip, lane);
+      multiply_batch(narrow, operands, ring.stage, step, step % PERIOD_STEPS == 0, own);
+      if ((step + BATCH) % PERIOD_STEPS == 0) promote(sums[strip], narrow, stage, step / PERIOD_STEPS, own.first_row + 16 * strip, own.first_token);
 #else
-      multiply_batch(sums[strip], operands, ring.stage, step, false, warp, lane);
+      multiply_batch(sums[strip], operands, ring.stage, step, false, own);
       if (PENDING && strip == 0 && batch == 0) give_back(held, lane);
 #endif
     });
@@ -187,7 +200,8 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
   if (warp >= 4) pass_turn(1);
 #endif
   if (GROUPED) clear_rows_in_no_group(p);
-  const u32 first_row = kept(first_row_of(warp, lane));
+  const u32 first_token = X_BLOCK ? kept(first_token_of(lane)) : first_token_of(lane);
+  const Consumer own = {warp, lane, kept(first_row_of(warp, lane)), first_token, WARPGROUPS ? 0 : kept(own_x(lane))};
   Ring ring;
   Sums total = {};
   for (u32 slot = 0;; slot = next_job(slot)) {
@@ -199,14 +213,14 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
     const u64 found = announced.pieces > 1 && lane == 0 ? read_counter(counter()) : 0;
     const Place place = {announced.place.matrix, announced.place.row, RAGGED_K ? uniform(announced.place.chunk) : announced.place.chunk};
     Sums sums;
-    multiply_stages(p, sums, place, stages, ring, decode, first_row, warp, lane);
+    multiply_stages(p, sums, place, stages, ring, decode, own);
     const Job job = announced;
     if (SEGMENTED) {
       EACH_SUM total[s][i] += sums[s][i];
       if (uniform(job.goes_on)) continue;
       EACH_SUM sums[s][i] = total[s][i], total[s][i] = 0;
     }
-    if (uniform(job.pieces) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, first_row, lane);
+    if (uniform(job.pieces) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, own.first_row, lane);
     sync_warp();
   }
 }

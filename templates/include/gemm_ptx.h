@@ -56,9 +56,10 @@ template <int BYTES> DEVICE void start_copy(u8* to, const u8* from, bool wanted 
 // Keeps the barrier's phase open until the copies that this thread has started have landed.
 DEVICE void hold_for_copies(u32 barrier) { asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" :: "r"(barrier) : "memory"); }
 
-// Two matrices of 8 x 16 bytes, whose rows the first 16 lanes point to.
-DEVICE void load_matrices(u32* words, u32 row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(row) : "memory");
+// Two or four matrices of 8 x 16 bytes, whose rows the lanes point to.
+template <int COUNT> DEVICE void load_matrices(u32* w, u32 row) {
+  if constexpr (COUNT == 2) asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(row) : "memory");
+  else asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(row) : "memory");
 }
 
 // Between thread blocks. The sums pass through L2, and `count_up` orders them.

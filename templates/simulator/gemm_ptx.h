@@ -7,11 +7,12 @@
 
 namespace Gemm {
 
-using Simulator::hold_for_copies, Simulator::load_matrices, Simulator::arrive_expecting, Simulator::copy_run, Simulator::copy_box;
+using Simulator::hold_for_copies, Simulator::arrive_expecting, Simulator::copy_run, Simulator::copy_box;
 using Simulator::wgmma_fence, Simulator::wgmma_commit;
 
 template <int HALF> DEVICE u32 twice(u32 pair) { return (pair >> 16 * HALF & 0xffff) * 0x10001; }
 template <int BYTES> DEVICE void start_copy(u8* to, const u8* from, bool wanted = true) { Simulator::start_copy(to, from, BYTES, wanted); }
+template <int COUNT> DEVICE void load_matrices(u32* words, u32 row) { Simulator::load_matrices(words, row, COUNT); }
 DEVICE void multiply_add(void* d, const u32* a, const u32* b) { Simulator::mma(TYPES, d, a, b); }
 
 DEVICE bool is_elected() { return sync_warp(), thread_index() % 32 == 0; }

@@ -56,7 +56,7 @@ void start_copy(u8* to, const u8* from, u32 bytes, bool wanted);
 void hold_for_copies(u32 barrier);
 void copy_run(u32 to, const u8* from, u32 bytes, u32 barrier);
 void copy_box(u32 to, const TensorMap& map, u32 byte, u32 row, u32 barrier);
-void load_matrices(u32* words, u32 row);
+void load_matrices(u32* words, u32 row, u32 count);
 
 // Where a kernel's library lies in memory. Its only variables are the SHARED arrays.
 struct Image { char *start, *shared, *end; };

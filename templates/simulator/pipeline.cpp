@@ -97,8 +97,8 @@ void copy_box(u32 to, const TensorMap& map, u32 byte, u32 row, u32 address) {
 }
 
 // Four lanes share each row.
-void load_matrices(u32* words, u32 row) {
-  for (u32 i = 0; i < 2; i++) memcpy(words + i, in_shared(exchange(row, 8 * i + thread % 32 / 4), 16, 16) + thread % 4 * 4, 4);
+void load_matrices(u32* words, u32 row, u32 count) {
+  for (u32 i = 0; i < count; i++) memcpy(words + i, in_shared(exchange(row, 8 * i + thread % 32 / 4), 16, 16) + thread % 4 * 4, 4);
 }
 
 }  // namespace Simulator
