@@ -84,7 +84,7 @@ def _kernels(name: str, unit: Unit, bodies: Sequence[KernelBody]) -> Iterator[_L
 
 
 def _kernel(name: str, body: KernelBody, parameters: Sequence[_KernelParameter]) -> _LaunchedKernel:
-    signature = [("TENSOR_MAP", "x_map")] if body.pipeline and body.pipeline.tensor_map else []
+    signature = [("TENSOR_MAP", name) for name in body.pipeline.tensor_maps] if body.pipeline else []
     signature += [(p.type, p.name) for p in parameters]
     function = ir.KernelFunction(name, body.summary, signature, body.threads, body.resident, body.statements)
     return _LaunchedKernel(function, parameters, body.blocks, body.repeats, body.pipeline)
@@ -153,9 +153,11 @@ def _launches(unit: Unit, kernels: Sequence[_LaunchedKernel], call: Call) -> lis
 
 def _pipelined(launch: Launch, pipeline: Pipeline, values: dict[str, int]) -> Launch:
     grid, shared_bytes = (launch.workgroups[0], 1, 1), pipeline.shared_bytes.evaluate(values)
-    found = pipeline.tensor_map
-    tensor_map = found and TensorMap(found[0], *(size.evaluate(values) for size in found[1:]))
-    return replace(launch, workgroups=grid, shared_bytes=shared_bytes, tensor_map=tensor_map)
+    maps = (
+        TensorMap(buffer, *(size.evaluate(values) for size in sizes))
+        for buffer, sizes in pipeline.tensor_maps.values()
+    )
+    return replace(launch, workgroups=grid, shared_bytes=shared_bytes, tensor_maps=tuple(maps))
 
 
 def _in_turn(
@@ -192,8 +194,8 @@ def _host(unit: Unit, kernels: Sequence[_LaunchedKernel]) -> Host:
         )
         if not (pipeline := kernel.pipeline):
             return plain
-        tensor_map = pipeline.tensor_map and tuple(map(str, pipeline.tensor_map))
-        return replace(plain, shared_bytes=str(pipeline.shared_bytes), tensor_map=tensor_map)
+        maps = ((buffer, *map(str, sizes)) for buffer, sizes in pipeline.tensor_maps.values())
+        return replace(plain, shared_bytes=str(pipeline.shared_bytes), tensor_maps=tuple(maps))
 
     buffers = unit.buffers
     stored = (tensor for buffer, tensor in buffers.tensors.items() if buffer.key != SCRATCH)

@@ -43,13 +43,17 @@ class Unit:
         return self.constants[array]
 
 
+# A kernel's tensor maps by their parameters' names: the buffer and the sizes of a TensorMap.
+Maps = Mapping[str, tuple[str, Sequence[Index]]]
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """What the GEMM's skeleton needs. Such a kernel finds its matrices itself, and has no prologue."""
 
     settings: Mapping[str, object]
     shared_bytes: Index
-    tensor_map: tuple[str, Index, Index, Index] | None  # as in a Launch
+    tensor_maps: Maps
     multiplication: Multiplication
     limit: str  # a condition on the sizes, in C
 

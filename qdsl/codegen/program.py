@@ -28,11 +28,12 @@ class Address(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """Rows of bytes as the TMA takes them, in boxes that are 128 bytes wide and swizzled."""
+    """Rows of bytes as the TMA takes them, in boxes that are swizzled over their width."""
 
     buffer: str
     row_bytes: int
     rows: int
+    box_bytes: int  # 32, 64 or 128
     box_rows: int
 
 
@@ -43,8 +44,8 @@ class Launch:
     threads: int
     args: tuple[Address | int, ...]  # each takes 64 bits
     shared_bytes: int | None = None  # if it asks for shared memory besides what it declares
-    # A kernel with a map takes it before the other arguments, and may start before the one ahead of it ends.
-    tensor_map: TensorMap | None = None
+    # A kernel with maps takes them before the other arguments, and may start before the one ahead of it ends.
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 class Repeat(NamedTuple):
@@ -61,8 +62,8 @@ class HostLaunch:
     threads: int
     args: tuple[tuple[str | None, str], ...]  # a buffer and an offset into it, or None and a number
     repeats: tuple[Repeat, ...] = field(default=(), repr=False)  # the loops around it, the outermost first
-    shared_bytes: str | None = field(default=None, repr=False)  # this and the map as in a Launch
-    tensor_map: tuple[str, ...] | None = field(default=None, repr=False)
+    shared_bytes: str | None = field(default=None, repr=False)  # this and the maps as in a Launch
+    tensor_maps: tuple[tuple[str, ...], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@
 // docs/gemm.md gives the reasons.
 //
 // The source defines the settings that gemm_tiles.h lists, and brings the format as functions:
-//   runs(place, copy)                     calls copy(offset, address, bytes) for each field whose codes for a stage lie together
+//   runs(place, copy)                     calls copy(offset, address or Box, bytes) for each field that one copy brings in
 //   scatter(place, stage, lane)           brings in the other codes
 //   hand_over(place, stage, lane, claim)  computes the scales, calls claim() before it stores any, and tells if one is unusual
 //   decode(place, stage, is_usual, take)  calls take(operands, strip, batch) for all of a warp's weights, in order

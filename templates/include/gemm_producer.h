@@ -11,11 +11,16 @@ template <int BYTES, int PIECE> DEVICE void copy_later(u8* to, const u8* from) {
 }
 
 #if TMA
+// Where the weights of a stage begin in a tensor map.
+struct Box { const TensorMap* map; u32 byte, row; };
+DEVICE void copy_run(u32 to, const Box& from, u32, u32 barrier) { copy_box(to, *from.map, from.byte, from.row, barrier); }
+DEVICE void prefetch_run(const Box& from, u32) { prefetch_box(*from.map, from.byte, from.row); }
+
 // Starts the copies of the activations and of the runs, and returns their bytes in the lane that leads.
 template <class Runs> DEVICE u32 start_copies(const Problem& p, const Job& job, const Place& place, const Ring& ring, const Runs& runs, u32, bool leads) {
   u32 expected = p.height * 128 * X_BYTES;
   if (leads) {
-    runs(place, [&](u32 offset, const u8* from, u32 bytes) { copy_run(ring.stage + W_AT + offset, from, bytes, ring.full()), expected += bytes; });
+    runs(place, [&](u32 offset, auto from, u32 bytes) { copy_run(ring.stage + W_AT + offset, from, bytes, ring.full()), expected += bytes; });
     UNROLL for (int i = 0; i < X_BYTES; i++)
       copy_box(ring.stage + x_offset(0, 128 * i), *p.x_map, (place.chunk * X_BYTES + i) * 128, job.token, ring.full());
   }
@@ -102,7 +107,7 @@ template <class Format> DEVICE void produce(const Problem& p, const Format& form
 #if TMA
     if (!has_waited) {  // a prefetch is safe even if the earlier kernel is still writing the weights
       if (worker < least(job.stages, 2) && is_elected())
-        format.runs(Place{job.place.matrix, job.place.row, job.place.chunk + worker}, [](u32, const u8* from, u32 bytes) { prefetch_run(from, bytes); });
+        format.runs(Place{job.place.matrix, job.place.row, job.place.chunk + worker}, [](u32, auto from, u32 bytes) { prefetch_run(from, bytes); });
       wait_for_earlier_kernels(), let_next_kernel_start();
       has_waited = true;
     }

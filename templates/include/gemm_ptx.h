@@ -139,6 +139,9 @@ DEVICE void copy_box(u32 to, const TensorMap& map, u32 byte, u32 row, u32 barrie
          :: "r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier) : "memory");
 }
 DEVICE void prefetch_run(const u8* from, u32 bytes) { HOPPER("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory"); }
+DEVICE void prefetch_box(const TensorMap& map, u32 byte, u32 row) {
+  HOPPER("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(&map), "r"(byte), "r"(row) : "memory");
+}
 DEVICE void prefetch_map(const TensorMap& map) { HOPPER("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 
 // The kernel may start before the one ahead of it in the stream has ended.

@@ -18,6 +18,7 @@ DEVICE void multiply_add(void* d, const u32* a, const u32* b) { Simulator::mma(T
 DEVICE bool is_elected() { return sync_warp(), thread_index() % 32 == 0; }
 DEVICE void fence_async_proxy() {}
 DEVICE void prefetch_run(const u8* from, u32 bytes) { CHECK_ACCESS(from, bytes, 16); }
+DEVICE void prefetch_box(const TensorMap&, u32, u32) {}
 DEVICE void prefetch_map(const TensorMap&) {}
 DEVICE void wait_for_earlier_kernels() {}
 DEVICE void let_next_kernel_start() {}

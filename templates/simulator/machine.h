@@ -46,7 +46,7 @@ void wgmma_commit();
 void wgmma_wait(u32 pending);
 
 // pipeline.cpp
-struct TensorMap { const u8* start; u64 row_bytes, rows, box_rows; };
+struct TensorMap { const u8* start; u64 row_bytes, rows, box_bytes, box_rows; };
 void init_barrier(u32 barrier, u32 count);
 void arrive(u32 barrier);
 void arrive_expecting(u32 barrier, u32 bytes);

@@ -84,15 +84,15 @@ void copy_run(u32 to, const u8* from, u32 bytes, u32 address) {
   barrier.copies.push_back(started(in_shared(to, bytes, 16), from, bytes, 16)), barrier.bytes -= bytes;
 }
 
-// A box of rows of 128 bytes, swizzled. What lies outside the tensor is zero.
+// A box, swizzled over its width. What lies outside the tensor is zero.
 void copy_box(u32 to, const TensorMap& map, u32 byte, u32 row, u32 address) {
-  if (map.row_bytes % 16 || !map.box_rows || map.box_rows > 256) return fault("a tensor map that the driver would refuse");
+  if (map.row_bytes % 16 || byte % 16 || !map.box_rows || map.box_rows > 256) return fault("a tensor map that the driver would refuse");
   Barrier& barrier = barrier_at(address);
-  u8* const box = in_shared(to, map.box_rows * 128, 1024);
-  for (u32 at = 0; at < map.box_rows * 128; at += 16) {
-    const u64 down = row + at / 128, across = byte + at % 128;
+  u8* const box = in_shared(to, map.box_rows * map.box_bytes, 8 * map.box_bytes);
+  for (u32 at = 0; at < map.box_rows * map.box_bytes; at += 16) {
+    const u64 down = row + at / map.box_bytes, across = byte + at % map.box_bytes;
     const u8* const from = down < map.rows && across < map.row_bytes ? map.start + down * map.row_bytes + across : nullptr;
-    barrier.copies.push_back(started(box + swizzled(at), from, 16, 16)), barrier.bytes -= 16;
+    barrier.copies.push_back(started(box + swizzled(at, map.box_bytes), from, 16, 16)), barrier.bytes -= 16;
   }
 }
 

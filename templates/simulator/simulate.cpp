@@ -4,7 +4,7 @@
 //   NAME PLACE BYTES                                  for each buffer
 //   KERNEL X Y Z THREADS SHARED_BYTES ARGS ARG...     for each launch
 //
-// An argument is 0 NUMBER, or 1 PLACE, or for a tensor map 2 PLACE ROW_BYTES ROWS BOX_ROWS.
+// An argument is 0 NUMBER, or 1 PLACE, or for a tensor map 2 PLACE ROW_BYTES ROWS BOX_BYTES BOX_ROWS.
 #include <dlfcn.h>
 #include <simulator.h>
 #include <stdio.h>
@@ -44,7 +44,7 @@ struct Reader {
     for (u64 i = 0, args = number(); i < args; i++) {
       const u64 kind = number();
       launch.args[i] = (kind ? u64(arena) : 0) + number();
-      if (kind == 2) launch.map = {(const u8*)launch.args[i], number(), number(), number()}, launch.args[i] = u64(&launch.map);
+      if (kind == 2) launch.maps[i] = {(const u8*)launch.args[i], number(), number(), number(), number()}, launch.args[i] = u64(launch.maps + i);
     }
     return true;
   }

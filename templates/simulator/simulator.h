@@ -18,7 +18,7 @@ struct Launch {
   void* kernel;
   u32 workgroups[3], threads, wave_lanes, shared_bytes;
   u64 args[MAX_ARGS];
-  TensorMap map;  // that an argument may point to
+  TensorMap maps[8];  // that the first arguments may point to
 };
 
 // Ends the launch. Only a lane may call it.
@@ -30,7 +30,7 @@ const char* run(const Launch& launch, u32 order);
 void set_memory(const Image& image, const Buffer* buffers, u64 count);
 void poison_shared(u8 byte, u32 launched_bytes);
 void check_shared(const u8* address, u64 bytes, u64 alignment);
-inline u32 swizzled(u32 address) { return address ^ address / 128 % 8 * 16; }
+inline u32 swizzled(u32 address, u32 width = 128) { return address ^ address / 128 % (width / 16) * 16; }
 
 // Before each workgroup.
 void reset_pipeline(u32 shared_bytes, u32 threads);

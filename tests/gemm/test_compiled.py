@@ -44,7 +44,12 @@ def test_ptxas_lets_wgmmas_overlap(spec, tokens):
     assert 0 < sum("gsb0" in line for line in found) <= len(found) // 2
 
 
-def test_prepacked_weights_come_by_the_tma_and_others_by_wide_copies():
-    packed, stored = (instructions(program_for("mxfp4", "sm_90", 1, own)) for own in (True, False))
-    assert "UBLKCP" in packed and "LDGSTS" not in packed
+@pytest.mark.parametrize("is_prepacked", [False, True])
+def test_prepacked_and_row_major_weights_come_by_the_tma(is_prepacked):
+    found = instructions(program_for("mxfp4", "sm_90", 1, is_prepacked))
+    assert ("UBLKCP" in found) == is_prepacked and "LDGSTS" not in found
+
+
+def test_other_layouts_come_by_wide_copies():
+    stored = instructions(program_for("gptq_int4", "sm_90", 1, is_prepacked=False))
     assert set(re.findall(r"LDGSTS\S*\.(\d+) \[", stored)) == {"128"}

@@ -40,22 +40,23 @@ def test_the_driver_gets_each_launch_in_order_with_64_bit_arguments(machine):
     ]
 
 
-def test_a_gemm_gets_a_map_of_each_calls_activations(library, capfd):
+def test_a_gemm_gets_maps_of_each_calls_activations_and_weights(library, capfd):
     machine = Machine(Cuda(ctypes.CDLL(str(library))), "sm_90", capfd)
     backend = Backend(on_gpu=True, device=machine.gpus[0])
     w = qdsl.load("mxfp4").quantize(torch.ones(256, 2048, dtype=torch.bfloat16))
     a = torch.ones(8, 2048, dtype=torch.bfloat16)
     for first in (0, 3):
         qdsl.matmul(a[first:], w, backend=backend)
-        (_, shared), tensor_map, (_, _, _, blocks, *_) = machine.log()[-3:]
-        assert tensor_map == ("map", a[first].data_ptr(), 4096, 8 - first, 8 - first)
+        (_, shared), of_a, of_w, (_, _, _, blocks, *_) = machine.log()[-4:]
+        assert of_a == ("map", a[first].data_ptr(), 4096, 8 - first, 128, 8 - first)
+        assert of_w == ("map", w["data"].data_ptr(), 1024, 256, 64, 64)
         assert 48 * 1024 < shared <= 227 * 1024 and blocks % 132 == 0
 
 
 def test_a_launch_keeps_the_memory_that_the_driver_writes_its_map_to(library):
-    kernel = Kernel(Signature("gemm", ctypes.c_void_p(1), 32, 1, asks_for_shared=True, has_map=True))
+    kernel = Kernel(Signature("gemm", ctypes.c_void_p(1), 32, 1, asks_for_shared=True, boxes=(128,)))
     start = Cuda(ctypes.CDLL(str(library))).starter(ctypes.c_void_p(), kernel)
-    memory = weakref.ref(kernel.tensor_map)
+    memory = weakref.ref(kernel.tensor_maps[0][0])
     del kernel
     assert memory() is not None
     del start

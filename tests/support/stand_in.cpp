@@ -17,7 +17,8 @@ enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, INVALID_IMAGE
 struct Module { int device; };
 struct Config { unsigned x, y, z, threads, block_y, block_z, shared; uint64_t stream; void* attributes; unsigned count; };
 struct Function { int device; const char* name; unsigned most_shared; };
-struct Map { uint64_t start, row_bytes, rows, box_rows; };
+constexpr uint64_t MAP_MARK = 0xfeedfacefeedface;
+struct Map { uint64_t mark, start, row_bytes, rows, box_bytes, box_rows; };
 struct NodeFields { Function* f; unsigned x, y, z, threads, block_y, block_z, shared; void **args, **extra; };
 struct Node { NodeFields fields; std::vector<uint64_t> values; };
 using Graph = std::vector<Node>;  // a chain, whose nodes' handles count from 1
@@ -63,10 +64,19 @@ static Node copy_node(const NodeFields* fields) {
   return node;
 }
 
+// Logs a launch's shared memory, and the maps that come first among the arguments of one that has some.
+static void** after_maps(unsigned shared, void** args) {
+  if (shared) dprintf(1, "shared %u\n", shared);
+  for (const Map* map; shared && *(uint64_t*)*args == MAP_MARK; args++)
+    map = (const Map*)*args, dprintf(1, "map %lu %lu %lu %lu %lu\n", map->start, map->row_bytes, map->rows, map->box_bytes, map->box_rows);
+  return args;
+}
+
 #define LAUNCH(name, device)                                                                                     \
   int name(Function* f, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned block_y, unsigned block_z, \
            unsigned shared, uint64_t stream, void** args, void** extra) {                                        \
-    return block_y != 1 || block_z != 1 || shared || extra ? INVALID_VALUE : launch(device, f, x, y, z, threads, stream, args); \
+    if (block_y != 1 || block_z != 1 || shared > f->most_shared || extra) return INVALID_VALUE;                  \
+    return launch(device, f, x, y, z, threads, stream, after_maps(shared, args));                                \
   }
 
 extern "C" {
@@ -83,15 +93,11 @@ int cuModuleUnload(Module* m) { return delete m, 0; }
 int cuGetErrorString(int, const char** text) { return *text = "the stand-in refuses", 0; }
 LAUNCH(cuLaunchKernel, context ? *context : -1)
 int cuLaunchKernelEx(const Config* c, Function* f, void** args, void** extra) {
-  if (c->shared > f->most_shared) return INVALID_VALUE;
-  if (c->shared) dprintf(1, "shared %u\n", c->shared);
-  if (c->count) {  // the kernels that may start early are those with a map
+  if (c->count) {
     const int* attribute = (const int*)c->attributes;
     if (c->count != 1 || attribute[0] != 6 || attribute[2] != 1) return INVALID_VALUE;
-    const Map* map = (const Map*)*args++;
-    dprintf(1, "map %lu %lu %lu %lu\n", map->start, map->row_bytes, map->rows, map->box_rows);
   }
-  return cuLaunchKernel(f, c->x, c->y, c->z, c->threads, c->block_y, c->block_z, 0, c->stream, args, extra);
+  return cuLaunchKernel(f, c->x, c->y, c->z, c->threads, c->block_y, c->block_z, c->shared, c->stream, args, extra);
 }
 int cuFuncSetAttribute(Function* f, int attribute, int value) {
   if (attribute == 8) f->most_shared = value;
@@ -101,8 +107,8 @@ int cuTensorMapEncodeTiled(Map* map, int type, unsigned rank, uint64_t start, co
                            const unsigned* box, const unsigned* steps, int interleave, int swizzle, int promotion, int fill) {
   const bool is_aligned = (uint64_t)map % 64 == 0 && start % 16 == 0 && strides[0] % 16 == 0;
   const bool is_plain = type == 0 && rank == 2 && strides[0] == sizes[0] && steps[0] == 1 && steps[1] == 1 && !interleave && !fill;
-  if (!is_aligned || !is_plain || swizzle != 3 || promotion > 3 || box[0] != 128 || box[1] - 1 > 255) return INVALID_VALUE;
-  return *map = {start, sizes[0], sizes[1], box[1]}, 0;
+  if (!is_aligned || !is_plain || swizzle < 1 || swizzle > 3 || promotion > 3 || box[0] != 16u << swizzle || box[1] - 1 > 255) return INVALID_VALUE;
+  return *map = {MAP_MARK, start, sizes[0], sizes[1], box[0], box[1]}, 0;
 }
 int cuStreamGetCtx(uint64_t stream, int** found) {
   static int green;

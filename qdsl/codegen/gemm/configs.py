@@ -108,7 +108,7 @@ class Tiling:
         tile, end = tile_bits(self.config.rows), self.scales.end if self.scales else 0
         lanes = Order(self.batch.threads.bits[: self.target.lane_bits])
         for read, access in self.decoding.staged.items():
-            contents[read] = staging.lay_out(end, access, tile, lanes)
+            contents[read] = staging.lay_out(end, access, tile, lanes, self.target)
             end = contents[read].end
         for handed in (each for each in self.decoding.handed if not isinstance(each.node, Constant)):
             own = tile.only(lambda bit, grid=handed.node.grid: bit.changes(grid)).bits  # type: ignore[misc]

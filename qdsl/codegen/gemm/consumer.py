@@ -137,7 +137,7 @@ class Consumer:
 
     def _looked_up(self, node: Node, window: Window, entry: Text) -> Value:
         """A shuffle ignores the bits of a lane's number that a code does not have. An integer needs none."""
-        if isinstance(node, Decode) and isinstance(node.type, Integer):
+        if isinstance(node, Decode) and isinstance(node.type, Integer) and node.args[0] in self._windows:
             value = call(
                 f"extract_integer<{window.bits}, {node.type.lowest}>", *window.slot(window.order), "0.0f"
             )

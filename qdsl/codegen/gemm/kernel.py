@@ -8,7 +8,7 @@ from typing import Any
 
 from qdsl.codegen import heuristics, ir
 from qdsl.codegen.addressing import KernelBuffer
-from qdsl.codegen.builder import Builder, KernelBody, Pipeline, Unit
+from qdsl.codegen.builder import Builder, KernelBody, Maps, Pipeline, Unit
 from qdsl.codegen.codecs import group_size
 from qdsl.codegen.gemm import producer
 from qdsl.codegen.gemm.configs import Tiling
@@ -57,8 +57,9 @@ class _Kernel:
     def finish(self) -> KernelBody:
         builder, config, tiling = self._builder, self._config, self._tiling
         builder.emit(ir.let("u32", "thread", call("thread_index")), ir.BlankLine())
-        with self._function("runs", ("const auto&", "copy")) as cursor:
-            producer.emit_runs(builder, tiling, cursor)
+        pointers: list[ir.Statement] = []
+        with self._function("runs", ("const auto&", "copy"), before=pointers) as cursor:
+            maps = producer.emit_runs(builder, tiling, cursor, pointers)
         with self._function("scatter", ("u8*", STAGE), ("u32", "thread")) as cursor:
             by_lanes = producer.emit_copies(builder, tiling, cursor)
         with self._function(
@@ -70,7 +71,7 @@ class _Kernel:
         with self._function("decode", *parameters, before=consumer.constants) as cursor:
             consumer.emit(cursor)
         self._emit_epilogue()
-        tensor_map = self._emit_problem()
+        maps = {**self._emit_problem(), **maps}
         builder.emit(
             ir.Evaluate(
                 call("Gemm::run", "problem", "runs", "scatter", "hand_over", "decode", "bias", "pack")
@@ -93,7 +94,7 @@ class _Kernel:
         )
         tiles = (self._tokens // config.tokens + 1) * ceil_div(self._shape[ROWS], config.rows)
         limit = f"{tiles} < {MOST_COUNTED} && {self._shape[COLS]} < {MOST_COUNTED // 8}"
-        pipeline = Pipeline(settings, self._of_cut("shared_bytes"), tensor_map, made, limit)
+        pipeline = Pipeline(settings, self._of_cut("shared_bytes"), maps, made, limit)
         body = builder.finish("out", summary, threads, self._of_cut("blocks"))
         return replace(body, resident=config.resident, pipeline=pipeline)
 
@@ -124,7 +125,7 @@ class _Kernel:
             )
             builder.emit(ir.Return(call(packer, "v") if packer else " | ".join(codes)))
 
-    def _emit_problem(self) -> tuple[str, Index, Index, Index] | None:
+    def _emit_problem(self) -> Maps:
         """Emits the skeleton's Problem, and returns the map of the activations if it takes one."""
         builder, buffers, product, config = self._builder, self._buffers, self._product, self._config
         assert self._x.type
@@ -167,7 +168,7 @@ class _Kernel:
         builder.emit(ir.BlankLine(), ir.variable("Gemm::Problem", "problem", "{}"))
         fields = [ir.Assign(f"problem.{name}", value) for name, value in (pointers | shape | numbers).items()]
         builder.emit(*(ir.Together(fields[first : first + 3]) for first in range(0, len(fields), 3)))
-        return ("x", stride, tokens, height) if has_map else None
+        return {"x_map": ("x", [stride, tokens, index(128), height])} if has_map else {}
 
     def _size(self, name: str, find: Callable[[Call], int], in_c: Index | int) -> Index:
         size = self._buffers.size(name, find)

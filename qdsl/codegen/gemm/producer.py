@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from qdsl.codegen import ir
-from qdsl.codegen.builder import Builder
+from qdsl.codegen.builder import Builder, Maps
 from qdsl.codegen.gemm import staging
 from qdsl.codegen.gemm.configs import Tiling
 from qdsl.codegen.gemm.decoding import tile_bits
@@ -17,19 +17,28 @@ from qdsl.codegen.values import Value
 from qdsl.model.grids import COLS, ROWS, Block, Grid
 
 
-def emit_runs(builder: Builder, tiling: Tiling, cursor: Cursor) -> None:
-    """The body of `runs`."""
+def emit_runs(builder: Builder, tiling: Tiling, cursor: Cursor, before: list[ir.Statement]) -> Maps:
+    """The body of `runs`, and the maps that it uses. What it needs defined goes to `before`."""
+    maps, tile = {}, tile_bits(tiling.config.rows)
     for read, access in tiling.decoding.staged.items():
-        if staging.is_one_run(access, tile_bits(tiling.config.rows)):
+        if staging.is_one_run(access, tile):
             builder.emit(staging.run_of(builder, access, tiling.contents[read], cursor))
+        elif staging.is_box(access, tile, tiling.target):
+            name, pointer = (builder.fresh(f"{read.label}_{word}") for word in ("map", "map_ptr"))
+            copy, sizes = staging.box_of(access, tiling.contents[read], cursor, pointer)
+            before.append(ir.let("Gemm::TensorMap*", pointer, f"&{name}"))
+            builder.emit(copy)
+            maps[name] = access.at.buffer.key, sizes
+    return maps
 
 
 def emit_copies(builder: Builder, tiling: Tiling, cursor: Cursor) -> bool:
     """The body of `scatter`. Returns whether any codes land later."""
+    tile = tile_bits(tiling.config.rows)
     late = [
         staging.copy_by_lanes(builder, access, tiling.contents[read], cursor, read.label)
         for read, access in tiling.decoding.staged.items()
-        if not staging.is_one_run(access, tile_bits(tiling.config.rows))
+        if not (staging.is_one_run(access, tile) or staging.is_box(access, tile, tiling.target))
     ]
     return any(late)
 

@@ -5,18 +5,20 @@ from dataclasses import dataclass, field, replace
 from math import gcd
 
 from qdsl.codegen import ir
+from qdsl.codegen.buffers import MATRICES, MATRIX
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.heuristics import COPIES_IN_FLIGHT
 from qdsl.codegen.index import Index, index, lesser, symbol, total, weigh
 from qdsl.codegen.layout import LOOP, THREAD, Bit, Fragment, LinearLayout, Order, leading, log2
 from qdsl.codegen.shared import BANK_BYTES, Parts
+from qdsl.codegen.targets import Target
 from qdsl.codegen.text import Text, address, call, subscript
 from qdsl.codegen.tiled import loads
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.values import Entries, Words, pack
-from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.calls import SCRATCH, VECTOR_BYTES
 from qdsl.model.grids import AXES, COLS, ROWS, round_up
 
 DEPTH = 128  # the columns of a stage
@@ -68,6 +70,16 @@ class Staged:
         spare = (bit for bit in banks.bits if bit not in readers.bits)
         swizzle = dict(zip((bit for bit in readers.bits if bit in rest.bits), spare, strict=False))
         return replace(cls.dense(at, bits, order, vector_bits), swizzle=swizzle)
+
+    @classmethod
+    def boxed(cls, at: int, bits: int, order: Order) -> "Staged":
+        """The TMA's layout, in which the number of each 128 bytes is XORed into that of a row's vector."""
+        vector, line = log2(8 * VECTOR_BYTES // bits), log2(8 * BANK_BYTES // bits)
+        across = [bit for bit in order.bits[vector:] if bit.axis == COLS]
+        swizzle = dict(zip(order.bits[line:], across, strict=False))
+        return replace(
+            cls.dense(round_up(at, BANK_BYTES << len(across)), bits, order, vector), swizzle=swizzle
+        )
 
     @property
     def end(self) -> int:
@@ -126,12 +138,31 @@ def is_one_run(access: Access, tile: Order) -> bool:
     )
 
 
-def lay_out(at: int, access: Access, tile: Order, readers: Order) -> Staged:
+def is_box(access: Access, tile: Order, target: Target) -> bool:
+    """Whether the TMA can copy a stage's codes as a box: each row's lie together, at a steady stride."""
+    at, own = access.at, access.order.only(tile.bits.__contains__)
+    rows, cols = at.along(ROWS), own.only(lambda bit: bit.axis == COLS)
+    return (
+        target.warpgroups
+        and len(rows) == 1
+        and at.digits[0] == rows[0]
+        and at.grid.block.rows == 1
+        and at.bits * cols.size in (256, 512, 1024)
+        and cols.bits == access.order.bits[: min(len(cols.bits), access.adjacent)]
+        and access.alignment(len(cols.bits)) == 8 * VECTOR_BYTES
+        and at.buffer.advance in (index(0), rows[0].size * rows[0].stride // 8 * MATRIX)
+        and not (access.order.flipped or at.first or at.start != 0 or at.buffer.key == SCRATCH)
+    )
+
+
+def lay_out(at: int, access: Access, tile: Order, readers: Order, target: Target) -> Staged:
     """The place in a stage of a read's codes."""
     own, vector = access.order.only(tile.bits.__contains__), vector_of(access, tile)
     assert vector
     if is_one_run(access, tile):
         return Staged.dense(at, access.at.bits, own, len(own.bits))
+    if is_box(access, tile, target):
+        return Staged.boxed(at, access.at.bits, own)
     if _bank_bits(access.at.bits << len(vector.bits)):
         order = Order(own.bits, vector.flipped)
         return Staged.swizzled(at, access.at.bits, order, len(vector.bits), readers)
@@ -152,6 +183,21 @@ def run_of(builder: Builder, access: Access, staged: Staged, cursor: Cursor) -> 
         nbytes = lesser(unit, (at.extent[ROWS] - first[ROWS]) // (height // unit)) * (nbytes // unit)
     copy = call("copy", staged.at, address(builder.pointer(at.buffer), at.offset(first) // 8), nbytes)
     return ir.Each(1, ir.Evaluate(copy), corner.in_memory(at, [COLS]))
+
+
+def box_of(access: Access, staged: Staged, cursor: Cursor, name: str) -> tuple[ir.Statement, list[Index]]:
+    """The call of `copy` that fetches a stage's box, and the sizes of the map that has the name."""
+    at, (rows,), height = access.at, access.at.along(ROWS), cursor.tile.shape.rows
+    (row, col), is_stack = Coordinates(cursor.corner).cell(at.grid), at.buffer.advance != 0
+    byte, nbytes = at.offset((index(0), col)) // 8, at.bits * staged.order.size // 8
+    box = f"Gemm::Box{{{name}, u32({byte}), u32({row + rows.size * MATRIX * is_stack})}}"
+    sizes = [
+        rows.stride // 8,
+        rows.size * (MATRICES if is_stack else 1),
+        index(nbytes // height),
+        index(height),
+    ]
+    return ir.Evaluate(call("copy", staged.at, box, nbytes)), sizes
 
 
 def copy_by_lanes(builder: Builder, access: Access, staged: Staged, cursor: Cursor, name: str) -> bool:

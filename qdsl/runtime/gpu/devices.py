@@ -87,7 +87,7 @@ class Gpu:
             scratch = allocate(nbytes)
             run(*launches.placed(words, scratch.data_ptr()))
 
-        graphs = self._graphs if listed[1:] and not listed[-1].tensor_map else None
+        graphs = self._graphs if listed[1:] and not listed[-1].tensor_maps else None
         repeated = graphs and graphs.launcher(launches, run_with_scratch)
         return partial(repeated or run_with_scratch, program.scratch_bytes(call), *words)
 
@@ -114,15 +114,14 @@ class Gpu:
 
 
 def _signature(launch: Launch, function: c_void_p) -> Signature:
-    extras = launch.shared_bytes is not None, launch.tensor_map is not None
+    extras = launch.shared_bytes is not None, tuple(each.box_bytes for each in launch.tensor_maps)
     return Signature(launch.kernel, function, launch.threads, len(launch.args), *extras)
 
 
 def _words(launch: Launch) -> Iterator[Address | int]:
     """Those of its Signature."""
-    if launch.tensor_map:
-        buffer, row_bytes, rows, box_rows = launch.tensor_map
-        yield from (Address(buffer), row_bytes, rows, row_bytes, 128, box_rows)
+    for buffer, row_bytes, rows, box_bytes, box_rows in launch.tensor_maps:
+        yield from (Address(buffer), row_bytes, rows, row_bytes, box_bytes, box_rows)
     yield from (*launch.args, *launch.workgroups)
     if launch.shared_bytes is not None:
         yield from (launch.threads, 1, 1, launch.shared_bytes)

@@ -23,7 +23,8 @@ _MAP_BYTES, _MAP_WORDS = 128, 5
 _Map = c_uint64 * (_MAP_BYTES // 8)
 _UNIT_STEPS = (c_uint * 2)(1, 1)
 _MAP_OF_BYTES = 0, 2  # UINT8, in two dimensions
-_MAP_SWIZZLED = 0, 3, 3, 0  # INTERLEAVE_NONE, SWIZZLE_128B, L2_PROMOTION_L2_256B, and zeros past its edges
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_NOT_INTERLEAVED, _FETCHES_256_BYTES, _FILLS_WITH_ZEROS = 0, 3, 0
 # A CUlaunchAttribute of the kind PROGRAMMATIC_STREAM_SERIALIZATION.
 _MAY_START_EARLY = (c_uint64 * 9)(6, 1)
 
@@ -49,13 +50,13 @@ class Signature(NamedTuple):
     threads: int
     arguments: int
     asks_for_shared: bool = False
-    has_map: bool = False
+    boxes: tuple[int, ...] = ()  # the width of each tensor map's
 
     @property
     def words(self) -> str:
-        """What a launch brings, as a format of `struct`: a map's sizes, the arguments and the grid."""
+        """What a launch brings, as a format of `struct`: the maps' sizes, the arguments and the grid."""
         grid = "I" * (7 if self.asks_for_shared else 3)
-        return "PQQQII" * self.has_map + "P" * self.arguments + grid
+        return "PQQQII" * len(self.boxes) + "P" * self.arguments + grid
 
 
 class Kernel:
@@ -67,20 +68,23 @@ class Kernel:
     def __init__(self, signature: Signature) -> None:
         self.name, self.function = signature.name, signature.function
         # One call fills them all, since the grid follows the arguments.
-        first, size = _MAP_WORDS * signature.has_map, ctypes.sizeof(c_uint64)
+        first, size = _MAP_WORDS * len(signature.boxes), ctypes.sizeof(c_uint64)
         self.words = (c_uint64 * (first + signature.arguments + ctypes.sizeof(LaunchConfig) // size))()
         self.fill = partial(struct.Struct(signature.words).pack_into, self.words, 0)
         addresses = [ctypes.addressof(self.words) + (first + i) * size for i in range(signature.arguments)]
         self.config = LaunchConfig.from_buffer(self.words, (first + signature.arguments) * size)
         self.config.threads = signature.threads, 1, 1
         self.stream = c_void_p.from_buffer(self.config, LaunchConfig.stream.offset)
-        self.tensor_map: ctypes.Array[c_uint64] | None = None
-        if signature.has_map:
-            room = ctypes.create_string_buffer(2 * _MAP_BYTES)
-            self.tensor_map = _Map.from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
-            addresses.insert(0, ctypes.addressof(self.tensor_map))
+        self.tensor_maps = [(_aligned_map(), box) for box in signature.boxes]
+        if signature.boxes:
+            addresses[:0] = (ctypes.addressof(memory) for memory, _ in self.tensor_maps)
             self.config.attributes, self.config.attribute_count = ctypes.addressof(_MAY_START_EARLY), 1
         self.parameters = (c_void_p * len(addresses))(*addresses)
+
+
+def _aligned_map() -> "ctypes.Array[c_uint64]":
+    room = ctypes.create_string_buffer(2 * _MAP_BYTES)
+    return _Map.from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
 
 
 class Driver(ABC):
@@ -162,12 +166,19 @@ class Cuda(Driver):
         """The driver itself refuses a function that does not belong to the stream's context."""
         config, handle = byref(kernel.config), c_void_p.from_param(kernel.function.value)
         launch = partial(self.library.cuLaunchKernelEx, config, handle, byref(kernel.parameters), None)
-        if kernel.tensor_map is None:
-            return launch
-        sizes = (byref(kernel.words, word * ctypes.sizeof(c_uint64)) for word in (1, 3, 4))
-        described = *_MAP_OF_BYTES, c_void_p.from_buffer(kernel.words), *sizes, _UNIT_STEPS, *_MAP_SWIZZLED
-        encode = partial(self.brief.cuTensorMapEncodeTiled, byref(kernel.tensor_map), *described)
-        return lambda: encode() or launch()
+        start: Callable[[], int] = launch
+        for number in range(len(kernel.tensor_maps)):
+            start = _unless_failed(self._encoder(kernel, number), start)
+        return start
+
+    def _encoder(self, kernel: Kernel, number: int) -> Callable[[], int]:
+        """A function that writes a tensor map, from the words that describe it."""
+        (memory, box), size = kernel.tensor_maps[number], ctypes.sizeof(c_uint64)
+        first = number * _MAP_WORDS * size
+        sizes = (byref(kernel.words, first + word * size) for word in (1, 3, 4))
+        options = _NOT_INTERLEAVED, _SWIZZLES[box], _FETCHES_256_BYTES, _FILLS_WITH_ZEROS
+        described = *_MAP_OF_BYTES, c_void_p.from_buffer(kernel.words, first), *sizes, _UNIT_STEPS, *options
+        return partial(self.brief.cuTensorMapEncodeTiled, byref(memory), *described)
 
     def allow_shared(self, function: c_void_p, nbytes: int) -> None:
         self.call("FuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
@@ -204,6 +215,10 @@ class Cuda(Driver):
         device = c_int()
         self.call("DeviceGet", byref(device), index)
         return device
+
+
+def _unless_failed(first: Callable[[], int], second: Callable[[], int]) -> Callable[[], int]:
+    return lambda: first() or second()
 
 
 class Hip(Driver):

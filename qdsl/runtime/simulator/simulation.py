@@ -67,9 +67,8 @@ def _plan(
         yield from (name[:60], arena.place(name) % 2**64, array.size)
     for launch in launches:
         yield from (launch.kernel, *launch.workgroups, launch.threads, launch.shared_bytes or 0)
-        yield len(launch.args) + bool(launch.tensor_map)
-        if launch.tensor_map:
-            buffer, *sizes = launch.tensor_map
+        yield len(launch.args) + len(launch.tensor_maps)
+        for buffer, *sizes in launch.tensor_maps:
             yield from (2, arena.place(buffer) % 2**64, *sizes)
         for arg in launch.args:
             if not isinstance(arg, Address):
