@@ -140,7 +140,9 @@ def _products(job: Job, call: Call, program: Program) -> Iterator[Probe]:
         allowed = 2.0**-14 * np.abs(x).sum(1).max()
         if codes.dtype != bool:
             error = depth * 2.0**-21 + 2.0**-10 * bool(product.codes)
-            allowed += np.abs(wanted) / 64 + error * np.abs(weights).sum(2)[owners].ravel()
+            sizes = np.abs(weights).sum(2)[owners].ravel()
+            allowed += np.abs(wanted) / 64 + error * sizes
+            wanted[2 * sizes > F32.largest] = np.nan  # a sum may overflow on the way
         padded = np.pad(codes, ((0, 0), (0, call.strides["x"].row - depth)))
         yield Probe(buffers | {"x": _encoded(x_type, padded)}, {"out": wanted}, product.out, allowed)
 
@@ -164,7 +166,8 @@ def _random_weights(job: Job, call: Call, random: np.random.Generator) -> Buffer
 
 
 def _encoded(type: Number, values: Any) -> Any:
-    codes = emulator.encode(type, np.asarray(values, np.float32), Mode.EVEN)
+    with np.errstate(over="ignore"):
+        codes = emulator.encode(type, np.asarray(values, np.float32), Mode.EVEN)
     return codes.astype(f"u{type.bits // 8}").ravel().view(np.uint8)
 
 
