@@ -117,8 +117,8 @@ EXPERT_TOKENS = WARPGROUP_TOKENS | {
 WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64), 3: (8, 16, 32, 64)}
 # Where a warp holds each operand twice, more would spill.
 TOKENS_WHEN_COPIED = 16, 32
-MOST_TOKENS_BY_WARPS = 0
-FEWEST_TOKENS_IN_TURNS = 1000
+MOST_TOKENS_BY_WARPS = 16
+FEWEST_TOKENS_IN_TURNS = 96
 # With more tokens, scaling the sums costs more than scaling the weights.
 MOST_TOKENS_WITH_SCALED_SUMS = 128
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
