@@ -12,7 +12,7 @@ from qdsl.api.formats import Format, require_format
 from qdsl.api.gradients import is_sharded
 from qdsl.api.quantized import Quantized, UnknownTensor, groups
 from qdsl.api.rows import taken
-from qdsl.dispatch import ops
+from qdsl.dispatch import ops, plans
 from qdsl.dispatch.requests import QUANTIZE, WRITE, recipe_of
 from qdsl.dispatch.tasks import FLOATS, Operands, Tensors, require_tensor
 from qdsl.dispatch.torch_private import constant_result
@@ -49,7 +49,11 @@ def single(
         request, operands = _completed(request, operands, seed, format._stochastic)
         x = operands["x"]
     shape = x.shape
-    tensors = ops.run(request, shape, operands, {} if out is None else _outs(format, out), format._tensors)
+    is_own = type(out) is Quantized and out.format is format and not (format._arrays or format._of_stages)
+    outs = out._tensors if is_own else {} if out is None else _outs(format, out)  # type: ignore[attr-defined]
+    # ops.run, written out: the call would cost the most frequent verb a twentieth more.
+    tensors = plans.run(ops.plan, (request, shape and shape[-1]), (shape, operands, outs))
+    tensors = tensors or ops.run_op(request, shape, operands, outs, format._tensors)
     if format._arrays:
         tensors |= {name: operands[name] for name in format._arrays}
     if rows is not None:
@@ -203,11 +207,7 @@ def _outs(format: Format, out: object) -> Tensors:
         texts = format._text, out.format._text
         if texts[0] != texts[1] and not _mean_the_same(*texts, FLOATS[out.dtype], int(out.shape[-1])):
             raise QdslError(f"out= is in format {out.format.name}, which is not this {format.name}")
-        return (
-            {name: out[name] for name in format._tensors}
-            if format._arrays or format._of_stages
-            else out._tensors
-        )
+        return {name: out[name] for name in format._tensors}
     if out is None:
         return {}
     if not isinstance(out, dict | Mapping):

@@ -3,16 +3,17 @@
 def launch(arguments):
     x = arguments[1]["x"]
     if not alike(x): return None
-    rows, x_at = x.shape[0], address(x)
+    rows, x_at = x.numel() // 256, address(x)
     if not (2 <= rows <= 8192 and x_at % 16 == 0): return None
     scale, data = empty((rows, 1), (1, 1), f32), empty((rows, 256), (256, 1), e4m3)
     run(address(scale), address(data), x_at, 256, rows, 256, (rows + 3) // 4, 1, 1)
     return {"scale": scale, "data": data}
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
-from math import inf
+from math import inf, prod
 from typing import Any
 
 from qdsl.dispatch import torch_private
@@ -23,6 +24,9 @@ from qdsl.model.symbols import SPELLINGS, Guard, Symbol
 
 # It takes the call's arguments, and returns None if they fail a guard.
 Launcher = Callable[..., Any]
+
+# Looking up addresses in a set costs about as much as so many lines of arithmetic on them.
+_FEW_LINES, _MOST_REMEMBERED = 6, 256
 
 
 def launcher(arguments: Arguments, recorded: Sequence[Guard], result: Any) -> Launcher:
@@ -36,14 +40,13 @@ def launcher(arguments: Arguments, recorded: Sequence[Guard], result: Any) -> La
     alike = torch_private.tensor_guard([t.real for t in tensors if t.real is not None], shapes, strides)
     script.require(script.call(alike, tensors))
     script.lines = ["try:", *(f"    {line}" for line in script.lines), "except KeyError: return None"]
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        script.count_elements(tensor, shape)
     # Sizes come first, since arithmetic may divide by one.
-    for computed in False, True:
-        bounds: dict[str, Bounds] = {}
-        for symbol, (low, high) in guards.bounds:
-            if (symbol.operation in SPELLINGS) == computed:
-                least, most = bounds.get(text := script.spell(symbol), (low, high))
-                bounds[text] = max(low, least), min(high, most)
-        script.require(*(_within(text, *limits) for text, limits in bounds.items()))
+    script.bound([each for each in guards.bounds if each[0].operation not in SPELLINGS])
+    computed = [each for each in guards.bounds if each[0].operation in SPELLINGS]
+    with script.remembered([symbol for symbol, _ in computed]):
+        script.bound(computed)
     compared = [(script.spell(left), sign, script.spell(right)) for left, sign, right in guards.comparisons]
     script.require(*(" ".join(parts) for parts in compared if parts[0] != parts[2]))
     script.lines.append(f"return {script.spell(result)}")
@@ -60,10 +63,40 @@ class _Script:
         self.constants: dict[str, Any] = {}
         self._guards = guards
         self._variables: dict[object, str] = {}  # by their text, or for a call with effects by its identity
+        self._texts: dict[int, str] = {}  # quicker ways to some symbols, by identity
 
     def require(self, *conditions: str) -> None:
         if conditions:
             self.lines.append(f"if not ({' and '.join(dict.fromkeys(conditions))}): return None")
+
+    def bound(self, guards: Sequence[tuple[Symbol, Bounds]]) -> None:
+        """Requires symbols to lie within bounds."""
+        bounds: dict[str, Bounds] = {}
+        for symbol, (low, high) in guards:
+            least, most = bounds.get(text := self.spell(symbol), (low, high))
+            bounds[text] = max(low, least), min(high, most)
+        self.require(*(_within(text, *limits) for text, limits in bounds.items()))
+
+    @contextmanager
+    def remembered(self, symbols: Sequence[Symbol]) -> Iterator[None]:
+        """Tests of these symbols, which if they are long are skipped for values that have passed before."""
+        leaves = "".join(f"{text}, " for text in dict.fromkeys(map(self.spell, _leaves(symbols))))
+        first, variables = len(self.lines), dict(self._variables)
+        yield
+        if len(self.lines) - first > _FEW_LINES:
+            passed, tests = self.spell(set()), self.lines[first:]
+            tests += [
+                f"if len({passed}) >= {_MOST_REMEMBERED}: {passed}.clear()",
+                f"{passed}.add(({leaves}))",
+            ]
+            self.lines[first:] = [f"if ({leaves}) not in {passed}:", *(f"    {line}" for line in tests)]
+            self._variables = variables
+
+    def count_elements(self, tensor: SymbolicTensor, shape: Sequence[int | None]) -> None:
+        """Has a tensor's one free size found from `numel`, which takes half as long as `shape`."""
+        if shape.count(None) == 1 and (rest := prod(n for n in shape if n is not None)):
+            size, name = tensor.shape[shape.index(None)], self.spell(tensor)
+            self._texts[id(size)] = f"{name}.numel()" + f" // {rest}" * (rest > 1)
 
     def call(self, function: Callable[..., Any], args: Sequence[Any]) -> str:
         return f"{self.spell(function)}({', '.join(map(self.spell, args))})"
@@ -86,6 +119,8 @@ class _Script:
 
     def _symbol(self, symbol: Symbol) -> str:
         operation, args = symbol.operation, symbol.args
+        if id(symbol) in self._texts:
+            return self._variable(self._texts[id(symbol)])
         if operation is after:
             return [self.spell(arg) for arg in args][1]
         if isinstance(operation, str):
@@ -98,9 +133,15 @@ class _Script:
 
     def _variable(self, text: str, key: object = None) -> str:
         if (key or text) not in self._variables:
-            self._variables[key or text] = f"variable{len(self._variables)}"
+            self._variables[key or text] = f"variable{len(self.lines)}"
             self.lines.append(f"{self._variables[key or text]} = {text}")
         return self._variables[key or text]
+
+
+def _leaves(values: Sequence[Any]) -> Iterator[Symbol]:
+    """The symbols that the values' arithmetic starts from."""
+    for value in (value for value in values if isinstance(value, Symbol)):
+        yield from _leaves(value.args) if value.operation in SPELLINGS else [value]
 
 
 def _within(text: str, low: float, high: float) -> str:

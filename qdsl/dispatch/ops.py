@@ -41,17 +41,21 @@ def run(
     request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors, names: Sequence[str]
 ) -> Tensors:
     """The results, which have `names`. Eager calls skip torch's dispatcher: it costs more than they do."""
-    if not is_dynamo_compiling() and (
-        results := plans.run(_plan, (request, shape and shape[-1]), (shape, operands, outs))
-    ):
-        return results  # type: ignore[no-any-return]
+    results: Tensors | None = plans.run(plan, (request, shape and shape[-1]), (shape, operands, outs))
+    return results or run_op(request, shape, operands, outs, names)
+
+
+def run_op(
+    request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors, names: Sequence[str]
+) -> Tensors:
+    """The results, through torch's dispatcher."""
     shape = () if request[0] == QUANTIZE else shape
     if not outs:
         return dict(zip(names, torch.ops.qdsl.run(*request, list(shape), *flatten(operands)), strict=True))
     return _run_mutating(request, shape, operands, outs, names)
 
 
-def _plan(key: tuple[Any, ...], shape: Shape, operands: Operands, outs: Operands) -> Operands:
+def plan(key: tuple[Any, ...], shape: Shape, operands: Operands, outs: Operands) -> Operands:
     return binding.plan(_task(key[0], shape, operands), Request(*key[0]).backend, operands, outs)
 
 
@@ -120,11 +124,11 @@ def _eagerly(planner: plans.Planner, arguments: Sequence[Any], outs: Tensors) ->
 
 
 def _run(*arguments: Any) -> list[Tensor]:
-    return _eagerly(_plan, arguments, {})
+    return _eagerly(plan, arguments, {})
 
 
 def _run_into(*arguments: Any) -> None:
-    _eagerly(_plan, arguments[:-2], dict(zip(arguments[-2].split(), arguments[-1], strict=True)))
+    _eagerly(plan, arguments[:-2], dict(zip(arguments[-2].split(), arguments[-1], strict=True)))
 
 
 def _empty(*arguments: Any) -> list[Tensor]:

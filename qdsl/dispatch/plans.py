@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from qdsl.dispatch.launcher import Launcher, launcher
 from qdsl.dispatch.torch_private import are_functorch_transforms_active, count_dispatch_modes, is_jit_tracing
 from qdsl.dispatch.tracing import Arguments, NoMemory
@@ -25,11 +27,11 @@ forget_plans = _plans_of.cache_clear
 
 
 def run(planner: Planner, key: Hashable, arguments: tuple[Any, ...]) -> Any:
-    """The call's result, or None if it must go through torch's dispatcher. Not for Dynamo to trace.
+    """The call's result, or None if it must go through torch's dispatcher.
 
     The key holds all that the plan depends on besides its tensors, and what tells most calls apart cheaply.
     """
-    if count_dispatch_modes():
+    if is_dynamo_compiling() or count_dispatch_modes():
         return None
     try:
         plans = _plans_of(planner, key)
