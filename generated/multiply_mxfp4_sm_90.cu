@@ -7,7 +7,7 @@
 #define THREADS 192
 #define STAGES 6
 #define TMA 1
-#define WARPGROUPS 1
+#define WARPGROUPS 0
 #define CONSUMER_REGISTERS 0
 #define W_TYPE bf16
 #define X_TYPE bf16
@@ -15,7 +15,7 @@
 #define INTEGER_SUMS 0
 #define BATCH 4
 #define WEIGHT_BYTES 5120
-#define COPIES_BY_LANES 1
+#define COPIES_BY_LANES 0
 #define PERIOD 0
 #define SUM_FACTOR 1.0f
 #define ROW_SCALES 1
@@ -36,22 +36,18 @@
 
 // out: tiles of 8 tokens by 64 rows, through 6 stages
 KERNEL(192, 4) void multiply_mxfp4(
-    TENSOR_MAP x_map, const u8* data_ptr, const u8* scale_ptr, u8* out_ptr, u8* counters_ptr,
+    TENSOR_MAP x_map, TENSOR_MAP data_map, const u8* scale_ptr, u8* out_ptr, u8* counters_ptr,
     u8* partials_ptr, u64 tokens, u64 x_stride, u64 splits, u64 split_cost, u64 height, u64 rows, u64 cols) {
   const u32 thread = thread_index();
 
+  const Gemm::TensorMap* data_map_ptr = &data_map;
   const auto runs = [=](const Gemm::Place& place, const auto& copy) {
     const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
+    copy(0, Gemm::Box{data_map_ptr, u32(tile_col / 2), u32(tile_row)}, 4096);
   };
 
   const auto scatter = [=](const Gemm::Place& place, u8* stage, u32 thread) {
     const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
-    _Pragma("unroll 1") for (u32 turn = 0; turn < 1; turn++) {
-      const u64 row = tile_row + thread / 4;
-      const u64 col = tile_col + thread % 4 * 32;
-      UNROLL for (int i = 0; i < 8; i++)
-        Gemm::copy_later<16, 16>(stage + thread / 8 * 128 + i * 512 + (thread % 8 * 16 ^ (thread / 8 * 16 + i % 2 * 64)), data_ptr + cols / 2 * row + col / 2 + cols * i * 4);
-    }
   };
 
   const auto hand_over = [=](const Gemm::Place& place, u8* stage, u32 thread, const auto& claim) {
@@ -77,7 +73,7 @@ KERNEL(192, 4) void multiply_mxfp4(
   };
 
   const u32 scale_words2_at = Gemm::kept(thread / 4 * 16);
-  const u32 data_words_at = Gemm::kept(thread / 4 * 128 + thread / 4 % 8 * 16);
+  const u32 data_words_at = Gemm::kept(thread / 4 * 128 + thread / 4 % 4 * 16);
   const u32 data_words_own = Gemm::kept(thread % 4 * 4369);
   const auto decode = [=](const Gemm::Place& place, const u8* stage, bool is_usual, const auto& take) {
     const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
@@ -88,7 +84,7 @@ KERNEL(192, 4) void multiply_mxfp4(
       UNROLL for (int batch = 0; batch < 2; batch++) {
         u32 data_words[16] = {};
         UNROLL for (int i = 0; i < 4; i++)
-          copy_in<16, 16>(data_words + i * 4, stage + (data_words_at ^ (batch * 32 + i % 2 * 16 + i / 2 * 64)));
+          copy_in<16, 16>(data_words + i * 4, stage + i / 2 * 64 + (data_words_at ^ (batch * 32 + i % 2 * 16)));
         u32 operands[16];
         UNROLL for (int i = 0; i < 16; i++)
           operands[i] = Gemm::floats_as<Gemm::Bf16, 2, 1>(Gemm::pair_at<4, 0, 1>(data_words, data_words_own, i % 2 * 256 + i / 2 * 32, i % 2 * 256 + i / 2 * 32 + 4));
