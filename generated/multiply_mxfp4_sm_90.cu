@@ -7,7 +7,7 @@
 #define THREADS 192
 #define STAGES 6
 #define TMA 1
-#define WARPGROUPS 0
+#define WARPGROUPS 1
 #define CONSUMER_REGISTERS 0
 #define W_TYPE bf16
 #define X_TYPE bf16
@@ -52,7 +52,7 @@ KERNEL(192, 4) void multiply_mxfp4(
 
   const auto hand_over = [=](const Gemm::Place& place, u8* stage, u32 thread, const auto& claim) {
     const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
-    bool is_unusual = false;
+    u32 marks = 0;
     _Pragma("unroll 1") for (u32 turn = 0; turn < 1; turn++) {
       const u64 row = tile_row + thread * 2;
       const u64 col = tile_col;
@@ -67,9 +67,9 @@ KERNEL(192, 4) void multiply_mxfp4(
       UNROLL for (int i = 0; i < 2; i++)
         copy_out<16, 16>(stage + thread * 16 + i * 512 + 4096, scale_handed[i]);
       UNROLL for (int i = 0; i < 8; i++)
-        is_unusual |= Gemm::Exponents<126>::is_unusual(extract<32>(scale_handed[i / 4], i % 4));
+        marks = Gemm::Exponents<126>::merged(marks, extract<32>(scale_handed[i / 4], i % 4));
     }
-    return is_unusual;
+    return Gemm::Exponents<126>::is_unusual(Gemm::kept(marks));
   };
 
   const u32 scale_words2_at = Gemm::kept(thread / 4 * 16);

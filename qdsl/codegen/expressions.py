@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from math import gcd, prod
 
 from qdsl.codegen import ir
@@ -39,7 +40,7 @@ from qdsl.codegen.value_ranges import integer_bound
 from qdsl.model import graph
 from qdsl.model.calls import SEED, Stacking
 from qdsl.model.graph import Node, Op
-from qdsl.model.grids import COLS
+from qdsl.model.grids import COLS, ROWS
 from qdsl.model.numbers import Mode
 
 _INFIX = {
@@ -199,6 +200,8 @@ def _gather(node: Gather, number: Index, place: Coordinates, builder: Builder) -
     width = greater(width, 1)
     cell = (top, left + number) if height == 1 else (top + number // width, left + number % width)
     there = Coordinates.of_cell(source.grid, cell)
+    if height == 1 and not source.grid.frame.flipped:  # it is in the same row
+        there = replace(there, bounds=(place.bounds[ROWS], there.bounds[COLS]))
 
     def value(node: Node) -> Text:
         return spell(node, [value(arg) for arg in node.args], there, builder)

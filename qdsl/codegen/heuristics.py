@@ -117,7 +117,9 @@ EXPERT_TOKENS = WARPGROUP_TOKENS | {
 WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64), 3: (8, 16, 32, 64)}
 # Where a warp holds each operand twice, more would spill.
 TOKENS_WHEN_COPIED = 16, 32
-MOST_TOKENS_BY_WARPS = 16
+# With more of the producer's instructions for each operand, tiles of up to so many tokens take mma.sync.
+BUSY_PRODUCER, MOST_TOKENS_BY_WARPS = 1.6, 16
+# From here on two warpgroups that scale their sums take turns, or both would leave the tensor cores at once.
 FEWEST_TOKENS_IN_TURNS = 96
 # With more tokens, scaling the sums costs more than scaling the weights.
 MOST_TOKENS_WITH_SCALED_SUMS = 128

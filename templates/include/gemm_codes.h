@@ -121,6 +121,7 @@ template <class T, int SHIFT, bool REST, bool ALWAYS_FITS> struct Factors {
     return fits ? word : as_bits(scale) | 1;
   }
   DEVICE bool is_unusual(u32 factor) { return factor & 1; }
+  DEVICE u32 merged(u32 a, u32 b) { return a | b; }  // unusual if either is
   DEVICE u32 times(u32 pair, u32 factor) {
     return T::fma(pair, twice<1>(factor), REST ? T::fma(pair, twice<0>(factor), MINUS_ZEROS) : MINUS_ZEROS);
   }
@@ -135,6 +136,7 @@ template <class T, int SHIFT, bool REST, bool ALWAYS_FITS> struct Factors {
 template <int SHIFT> struct Exponents {
   DEVICE u32 of(u32 code) { return code * 0x800000 + (SHIFT << 23); }
   DEVICE bool is_unusual(u32 factor) { return factor >= 0x7f800000; }
+  DEVICE u32 merged(u32 a, u32 b) { return a > b ? a : b; }
   DEVICE u32 times(u32 pair, u32 factor) { return Bf16::fma(pair, twice<1>(factor), MINUS_ZEROS); }
   DEVICE u32 times_any(u32 pair, u32 factor) {
     const u32 rest = factor == of(255) ? 0x7fc00000 : factor - (SHIFT << 23);

@@ -63,7 +63,7 @@ struct Ring {
 
 // The value, where the compiler can tell that all lanes agree.
 DEVICE u32 uniform(u32 v) { return shuffle(v, 0); }
-// The value, where the compiler would otherwise compute it afresh for each stage.
+// The value, where the compiler would otherwise compute it afresh for each stage, or take it apart.
 DEVICE u32 kept(u32 v) { return shuffle(v, thread_index() % LANES); }
 
 }  // namespace Gemm

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import ninja
 import pytest
+import torch
 
 import qdsl
 from qdsl import codegen
+from qdsl.runtime.aot.project import Project
 from qdsl.runtime.compile import compilers, tunings
 from qdsl.runtime.compile.compilers import compile_source
 from qdsl.runtime.gpu import hardware
 from qdsl.runtime.simulator.simulation import Simulator
+from tests.support.devices import RecordingGpu
 from tests.support.toys import need_compiler
 
 SPEC = """
@@ -43,7 +46,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def build(said):
-    return partial(said, "build")
+    return partial(said, "build", "--no-matmul")
 
 
 def files(folder="generated"):
@@ -63,6 +66,20 @@ def test_it_writes_sources_headers_and_binaries_without_torch():
         assert stem.with_suffix(".cubin").read_bytes().startswith(b"\x7fELF")
     texts = [path.read_text() for path in Path("generated").rglob("*.cu")]
     assert len(set(texts)) == len(texts)
+    products = {path.name for path in Path("generated").rglob("multiply_tiny_bf16_4096_tile16.*")}
+    assert len(products) == 3
+
+
+def test_with_rows_it_builds_what_every_batch_takes(said, monkeypatch):
+    built = []
+    monkeypatch.setattr(Project, "build", lambda self, *_: built.extend(s.source.text for s in self.steps))
+    said("build", "tiny.qdsl", "--cols", "1024", "--rows", "512")
+    gpu, w = RecordingGpu(), qdsl.load("tiny.qdsl").quantize(torch.ones(512, 1024, dtype=torch.bfloat16))
+    a = torch.empty(9000, 1024, dtype=torch.bfloat16)
+    for weights in (w, qdsl.prepack(w)):
+        for rows in (1, 2, 15, 17, 70, 129, 700, 9000):
+            qdsl.matmul(a[:rows], weights, backend=gpu.backend)
+    assert len(gpu.prepared) > 6 and {program.source.text for program in gpu.prepared} <= set(built)
 
 
 def test_only_what_differs_is_built_again(build):

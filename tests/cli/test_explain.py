@@ -87,6 +87,11 @@ def test_the_general_path_comes_with_its_reason(explain):
     assert "  quantize: general path, because " in explain("mxfp4(block = 1x25)")
 
 
+def test_the_matmul_lists_its_kernels_or_says_why_it_is_slow(explain):
+    assert "matmul by these weights: tensor cores\n    out: tiles of 8 tokens by" in explain("mxfp4")
+    assert "matmul by these weights: scalar kernel, because" in explain("mxfp4", "--dtype", "f32")
+
+
 def test_the_plan_is_the_tuned_one(explain):
     job = next(plain_jobs(lang.load("mxfp8").recipe(BF16), BF16))
     assert "512 threads of 16 values" not in explain("mxfp8")

@@ -12,6 +12,7 @@ import torch  # without it, `--against` would fork the process of the tests
 
 from qdsl import codegen
 from qdsl.runtime.compile.cache import cache_dir
+from qdsl.verify import products
 
 SPEC = "format tiny { scale: f32 per 1x4 = amax(x) / 127  data: i8 = x / scale  decode = data * scale }"
 KERNELS = """
@@ -85,6 +86,15 @@ def test_kernels_are_clean_and_nothing_is_left_in_the_folder(fuzz):
     text = fuzz("tiny.qdsl", "--backend", "sim:gfx950", "--examples", "5", "--random", "1")
     assert "tiny: 5 cases clean on sim:gfx950" in text and "random spec 0: 5 cases clean" in text
     assert set(Path().iterdir()) == before
+
+
+def test_a_wrong_matmul_is_reported_unless_it_is_left_out(fuzz, monkeypatch):
+    monkeypatch.setattr(products, "EXAMPLES_PER_PRODUCT", 2)
+    options = "tiny.qdsl", "--backend", "sim:gfx950", "--examples", "2"
+    assert "tiny, matmul: 1 cases clean on sim:gfx950" in fuzz(*options)
+    monkeypatch.setattr(products, "fault", lambda *_: "row 1, column 2")
+    assert "the matmul on sim:gfx950 is wrong\n  multiply_tiny: " in fuzz(*options, status=1)
+    assert "matmul" not in fuzz(*options, "--no-matmul")
 
 
 def test_a_wrong_kernel_of_ours_is_shrunk_and_replayed(fuzz, monkeypatch):

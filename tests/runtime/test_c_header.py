@@ -4,19 +4,26 @@ import ctypes
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+import qdsl
 from qdsl import emulator, lang
-from qdsl.codegen.program import Address
+from qdsl.codegen.program import Address, Launch, TensorMap
 from qdsl.codegen.targets import TARGETS
+from qdsl.dispatch.backends import simulated
 from qdsl.model.calls import SCRATCH, SLOTS, Call, Strides
-from qdsl.model.numbers import F32
+from qdsl.model.numbers import BF16, F32
 from qdsl.runtime.aot.c_header import APIS, c_header
+from qdsl.runtime.aot.gemm_sets import gemm_sets
 from qdsl.runtime.aot.kernel_sets import kernel_sets
 from qdsl.runtime.compile.compilers import compile_source
+from qdsl.runtime.simulator.simulation import simulator
+from tests.support.library import bytes_of, normal, stored
 from tests.support.toys import gpu
 
 # Two launches, scratch, a number, a seed, and names that C has uses for.
@@ -42,6 +49,17 @@ typedef enum {{ {success}, {invalid} }} {status};
 {status} {launch}({function}, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, {stream},
                   void**, void**);
 int cuCtxSetCurrent(int*);
+typedef unsigned long cuuint64_t;
+typedef unsigned cuuint32_t;
+typedef struct __attribute__((aligned(64))) {{ cuuint64_t opaque[16]; }} CUtensorMap;
+enum {{
+  CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0, CU_TENSOR_MAP_INTERLEAVE_NONE = 0, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0,
+  CU_TENSOR_MAP_SWIZZLE_64B = 2, CU_TENSOR_MAP_SWIZZLE_128B = 3, CU_TENSOR_MAP_L2_PROMOTION_L2_256B = 3,
+  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+}};
+{status} cuFuncSetAttribute({function}, int, int);
+{status} cuTensorMapEncodeTiled(CUtensorMap*, int, cuuint32_t, void*, const cuuint64_t*, const cuuint64_t*,
+                                const cuuint32_t*, const cuuint32_t*, int, int, int, int);
 """
 ON_THE_STAND_IN = r"""
 #include <errno.h>
@@ -82,6 +100,21 @@ int main(void) {
 #define WRITE(slots) \
   kernels_launch(&k, 0, 37, 96, (void*)1600, (void*)2000, (void*)4000, slots, 11, (void*)6000, (void*)8000)
   return WRITE(63) != 1 || WRITE(64);
+}
+"""
+MULTIPLYING = r"""
+#include <stdio.h>
+#include "kernels.h"
+
+int main(void) {
+  int context = 0;
+  kernels k;
+  cuCtxSetCurrent(&context);
+  if (kernels_load(&k, "\177ELF")) return 1;
+#define MULTIPLY(tokens) \
+  kernels_launch(&k, 0, 128, 4096, (void*)1600, (void*)2000, (void*)4000, tokens, (void*)6000, (void*)8000)
+  if (MULTIPLY(0) != 1 || MULTIPLY(1ull << 40) != 1 || MULTIPLY(21)) return 2;
+  printf("%d\n", (int)kernels_scratch_bytes(128, 4096));
 }
 """
 ON_THE_GPU = r"""
@@ -140,9 +173,9 @@ def run(folder, *command, **options):
     return done.stdout
 
 
-def assert_launches_as_python(folder, library, language, kernels, engine, call, words, printed=()):
-    """Compiles an engine against the stand-in driver, which logs each launch. `words` are its arguments."""
-    program, api = kernels.program, APIS[kernels.program.source.target.family]
+def compile_engine(folder, library, language, kernels, engine):
+    """Against the stand-in driver, which logs each launch."""
+    api = APIS[kernels.program.source.target.family]
     declarations = DECLARATIONS.format(**api)
     (folder / api["header"]).parent.mkdir(exist_ok=True)
     (folder / api["header"]).write_text(
@@ -152,7 +185,11 @@ def assert_launches_as_python(folder, library, language, kernels, engine, call, 
     warnings = "-Wall", "-Wextra", "-Wpedantic", "-Werror"
     run(folder, "c++", *warnings, "-I.", "-x", language, "engine", "-x", "none", library)
 
-    expected, counts = ["load 0"], {}
+
+def assert_launches_as_python(folder, library, language, kernels, engine, call, words, printed=()):
+    """`words` are the engine's arguments."""
+    compile_engine(folder, library, language, kernels, engine)
+    program, expected, counts = kernels.program, ["load 0"], {}
     for launch in program.launches(call):
         args = (words[arg.buffer] + arg.offset if isinstance(arg, Address) else arg for arg in launch.args)
         expected.append(" ".join(map(str, (launch.kernel, 0, 0, *launch.workgroups, launch.threads, *args))))
@@ -178,6 +215,37 @@ def test_so_does_that_of_a_write_with_a_table_and_a_loop_of_launches(tmp_path, l
     words = {"x": 1600, "gains": 2000, SLOTS: 4000, "page": 6000, SCRATCH: 8000}
     assert len(kernels.program.launches(call)) > 5
     assert_launches_as_python(tmp_path, library, "c", kernels, WRITING, call, words)
+
+
+def test_the_launch_of_a_matmul_gives_the_product(tmp_path, library):
+    """The stand-in logs it, and the simulator makes it."""
+    format, target = qdsl.load("mxfp4"), simulated("sm_90")
+    (kernels,) = gemm_sets(format.definition.recipe(BF16), BF16, 128, 4096, target, [16])
+    (tmp_path / "kernels.h").write_text(c_header(kernels, "kernels", "binary"))
+    compile_engine(tmp_path, library, "c", kernels, MULTIPLYING)
+    (own,) = kernels.program.launches(kernels.call)
+    log = run(tmp_path, "./a.out", env=os.environ | {f"ARGS_OF_{own.kernel}": str(len(own.args))})
+    _, (_, shared), *maps, (_, _, _, *words), (scratch,) = (
+        line.split() for line in log.decode().splitlines()
+    )
+
+    names, words = {1600: "x", 2000: "scale", 4000: "data", 6000: "out"}, list(map(int, words))
+    args = (
+        word
+        if not isinstance(arg, Address)
+        else Address(names[word])
+        if word in names
+        else Address(SCRATCH, word - 8000)
+        for arg, word in zip(own.args, words[4:], strict=True)
+    )
+    maps = tuple(TensorMap(names[int(start)], *map(int, sizes)) for _, start, *sizes in maps)
+    launch = Launch(own.kernel, tuple(words[:3]), words[3], tuple(args), int(shared), maps)
+    program = replace(kernels.program, launches=lambda _: [launch], scratch_bytes=lambda _: int(scratch))
+    w, x = format.quantize(normal(128, 4096)), torch.eye(4096, dtype=torch.bfloat16)[::200]
+    buffers = {name: stored(w, name).copy() for name in w} | {"x": bytes_of(x.contiguous())}
+    buffers["out"] = np.zeros(21 * 128 * 2, np.uint8)
+    simulator(target).run(program, kernels.call, buffers)
+    assert torch.equal(torch.from_numpy(buffers["out"]).view(x.dtype).view(21, 128), w.dequantize().T[::200])
 
 
 @pytest.mark.gpu

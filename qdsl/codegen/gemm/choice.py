@@ -6,7 +6,7 @@ from functools import lru_cache
 from qdsl.codegen import heuristics
 from qdsl.codegen.builder import KernelBody, Unit, UntiledError
 from qdsl.codegen.gemm import costs
-from qdsl.codegen.gemm.configs import Config, Tiling, tilings
+from qdsl.codegen.gemm.configs import Config, Needs, Tiling, tilings
 from qdsl.codegen.gemm.costs import Chooser, Cut, Model, Weights
 from qdsl.codegen.gemm.decoding import Decoding, decodings
 from qdsl.codegen.gemm.kernel import kernel
@@ -30,6 +30,7 @@ class _Series:
     target: Target
     is_wide: bool
     segments: int  # of K, which are fixed for batch invariance, or 0
+    rows: int | None = None  # of a tile, if a tuning sets them
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def choose(job: Job, call: Call, variant: Variant, target: Target, tuning: Tunin
     if job.product.invariant:  # a tuning for one batch size would change the bits
         series, tuning = _steadiest(job, variant, target, is_wide, weights), Tuning()
     else:
-        series = _Series(job, variant, target, tuning.tile_rows == 256 if tuning.tile_rows else is_wide, 0)
+        series = _Series(job, variant, target, is_wide, 0, tuning.tile_rows)
     config = _chooser(series, weights, None).config(call.tokens)
     # A tuning keeps the kind of decoding, on which the error bound depends.
     alike = (model.config for model in _models(series) if model.config.is_cheap == config.is_cheap)
@@ -91,14 +92,8 @@ def _models(series: _Series) -> list[Model]:
     job, target = series.job, series.target
     assert job.product
     block = job.product.block
-    found = tilings(
-        *_decodings(job, series.variant, target),
-        target,
-        block,
-        series.is_wide,
-        series.segments > 1,
-        job.product.grouped,
-    )
+    needs = Needs(block, job.product.grouped, series.segments > 1, series.is_wide, series.rows)
+    found = tilings(*_decodings(job, series.variant, target), target, needs)
     if models := [Model.of(tiling, block) for tiling in found]:
         return models
     raise UntiledError("two stages of its weights do not fit shared memory")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from typing import NamedTuple
 
 from qdsl.codegen import heuristics
@@ -140,52 +141,53 @@ def _rows(low: int, high: int) -> list[Bit]:
     return [Bit(ROWS, level) for level in range(low, high)]
 
 
-def tilings(
-    whole: Decoding,
-    cheap: Decoding | None,
-    target: Target,
-    block: int,
-    is_wide: bool,
-    segmented: bool,
-    grouped: bool,
-) -> Iterator[Tiling]:
-    """Those that fit the target, by their tokens. `is_wide` weights fill the GPU with tiles of 256 rows."""
-    sets = 1 + bool(whole.period) + segmented  # of sums
-    of_warpgroups = heuristics.EXPERT_TOKENS if grouped else heuristics.WARPGROUP_TOKENS
+class Needs(NamedTuple):
+    """What a series of kernels must suit, besides the format."""
+
+    block: int  # the columns that share a scale of the activations
+    grouped: bool
+    segmented: bool
+    is_wide: bool  # the weights fill the GPU with tiles of 256 rows
+    rows: int | None = None  # of a tile, if a tuning asks
+
+
+def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Needs) -> Iterator[Tiling]:
+    """Those that fit the target, by their tokens."""
+    sets = 1 + bool(whole.period) + needs.segmented  # of sums
+    of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
     choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
     for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
         is_cheap = bool(cheap) and tokens <= heuristics.MOST_TOKENS_WITH_SCALED_SUMS
         decoding = cheap if cheap and is_cheap else whole
-        fitted = (
-            _fitted(Tiling(decoding, config, target), block)
-            for config in _preferred(decoding, target, tokens, is_wide, is_cheap, segmented)
-        )
-        yield from [tiling for tiling in fitted if tiling][:1]
+        configs = _preferred(decoding, target, tokens, is_cheap, needs)
+        fitted = (_fitted(Tiling(decoding, config, target), needs.block) for config in configs)
+        yield from islice(filter(None, fitted), 1)
 
 
 def _preferred(
-    decoding: Decoding, target: Target, tokens: int, is_wide: bool, is_cheap: bool, segmented: bool
+    decoding: Decoding, target: Target, tokens: int, is_cheap: bool, needs: Needs
 ) -> Iterator[Config]:
     """The configurations for so many tokens, the best first. A later one needs less shared memory."""
 
     def sums(strips: int) -> int:
         """The registers that they take."""
-        return tokens * 16 // target.wave * (strips * (1 + segmented) + bool(decoding.period))
+        return tokens * 16 // target.wave * (strips * (1 + needs.segmented) + bool(decoding.period))
 
     is_light = decoding.instructions <= heuristics.LIGHT_DECODING and not decoding.is_slow
-    in_warpgroups = target.warpgroups and (
-        decoding.operand.bits == 8 or tokens > heuristics.MOST_TOKENS_BY_WARPS
+    # A warpgroup waits for its slowest warp, which is the one that shares a scheduler with a busy producer.
+    is_busy = decoding.coarse_instructions > heuristics.BUSY_PRODUCER and decoding.operand.bits == 16
+    in_warpgroups = target.warpgroups and not (is_busy and tokens <= heuristics.MOST_TOKENS_BY_WARPS)
+    # Several small thread blocks hide that wait, and strided loads. Experts have few stages to each tile.
+    is_steady = is_cheap and all(
+        staging.is_one_run(each, tile_bits(256)) for each in decoding.staged.values()
     )
+    is_wide = needs.is_wide and (needs.grouped or is_steady or not in_warpgroups or decoding.gathers)
+    is_wide = needs.rows == 256 if needs.rows else is_wide
+    fits_wide = target.warpgroups and tokens <= 96 and sums(2) <= heuristics.MOST_SUMS - 48 * (not is_light)
     most = heuristics.MOST_RESIDENT_WHEN_LIGHT if is_light else heuristics.MOST_RESIDENT_WHEN_LIGHT - 1
-    shapes: Sequence[tuple[int, int, int]] = (
-        [(8, 2, 1)]
-        * (
-            target.warpgroups
-            and is_wide
-            and tokens <= 96
-            and sums(2) <= heuristics.MOST_SUMS - 48 * (not is_light)
-        )
+    shapes: Sequence[tuple[int, int, int]] = (  # warps, strips and resident thread blocks
+        [(8, 2, 1)] * (is_wide and fits_wide)
         + [(4, 1, resident) for resident in range(most, 2, -1) if tokens <= 16 and not decoding.is_slow]
         + [(4, 1, 2)] * (tokens <= 64 and sums(1) <= 32 + 32 * is_light and not decoding.is_slow)
         + [(8, 1, 1)]
@@ -202,7 +204,16 @@ def _preferred(
         producers = 2 if resident > 2 and target.copies_in_background else 4
         registers = heuristics.CONSUMER_REGISTERS[decoding.operand.bits] * is_crowded
         yield Config(
-            tokens, warps, strips, producers, resident, batch, registers, is_cheap, segmented, in_warpgroups
+            tokens,
+            warps,
+            strips,
+            producers,
+            resident,
+            batch,
+            registers,
+            is_cheap,
+            needs.segmented,
+            in_warpgroups,
         )
 
 

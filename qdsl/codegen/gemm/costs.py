@@ -204,6 +204,6 @@ def _expected_tiles(tokens: int, experts: int, height: int) -> int:
         return ceil(experts * (1 - exp(-mean)))
     if mean > 16 * height:
         return ceil(experts * (mean / height + 0.5))
-    spread = sqrt(2 * (mean + (0.05 * mean) ** 2))
+    spread = sqrt(2 * (mean + (0.03 * mean) ** 2))
     ends = range(0, int(mean + 3 * spread) + 1, height)
     return ceil(experts * sum(erfc((end + 0.5 - mean) / spread) / 2 for end in ends))

@@ -57,14 +57,18 @@ class Decoding:
         return any(isinstance(node, Gather | Lookup) for node in self.coarse)
 
     @cached_property
+    def coarse_instructions(self) -> float:
+        """About what the producer spends for eight weights in each of the consumers' lanes."""
+        costs = [(_cost(node), node) for node in self.coarse]
+        if self.packed and self.packed.factor:
+            costs.append((self.packed.factor_instructions, self.packed.factor.node))
+        return sum(cost * 8 / min(node.grid.block.cols, DEPTH) for cost, node in costs)
+
+    @cached_property
     def instructions(self) -> float:
-        """About what it costs to decode eight weights in each lane, with the producer's share."""
-        coarse = sum(_cost(node) * 8 / min(node.grid.block.cols, DEPTH) for node in self.coarse)
-        if self.packed:
-            return self.packed.instructions + coarse
-        return (
-            sum(_cost(node) * 8 / node.grid.block.cols for node in self.nodes if not is_coarse(node)) + coarse
-        )
+        """About what it costs to decode those weights, with the producer's share."""
+        fine = (_cost(node) * 8 / node.grid.block.cols for node in self.nodes if not is_coarse(node))
+        return (self.packed.instructions if self.packed else sum(fine)) + self.coarse_instructions
 
 
 def _cost(node: Node) -> float:

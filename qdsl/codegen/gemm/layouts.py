@@ -1,10 +1,13 @@
 """The layouts in which the GEMM reads a format's fields fastest."""
 
+from collections.abc import Sequence
+
 from qdsl.codegen.gemm.decoding import COARSE_COLS, tile_bits
 from qdsl.codegen.gemm.staging import DEPTH
 from qdsl.codegen.layout import Bit, is_pow2, log2
 from qdsl.codegen.targets import Target
 from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.graph import Encode, Node, Pick, walk
 from qdsl.model.grids import COLS, ROWS, WHOLE, Grid
 from qdsl.model.numbers import TYPES
 from qdsl.model.recipe import Recipe
@@ -23,17 +26,23 @@ def fastest_layouts(recipe: Recipe, target: Target) -> dict[str, str] | None:
     along_rows = {
         name: c for name, c in fields.items() if c.grid.block.rows == 1 and c.grid.block.cols < WHOLE
     }
+    sources = (node.args[0] for node in walk([recipe.decode], _until_codes) if isinstance(node, Pick))
+    picked = set(walk(sources, _until_codes))
     return {
-        name: _coarse(codes.grid)
+        name: _coarse(codes.grid, codes in picked)
         if codes.grid.block.cols >= COARSE_COLS
         else _fine(codes.grid, codes.type.bits, target)
         for name, codes in along_rows.items()
     }
 
 
-def _coarse(grid: Grid) -> str:
-    """A stage's cells lie together, row by row."""
-    cells = max(DEPTH // grid.block.cols, 1)
+def _until_codes(node: Node) -> Sequence[Node]:
+    return () if isinstance(node, Encode) else node.args
+
+
+def _coarse(grid: Grid, is_picked: bool) -> str:
+    """A stage's cells lie together, row by row. Those that are picked lie by columns, to load as vectors."""
+    cells = 1 if is_picked else max(DEPTH // grid.block.cols, 1)
     return f"(N r:{_PRODUCER_ROWS}) (K k:{cells}) -> K (N r k)"
 
 

@@ -46,6 +46,7 @@ class Packed:
     zero: Handed | None = None
     factor: Handed | None = None  # unless the sums are scaled
     kind: str = ""  # of the factor, in gemm_codes.h
+    factor_instructions: int = 0  # to make one
     has_rest: bool = False  # whether it takes two products
     has_marks: bool = False  # whether it may be unusual
 
@@ -62,16 +63,23 @@ class Packed:
             return None
         fits = self.operand == BF16 and known.largest * 2.0**self.shift <= BF16.largest
         kind = f"Gemm::Factors<{self._arithmetic}, {self.shift}, {int(has_rest)}, {int(fits)}>"
+        making = 1 + 4 * has_rest + 3 * (not fits)
         if (
             self.operand == BF16
             and self.shift
             and isinstance(scale, Decode)
             and isinstance(scale.type, Exponent)
         ):
-            kind, scale = f"Gemm::Exponents<{self.shift}>", scale.args[0]
+            kind, scale, making = f"Gemm::Exponents<{self.shift}>", scale.args[0], 2
         factor, instructions = Handed(scale, f"{kind}::of({{}})"), self.instructions + (8 if has_rest else 4)
         return replace(
-            self, instructions=instructions, factor=factor, kind=kind, has_rest=has_rest, has_marks=not fits
+            self,
+            instructions=instructions,
+            factor=factor,
+            kind=kind,
+            factor_instructions=making,
+            has_rest=has_rest,
+            has_marks=not fits,
         )
 
     @property

@@ -8,6 +8,7 @@ from qdsl.codegen.builder import Builder, Maps
 from qdsl.codegen.gemm import staging
 from qdsl.codegen.gemm.configs import Tiling
 from qdsl.codegen.gemm.decoding import tile_bits
+from qdsl.codegen.index import lesser, symbol
 from qdsl.codegen.layout import LinearLayout
 from qdsl.codegen.text import CHOICE, SUM, Text, call, guarded
 from qdsl.codegen.tiled.access import reads_of
@@ -45,16 +46,32 @@ def emit_copies(builder: Builder, tiling: Tiling, cursor: Cursor) -> bool:
 
 def emit_scales(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) -> None:
     """The body of `hand_over`, which computes the coarse values."""
-    builder.emit(ir.variable("bool", "is_unusual", "false"))
+    packed = tiling.decoding.packed
+    builder.emit(*[ir.variable("u32", "marks", 0)] * tiling.has_marks)
     with builder.inside(ir.For("u32", "turn", 0, [f"turn < {tiling.slabs.size}"], unroll=1)):
-        corner = cursor.corner[ROWS] + tiling.slabs.coordinate(ROWS, staging.TURN), cursor.corner[COLS]
-        _emit_slab(
-            builder,
-            tiling,
-            replace(cursor, corner=corner).moved(builder, tiling.producer, "row", "col"),
-            weights,
+        _emit_slab(builder, tiling, _in_slab(builder, tiling, cursor, weights), weights)
+    builder.emit(
+        ir.Return(
+            call(f"{packed.kind}::is_unusual", call("Gemm::kept", "marks"))
+            if packed and packed.has_marks
+            else "false"
         )
-    builder.emit(ir.Return("is_unusual"))
+    )
+
+
+def _in_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) -> Cursor:
+    """A lane's cursor. Past the last rows it repeats them if it can, so that no load needs a test."""
+    fragment, rows = tiling.producer, weights.shape(*builder.live)[ROWS]
+    corner = cursor.corner[ROWS] + tiling.slabs.coordinate(ROWS, staging.TURN), cursor.corner[COLS]
+    cursor = replace(cursor, corner=corner).moved(builder, fragment, "row", "col")
+    own = fragment.registers.only(lambda bit: bit.axis == ROWS).size
+    if cursor.bounds[ROWS] == rows or rows.multiple % own:
+        return cursor
+    name = builder.fresh("row_inside")
+    builder.emit(ir.let("u64", name, lesser(cursor.origin[ROWS], rows - own)))
+    return replace(
+        cursor, origin=(symbol(name, own), cursor.origin[COLS]), bounds=(rows, cursor.bounds[COLS])
+    )
 
 
 def _emit_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) -> None:
@@ -78,8 +95,8 @@ def _emit_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) 
         values = partial(_word, each.form, lowering.values[each.node])
         words = write(tiling.contents[each], f"{each.name}_handed", values)
         if packed and packed.has_marks and each == packed.factor:
-            test = call(f"{packed.kind}::is_unusual", words.extract(words.order))
-            builder.emit(ir.Each(words.order.size, ir.Assign("is_unusual", test, "|")))
+            merged = call(f"{packed.kind}::merged", "marks", words.extract(words.order))
+            builder.emit(ir.Each(words.order.size, ir.Assign("marks", merged)))
 
 
 def _word(form: str, value: Value, loop: LinearLayout) -> Text:
