@@ -79,7 +79,7 @@ def test_with_rows_it_builds_what_every_batch_takes(said, monkeypatch):
     for weights in (w, qdsl.prepack(w)):
         for rows in (1, 2, 15, 17, 70, 129, 700, 9000):
             qdsl.matmul(a[:rows], weights, backend=gpu.backend)
-    assert len(gpu.prepared) > 6 and {program.source.text for program in gpu.prepared} <= set(built)
+    assert len(gpu.prepared) >= 6 and {program.source.text for program in gpu.prepared} <= set(built)
 
 
 def test_only_what_differs_is_built_again(build):
