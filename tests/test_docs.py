@@ -36,7 +36,7 @@ FENCED = re.compile(r"^```(\w*) ?(\w*)\n(.*?)^```$", re.M | re.S)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # The fuzzer has tests of its own; here a few cases show that the command is right.
-FEW_CASES = "--examples", "4"
+FEW_CASES = "--examples", "11"
 CASES_AND_SECONDS = re.compile(r"\d+ (cases clean on \S+) \(.*\)")
 
 

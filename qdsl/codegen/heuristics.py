@@ -125,9 +125,9 @@ FEWEST_TOKENS_IN_TURNS = 96
 MOST_TOKENS_WITH_SCALED_SUMS = 128
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
 WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
-# The registers that a consumer spends on sums, and by its operands' bits, those that it has if the producers
-# give up some.
-MOST_SUMS, CONSUMER_REGISTERS = 144, {16: 208, 8: 216}
+# The registers that a consumer spends on sums, and those that it has if the producers give up some: more
+# where it scales the sums, which leaves them little to do.
+MOST_SUMS, CONSUMER_REGISTERS = 144, {False: 208, True: 216}
 # A decode of up to so many instructions needs few registers, and so many thread blocks fit a multiprocessor.
 LIGHT_DECODING, MOST_RESIDENT_WHEN_LIGHT = 24, 4
 # More stages than this hide no more latency.
