@@ -134,7 +134,6 @@ def is_one_run(access: Access, tile: Order) -> bool:
         and list(own[whole:]) == last[len(last) + whole - len(own) :]
         and access.order.flipped.isdisjoint(own)
         and access.piece(whole) == VECTOR_BYTES
-        and access.at.extent[COLS].constant is None  # as it is for a range, which some stages lie outside
     )
 
 
