@@ -12,6 +12,7 @@ from importlib.util import find_spec
 import torch
 
 SPECS = "mxfp8", "nvfp4", "fp8_per_token"
+PRODUCTS = ("gptq_int4", 16), ("gguf_q4_k", 256), ("mxfp4", 4096)
 PACKAGES = "qdsl", "lark", "jinja2", "filelock", "platformdirs"
 
 
@@ -32,6 +33,13 @@ def main() -> None:
         qdsl.load(spec).quantize(x)
         torch.cuda.synchronize()
         print(f"{spec:16}{time.perf_counter() - start:6.2f} s")
+    for spec, rows in PRODUCTS:
+        w, a = qdsl.prepack(qdsl.load(spec).quantize(x.repeat(256, 1))), x.repeat(rows // 16, 1)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        qdsl.matmul(a, w)
+        torch.cuda.synchronize()
+        print(f"{spec:16}{time.perf_counter() - start:6.2f} s for a matmul of {rows} rows")
 
 
 if __name__ == "__main__":

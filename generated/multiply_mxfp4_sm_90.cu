@@ -72,32 +72,36 @@ KERNEL(192, 4) void multiply_mxfp4(
     return Gemm::Exponents<126>::is_unusual(Gemm::kept(marks));
   };
 
-  const u32 scale_words2_at = Gemm::kept(thread / 4 * 16);
-  const u32 data_words_at = Gemm::kept(thread / 4 * 128 + thread / 4 % 4 * 16);
-  const u32 data_words_own = Gemm::kept(thread % 4 * 4369);
-  const auto decode = [=](const Gemm::Place& place, const u8* stage, bool is_usual, const auto& take) {
-    const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
-    u32 scale_words2[8] = {};
-    UNROLL for (int i = 0; i < 2; i++)
-      copy_in<16, 16>(scale_words2 + i * 4, stage + i * 512 + scale_words2_at + 4096);
-    UNROLL for (int strip = 0; strip < 1; strip++) {
-      UNROLL for (int batch = 0; batch < 2; batch++) {
-        u32 data_words[16] = {};
-        UNROLL for (int i = 0; i < 4; i++)
-          copy_in<16, 16>(data_words + i * 4, stage + i / 2 * 64 + (data_words_at ^ (batch * 32 + i % 2 * 16)));
-        u32 operands[16];
-        UNROLL for (int i = 0; i < 16; i++)
-          operands[i] = Gemm::floats_as<Gemm::Bf16, 2, 1>(Gemm::pair_at<4, 0, 1>(data_words, data_words_own, i % 2 * 256 + i / 2 * 32, i % 2 * 256 + i / 2 * 32 + 4));
-        if (is_usual) {
+  const auto decoder = [=]() {
+    const u32 scale_words2_at = Gemm::kept(thread / 4 * 16);
+    const u32 data_words_at = Gemm::kept(thread / 4 * 128 + thread / 4 % 4 * 16);
+    const u32 data_words_own = Gemm::kept(thread % 4 * 4369);
+    const auto decode = [=](const Gemm::Place& place, const u8* stage, bool is_usual, const auto& take) {
+      const u64 matrix = place.matrix, tile_row = place.row, tile_col = place.chunk * 128;
+      u32 scale_words2[8] = {};
+      UNROLL for (int i = 0; i < 2; i++)
+        copy_in<16, 16>(scale_words2 + i * 4, stage + i * 512 + scale_words2_at + 4096);
+      UNROLL for (int strip = 0; strip < 1; strip++) {
+        UNROLL for (int batch = 0; batch < 2; batch++) {
+          u32 data_words[16] = {};
+          UNROLL for (int i = 0; i < 4; i++)
+            copy_in<16, 16>(data_words + i * 4, stage + i / 2 * 64 + (data_words_at ^ (batch * 32 + i % 2 * 16)));
+          u32 operands[16];
           UNROLL for (int i = 0; i < 16; i++)
-            operands[i] = Gemm::Exponents<126>::times(operands[i], scale_words2[i % 2 + i / 8 * 2 + batch * 4]);
-        } else {
-          UNROLL for (int i = 0; i < 16; i++)
-            operands[i] = Gemm::Exponents<126>::times_any(operands[i], scale_words2[i % 2 + i / 8 * 2 + batch * 4]);
+            operands[i] = Gemm::floats_as<Gemm::Bf16, 2, 1>(Gemm::pair_at<4, 0, 1>(data_words, data_words_own, i % 2 * 256 + i / 2 * 32, i % 2 * 256 + i / 2 * 32 + 4));
+          if (is_usual) {
+            UNROLL for (int i = 0; i < 16; i++)
+              operands[i] = Gemm::Exponents<126>::times(operands[i], scale_words2[i % 2 + i / 8 * 2 + batch * 4]);
+          } else {
+            UNROLL for (int i = 0; i < 16; i++)
+              operands[i] = Gemm::Exponents<126>::times_any(operands[i], scale_words2[i % 2 + i / 8 * 2 + batch * 4]);
+          }
+          take(operands, strip, batch);
         }
-        take(operands, strip, batch);
       }
-    }
+    };
+
+    return decode;
   };
 
   const auto bias = [=](u64 n) {
@@ -112,5 +116,5 @@ KERNEL(192, 4) void multiply_mxfp4(
   problem.x_map = &x_map, problem.n = rows, problem.k = cols;
   problem.experts = 1, problem.m = tokens, problem.x_stride = x_stride;
   problem.splits = splits, problem.split_cost = split_cost, problem.height = height;
-  Gemm::run(problem, runs, scatter, hand_over, decode, bias, pack);
+  Gemm::run(problem, runs, scatter, hand_over, decoder, bias, pack);
 }

@@ -16,6 +16,7 @@ from tests.support.fuzzing import examples
 
 SHARDS = 5
 SHAPES = (37, 201), (130, 1368), (1025, 2176)  # the last gets the plans for large tensors
+PRODUCTS = "ragged or experts or padding or test_8_bit_activations or invariance"
 
 
 @pytest.mark.gpu
@@ -24,10 +25,14 @@ SHAPES = (37, 201), (130, 1368), (1025, 2176)  # the last gets the plans for lar
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck"])
 def test_it_finds_nothing(tool, shard):
+    sanitize(tool, "tests.test_compute_sanitizer", str(shard))
+
+
+def sanitize(tool, *module):
     """With torch's allocator off, each tensor is an allocation of its own and starts uninitialized."""
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
     done = subprocess.run(
-        [*command, sys.executable, "-m", "tests.test_compute_sanitizer", str(shard)],
+        [*command, sys.executable, "-m", *module],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,
@@ -35,6 +40,15 @@ def test_it_finds_nothing(tool, shard):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "SUMMARY: 0 " in done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_it_finds_nothing_in_the_gemm(tool):
+    """initcheck is left out: the counters of pieces are read before anything has been written there."""
+    sanitize(tool, "pytest", "-q", "-m", "gpu", "tests/gemm/test_fused.py", "-k", PRODUCTS)
 
 
 def exercise(format, shape, device):

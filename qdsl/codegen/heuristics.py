@@ -109,9 +109,9 @@ WARPGROUP_TOKENS = {
     2: (8, 16, 32, 48, 64, 96, 128, 144),
     3: (8, 16, 32, 48, 64, 96),
 }
-# The sizes of groups scatter around a power of two, so their tiles are a little higher than one, or a sixth.
+# The sizes of groups scatter around a power of two, so a few of these tiles hold a little more than one.
 EXPERT_TOKENS = WARPGROUP_TOKENS | {
-    1: (8, 16, 32, 48, 80, 144, 176, 256),
+    1: (8, 16, 32, 48, 80, 144, 176, 208),
     2: (8, 16, 32, 48, 80, 96, 128, 144),
 }
 WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64), 3: (8, 16, 32, 64)}
@@ -125,9 +125,9 @@ FEWEST_TOKENS_IN_TURNS = 96
 MOST_TOKENS_WITH_SCALED_SUMS = 128
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
 WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
-# The registers that a consumer spends on sums, and those that it has if the producers give up some: more
-# where it scales the sums, which leaves them little to do.
-MOST_SUMS, CONSUMER_REGISTERS = 144, {False: 208, True: 216}
+# The registers that a consumer spends on sums, and those that it has if the producers give up some: fewer
+# if they are busy.
+MOST_SUMS, CONSUMER_REGISTERS = 144, {False: 216, True: 208}
 # A decode of up to so many instructions needs few registers, and so many thread blocks fit a multiprocessor.
 LIGHT_DECODING, MOST_RESIDENT_WHEN_LIGHT = 24, 4
 # More stages than this hide no more latency.

@@ -20,7 +20,7 @@ _OURS = """
 rows cols all_rows row col tile_row tile_col thread workgroup matrix matrices i n seed seed_ptr counts offsets
 groups group next end word code filled rest inside digit cell cell_row cell_col member count share tree result
 begin first token sums partial wave place stage strip batch turn marks copy take is_usual
-problem runs scatter hand_over claim decode bias pack v x_map own_slot
+problem runs scatter hand_over claim decoder decode bias pack v x_map own_slot
 """
 
 

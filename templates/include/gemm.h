@@ -8,6 +8,7 @@
 //   runs(place, copy)                     calls copy(offset, address or Box, bytes) for each field that one copy brings in
 //   scatter(place, stage, lane)           brings in the other codes
 //   hand_over(place, stage, lane, claim)  computes the scales, calls claim() before it stores any, and tells if one is unusual
+//   decoder()                             computes a consumer's constants, and returns a function:
 //   decode(place, stage, is_usual, take)  calls take(operands, strip, batch) for all of a warp's weights, in order
 //   bias(index), pack(values)             read the bias, and round a word of results
 #pragma once
@@ -25,8 +26,8 @@ namespace Gemm {
 
 template <class Runs, class Scatter, class HandOver> struct Loaders { const Runs& runs; const Scatter& scatter; const HandOver& hand_over; };
 
-template <class Runs, class Scatter, class HandOver, class Decode, class Bias, class Pack>
-DEVICE void run(const Problem& p, const Runs& runs, const Scatter& scatter, const HandOver& hand_over, const Decode& decode, const Bias& bias, const Pack& pack) {
+template <class Runs, class Scatter, class HandOver, class Decoder, class Bias, class Pack>
+DEVICE void run(const Problem& p, const Runs& runs, const Scatter& scatter, const HandOver& hand_over, const Decoder& decoder, const Bias& bias, const Pack& pack) {
   const u32 lane = thread_index() % LANES, warp = uniform(thread_index() / LANES);
   if (thread_index() < STAGES) {
     const Ring ring = {address_of(shared) + thread_index() * STAGE_BYTES};
@@ -45,7 +46,8 @@ DEVICE void run(const Problem& p, const Runs& runs, const Scatter& scatter, cons
 #if CONSUMER_REGISTERS
     raise_registers<CONSUMER_REGISTERS>();
 #endif
-    consume(p, decode, bias, pack, warp, lane);
+    // What was computed before that can lie only in the first registers, which wgmma's crowd out.
+    consume(p, decoder(), bias, pack, warp, CONSUMER_REGISTERS ? kept(lane) : lane);
   }
 }
 

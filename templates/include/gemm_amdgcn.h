@@ -44,7 +44,9 @@ DEVICE void wait(u32 barrier, u32 parity) {
 
 // These copies go through registers, and have landed when the wave next arrives at a barrier.
 template <int BYTES> DEVICE void start_copy(u8* to, const u8* from, bool wanted = true) {
-  *reinterpret_cast<Piece<BYTES>*>(to) = wanted ? *reinterpret_cast<const Piece<BYTES>*>(from) : Piece<BYTES>{};
+  u32 words[BYTES / 4] = {};
+  if (wanted) load<BYTES, BYTES>(words, from);
+  copy_out<BYTES, BYTES>(to, words);
 }
 DEVICE void hold_for_copies(u32) {}
 

@@ -137,7 +137,7 @@ DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64* counter, u64
   // Up to eight loads are in flight: SPAN vectors of each of TOGETHER pieces.
   constexpr int SPAN = VECTORS % 8 == 0 ? 8 : VECTORS % 6 == 0 ? 6 : VECTORS % 5 == 0 ? 5 : VECTORS % 4 == 0 ? 4 : 2 - VECTORS % 2;
   constexpr int TOGETHER = 8 / SPAN;
-  float* const slots = reinterpret_cast<float*>(p.partials) + u64(job.first_slot) * SLOT + warp * VECTORS * VECTOR + lane * 4;
+  float* const slots = reinterpret_cast<float*>(p.partials) + u64(job.first_slot) * SLOT + kept(warp * VECTORS * VECTOR + lane * 4);
   UNROLL for (int v = 0; v < VECTORS; v++) publish(slots + job.piece * SLOT + v * VECTOR, &sums[4 * v / SUMS][4 * v % SUMS]);
   sync_warp();
   u32 arrived = 0;

@@ -178,6 +178,7 @@ template <int PENDING> DEVICE void wgmma_wait() { HOPPER("wgmma.wait_group.sync.
 #define SUMS_144 SUMS_128, EIGHT(64)
 #define SUMS_176 SUMS_144, SIXTEEN(72)
 #define SUMS_192 SUMS_128, SIXTEEN(64), SIXTEEN(80)
+#define SUMS_208 SUMS_192, EIGHT(96)
 #define SUMS_256 SUMS_192, SIXTEEN(96), SIXTEEN(112)
 #define TEN(n) ", %" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9"
 #define NAMES_8 "%0, %1, %2, %3"
@@ -194,6 +195,7 @@ template <int PENDING> DEVICE void wgmma_wait() { HOPPER("wgmma.wait_group.sync.
 #define NAMES_144 TO_40 TEN(4) TEN(5) TEN(6) ", %70, %71"
 #define NAMES_176 TO_40 TEN(4) TEN(5) TEN(6) TEN(7) ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define NAMES_192 TO_90 ", %90, %91, %92, %93, %94, %95"
+#define NAMES_208 TO_90 TEN(9) ", %100, %101, %102, %103"
 #define NAMES_256 TO_90 TEN(9) TEN(10) TEN(11) ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define WGMMA_8 WGMMA(8, 4, 5, 6, 7, 8, 9)
 #define WGMMA_16 WGMMA(16, 8, 9, 10, 11, 12, 13)
@@ -206,6 +208,7 @@ template <int PENDING> DEVICE void wgmma_wait() { HOPPER("wgmma.wait_group.sync.
 #define WGMMA_144 WGMMA(144, 72, 73, 74, 75, 76, 77)
 #define WGMMA_176 WGMMA(176, 88, 89, 90, 91, 92, 93)
 #define WGMMA_192 WGMMA(192, 96, 97, 98, 99, 100, 101)
+#define WGMMA_208 WGMMA(208, 104, 105, 106, 107, 108, 109)
 #define WGMMA_256 WGMMA(256, 128, 129, 130, 131, 132, 133)
 #define WGMMA(n, a0, a1, a2, a3, tile, adds)                                                               \
   HOPPER("{.reg .pred p; setp.ne.u32 p, %" #adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n STEP_SHAPE OPERAND_TYPES   \

@@ -1,14 +1,19 @@
 """The generated GEMM as the real compilers build it."""
 
 import re
+from dataclasses import replace
 from itertools import cycle
 
 import pytest
 
 import qdsl
+from qdsl.codegen import generate
 from qdsl.codegen.targets import TARGETS, Family
 from qdsl.gemm.prepacking import prepacked
-from tests.support.programs import instructions, multiplying, scratch_bytes
+from qdsl.model import jobs
+from qdsl.model.calls import Stacking
+from qdsl.model.numbers import BF16
+from tests.support.programs import gemm_call, instructions, multiplying, scratch_bytes
 
 MATRIX_INSTRUCTION = {Family.CUDA: "HG?MMA", Family.HIP: "v_mfma|v_wmma"}
 SPECS = "gptq_int4", "mxfp4", "mxfp8", "nvfp4", "gguf_q4_k"
@@ -35,6 +40,16 @@ def test_it_is_on_the_tensor_cores_with_no_scratch_memory(target, spec, tokens):
     program = program_for(spec, target, tokens, is_prepacked=tokens != 16)
     assert set(scratch_bytes(program.source).values()) == {0}
     assert re.search(MATRIX_INSTRUCTION[TARGETS[target].family], instructions(program))
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", pytest.param("nf4", marks=pytest.mark.full)])
+@pytest.mark.parametrize(("target", "experts"), [("sm_90", 0), ("sm_90", 8), ("gfx90a", 8)])
+def test_nor_do_a_ragged_k_and_a_bias_spill(spec, target, experts):
+    recipe = prepacked(qdsl.load(spec), TARGETS[target]).definition.recipe(BF16)
+    job = jobs.multiply(recipe, BF16, jobs.Product(BF16, BF16, grouped=bool(experts)))
+    call = gemm_call((5760, 2880), 1 << 16)
+    call = replace(call, stacking=Stacking.BATCH, matrices=experts) if experts else call
+    assert set(scratch_bytes(generate(job, call, TARGETS[target]).source).values()) == {0}
 
 
 @pytest.mark.parametrize(("spec", "tokens"), [("mxfp4", 4096), ("gptq_int4", 32)])

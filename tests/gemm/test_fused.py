@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qdsl
+import qdsl.nn
 from qdsl.dispatch.backends import Backend, simulated
 from tests.support.devices import RecordingGpu
 from tests.support.operands import check, check_one_hot, load, quantized, values, varied
@@ -143,6 +144,15 @@ def test_8_bit_activations_that_were_quantized_in_groups(nvidia, spec):
     a, w, offsets = nvidia.move(a, w, offsets)
     assert "multiplies" in qdsl.explain_matmul(a, w, backend=nvidia.backend, offsets=offsets).how
     check("fused", a, w, backend=nvidia.backend, offsets=offsets)
+
+
+def test_trainings_grouped_hybrid_products_take_the_8_bit_tensor_cores():
+    """The forward product, and that for the gradient of the input."""
+    gpu, (x, w) = RecordingGpu(), (normal(40, 128), normal(3, 64, 128))
+    hybrid, offsets = qdsl.nn.recipe("hybrid"), ends(5, 5, 40)
+    for format, a, weights in ((hybrid.activations, x, w), (hybrid.gradients, normal(40, 64), w.mT)):
+        operands = format.quantize(a, offsets=offsets), hybrid.weights.quantize(weights, batched=True)
+        assert "multiplies e4m3" in qdsl.explain_matmul(*operands, backend=gpu.backend, offsets=offsets).how
 
 
 def test_the_sums_are_scaled_only_where_the_bound_says_so(nvidia):

@@ -202,7 +202,7 @@ def _preferred(
         )
         batch = min(max(columns, decoding.columns), decoding.period or DEPTH) // step
         producers = 2 if resident > 2 and target.copies_in_background else 4
-        registers = heuristics.CONSUMER_REGISTERS[bool(decoding.period)] * is_crowded
+        registers = heuristics.CONSUMER_REGISTERS[is_busy] * is_crowded
         yield Config(
             tokens,
             warps,

@@ -68,13 +68,16 @@ class _Kernel:
             producer.emit_scales(builder, tiling, cursor, self._x.grid)
         consumer = Consumer(builder, tiling)
         parameters = ("const u8*", STAGE), ("bool", "is_usual"), ("const auto&", "take")
-        with self._function("decode", *parameters, before=consumer.constants) as cursor:
-            consumer.emit(cursor)
+        with builder.inside(ir.Lambda("decoder", [])):
+            with self._function("decode", *parameters, before=consumer.constants) as cursor:
+                consumer.emit(cursor)
+            builder.emit(ir.Return("decode"))
+        builder.emit(ir.BlankLine())
         self._emit_epilogue()
         maps = {**self._emit_problem(), **maps}
         builder.emit(
             ir.Evaluate(
-                call("Gemm::run", "problem", "runs", "scatter", "hand_over", "decode", "bias", "pack")
+                call("Gemm::run", "problem", "runs", "scatter", "hand_over", "decoder", "bias", "pack")
             )
         )
 
