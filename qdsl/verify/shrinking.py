@@ -16,7 +16,7 @@ from qdsl.model.grids import AXES, ROWS, Grid, round_up
 from qdsl.verify.cases import Case, Indexing, Matrix, Memory, Verb, fitted
 from qdsl.verify.evidence import Inconclusive
 from qdsl.verify.input_limits import Limits
-from qdsl.verify.mismatches import Mismatch, compare
+from qdsl.verify.mismatches import Mismatch, WrongCode, WrongPadding, compare
 from qdsl.verify.subjects import Subject
 
 SECONDS = 30.0
@@ -52,7 +52,11 @@ class _Shrinker:
         if time.monotonic() > self.deadline:
             raise TimeoutError
         found = compare(case, self.subject)
-        if found and type(found.difference) is type(self.best.difference):
+        # In a cache, a wrong code shows only as a wrong byte.
+        in_cache = self.best.case.setup.indexing is Indexing.SLOTS and isinstance(
+            self.best.difference, WrongPadding
+        )
+        if found and type(found.difference) in (type(self.best.difference), *[WrongCode] * in_cache):
             self.best = found
             return True
         return False

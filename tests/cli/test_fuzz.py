@@ -107,7 +107,7 @@ def test_a_wrong_kernel_of_ours_is_shrunk_and_replayed(fuzz, monkeypatch):
     Path("whole.qdsl").write_text("format whole { data: i4 = x  decode = data }")
     with monkeypatch.context() as patch:
         patch.setattr(codegen, "generate", truncating)
-        text = fuzz("whole.qdsl", "--backend", "sim:sm_90", status=1)
+        text = fuzz("whole.qdsl", "--backend", "sim:sm_90+portable", status=1)
         assert re.search(r"quantize \w+ \[1, 1\]\n", text) and "field 'data', row 0, column 0" in text
         assert fuzz(*replay_command(text), status=1) == text
     assert "the saved case is clean" in fuzz(*replay_command(text))

@@ -85,7 +85,7 @@ def test_simulated(seed):
 def test_the_gpus_compilers_take_them(seed, target):
     """The host's compiler, which the simulator uses, accepts more."""
     for case in fuzzing.cases(random_spec(seed), Kernels(f"sim:{target}"), 15, 0, ANYTHING):
-        program = generate(case.job, lay_out(case)[0], TARGETS[target])
+        program = generate(case.launched, lay_out(case)[0], TARGETS[target])
         assert compile_source(program.source).startswith(b"\x7fELF")
 
 
