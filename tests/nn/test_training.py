@@ -47,10 +47,25 @@ def test_each_expert_trains_as_it_would_alone(name, device):
     x, w, bias = leaves((53, 40), (3, 24, 40), (3, 24), device=device)
     g = varied(53, 24, dtype=F32).to(device)
     y = training_matmul(x, w, own, bias, offsets=offsets)
-    found = y, *torch.autograd.grad(y, (x, w, bias), g)
-    first, last = (training_matmul(x[s], w[i], own, bias[i]) for i, s in ((0, slice(37)), (2, slice(37, 50))))
-    y = torch.cat([first, last, x.new_zeros(3, 24)])
-    torch.testing.assert_close(found, (y, *torch.autograd.grad(y, (x, w, bias), g)), rtol=1e-4, atol=1e-4)
+    of_x, of_w, of_bias = torch.autograd.grad(y, (x, w, bias), g)
+    assert not any(each.any() for each in (y[50:], of_x[50:], of_w[1], of_bias[1]))
+
+    def operands(x, w, g, **groups):
+        """Of the three GEMMs."""
+        x_rows, x_cols = own.activations.quantize_dual(x, **groups)
+        w_rows, w_cols = own.weights.quantize_dual(w, batched=bool(groups))
+        g_rows, g_cols = own.gradients.quantize_dual(g, **groups)
+        return (x_rows, w_rows), (g_rows, w_cols), (g_cols, x_cols)
+
+    # The bounds are those of the grouped paths, which need not be the ones that an expert alone would take.
+    grouped = zip(operands(x, w, g, offsets=offsets), (bias, None, None), strict=True)
+    choices = [qdsl.explain_matmul(*pair, added, F32, offsets=offsets) for pair, added in grouped]
+    for expert, rows in ((0, slice(37)), (2, slice(37, 50))):
+        fprop, dgrad, wgrad = operands(x[rows], w[expert], g[rows])
+        assert_within_bound(y[rows], choices[0], *fprop, bias[expert])
+        assert_within_bound(of_x[rows], choices[1], *dgrad)
+        assert_within_bound(of_w[expert], choices[2], *wgrad)
+        torch.testing.assert_close(of_bias[expert], g[rows].sum(0), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)
