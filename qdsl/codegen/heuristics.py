@@ -1,7 +1,7 @@
 """The generator's tuned thresholds. They change a kernel's speed, and never a bit that it stores.
 
-All were fitted on an H100, and every target uses them. The facts of a GPU are in targets.py, and what
-`qdsl bench --tune` may choose otherwise is in tuning.py.
+They were fitted on an H100, or the GEMM's on an H200, and every target uses them. The facts of a GPU are in
+targets.py, and what `qdsl bench --tune` may choose otherwise is in tuning.py.
 """
 
 from qdsl.model.grids import Block
