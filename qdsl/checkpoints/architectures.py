@@ -102,7 +102,7 @@ def relatives(model: Any) -> Iterator[Any]:
 
 
 def computed_tensors(model: Module, keys: Collection[str]) -> dict[str, Tensor]:
-    """Those of `keys` that transformers computes and no checkpoint holds, such as rotary frequencies."""
+    """The tensors of `keys` that transformers computes and no checkpoint has: rotary frequencies, say."""
     found: dict[str, Tensor] = {}
     for prefix, part in _submodels(model):
         if wanted := [

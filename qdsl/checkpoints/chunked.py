@@ -41,7 +41,7 @@ class Shared(NamedTuple):
 
 
 def quantize_weight(format: Format, weight: Tensor, given: Operands | None = None) -> Quantized:
-    """`weight` is [outputs, inputs]. The seed is fixed, so that every run and rank gives the same codes."""
+    """Quantizes a weight of [outputs, inputs]. The seed is fixed, so every run and rank agree."""
     q = format.quantize(weight.detach(), seed=0, **given or {})
     if q.shape != weight.shape:
         raise QdslError("a stage of the format changes the shape")

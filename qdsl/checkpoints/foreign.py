@@ -103,7 +103,7 @@ def mxfp4(config: Config, parts: Parts, dtype: torch.dtype) -> Quantized:
 
 
 def nf4(config: Config, parts: Parts, dtype: torch.dtype) -> Quantized:
-    """bitsandbytes' blocks run on from row to row. So its scales are decoded, and repeated as rows need."""
+    """bitsandbytes' NF4. Its blocks run on across rows, so the scales are decoded and repeated by row."""
     state, scale = json.loads(bytes(parts["state"].tolist())), parts["scale"]
     (rows, cols), size = state["shape"], state["blocksize"]
     if "outer" in parts:

@@ -20,7 +20,7 @@ _FILE_TYPE = "general.file_type"
 
 
 def is_gguf(path: Path) -> bool:
-    """By its name, or else by its first bytes."""
+    """Whether it is a GGUF file, by its name or else by its first bytes."""
     if path.suffix.lower() == SUFFIX:
         return not path.is_dir()
     try:

@@ -57,7 +57,7 @@ def objections(
 
 
 def objections_to_own_kind(source: SourceModel, outputs: Outputs) -> dict[str, str]:
-    """As `objections`. vLLM takes the weights under the source's keys, and no others."""
+    """The hosts' objections to qdsl's own kind. vLLM takes weights only under the source's keys."""
     moved = [each.name for each in outputs.tensors if each.layer and each.key not in source.tensors]
     return {VLLM: f"{layers.some(moved)} are cut from weights that it takes whole"} if moved else {}
 

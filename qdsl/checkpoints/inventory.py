@@ -40,7 +40,7 @@ class Inventory:
 
 
 def take_inventory(source: SourceModel, skip: Sequence[str]) -> Inventory:
-    """Asks the model that transformers builds from the configuration, or else goes by names."""
+    """The checkpoint's layers, from the model that transformers builds, or else by their names."""
     try:
         return inventory_of(architectures.build(source.config, source.dtype), source, skip)
     except architectures.Unknown as reason:

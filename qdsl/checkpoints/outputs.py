@@ -63,7 +63,7 @@ class Outputs:
 def list_outputs(
     source: SourceModel, inventory: Inventory, chosen: Mapping[Format, Sequence[Layer]], scheme: Scheme | None
 ) -> Outputs:
-    """With the `chosen` layers quantized, in a scheme of compressed-tensors or in qdsl's own kind."""
+    """The new checkpoint's tensors, with the `chosen` layers quantized in a scheme or in qdsl's own kind."""
     groups: dict[tuple[Output, ...], Format] = {}
     layers: list[Layer] = []  # those that are not quantized as they are stored
     for format, alike in chosen.items():
@@ -159,7 +159,7 @@ def _stored_rows(
 
 
 def _whole(inventory: Inventory, layer: Layer) -> Output:
-    """A weight that loading would cut or reorder is stored as the model has it, under the model's key."""
+    """The output for a weight that loading would cut or reorder: as the model has it, under its key."""
     route = inventory.routes[layer.key]
     key = inventory.stored_key(layer) or layer.key
     return Output(key, route.keys, lambda read: layer.oriented(_assembled(route, layer.key, read)), layer)

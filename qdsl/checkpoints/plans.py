@@ -69,7 +69,7 @@ class Conversion:
 
     @cached_property
     def by_format(self) -> dict[Format, list[str]]:
-        """Those names for each format."""
+        """The names of the quantized weights, for each format."""
         names: dict[Format, list[str]] = {format: [] for format in self.outputs.formats.values()}
         for output in filter(self.outputs.formats.__contains__, self.outputs.tensors):
             names[self.outputs.formats[output]].append(output.name)
@@ -109,7 +109,7 @@ class Conversion:
 
     @cached_property
     def settings(self) -> Settings:
-        """Of qdsl's own kind."""
+        """The `quantization_config` of a checkpoint of qdsl's own kind."""
         plain = {
             each.key: each.make(self.source.tensors.__getitem__)
             for each in self.outputs.tensors

@@ -145,7 +145,7 @@ def open_shards(
     paths: Sequence[Path],
     index: Any = None,
 ) -> SourceModel:
-    """`index` is the path of an index, and the shard that it names for each key."""
+    """The model in these shards. `index` is an index's path, and the shard that it names for each key."""
     stored: dict[str, Tensor] = {}
     homes: dict[str, Path] = {}
     packed: dict[str, Packed] = {}

@@ -44,7 +44,10 @@ class Matrix(NamedTuple):
 
 
 class StandIn(Tensor):
-    """The tensor itself is one NaN, expanded, so that code which gets past this class cannot go unnoticed."""
+    """A tensor that knows which row and column of which matrix each of its elements is.
+
+    Its own memory is one NaN, expanded, so that code which gets past this class cannot go unnoticed.
+    """
 
     rows: Tensor  # expanded as far as they can be, like `cols`
     cols: Tensor

@@ -31,7 +31,7 @@ class Codecs:
         return f"pack_{self._native[type]}" if mode is Mode.EVEN and type in self._native else None
 
     def group_encoder(self, type: Number, few_digits: bool = False, is_whole: bool = False) -> str | None:
-        """The same for any type whose nearest codes cost less in groups than one by one.
+        """A function like `packer`'s, for any type whose nearest codes cost less in groups than singly.
 
         With `few_digits` the values have at most 11 significant bits, and with `is_whole` no fraction.
         """

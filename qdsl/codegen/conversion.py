@@ -83,7 +83,7 @@ class _Route:
         return self._through_shared(image)
 
     def _choose(self) -> Value:
-        """Each thread has what it needs, in a register that may depend on its number."""
+        """The conversion within a thread, which selects a register that may depend on its number."""
         builder, order, choosers = self._builder, self._order, self._choosers
         layout = LinearLayout((*choosers.values(), *self._wanted.bases))
         choices = arrange(builder, self._name, self._value, layout, self._type)
@@ -94,7 +94,7 @@ class _Route:
         return define(builder, f"own_{self._name}", order, lambda _: chosen, self._type)
 
     def _shuffle(self) -> Value:
-        """All lanes of a warp want the same register of some other lane."""
+        """The conversion by shuffles, where all lanes want the same register of some other lane."""
         kept = self._builder.target.wave - 1 - sum(1 << k for k in self._moved)
         by_thread = [self._moved.get(k, 0) for k in range(len(self._threads.bases))]
         own, other = symbol(f"({THREAD} & {kept})"), xor_sum((THREAD, by_thread), (LOOP, self._fetched))

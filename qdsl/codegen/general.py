@@ -91,7 +91,7 @@ def _pieces(tensor: Stored, number: int, step: int, room: Shape, n: Index) -> tu
 def _pieces_of_rows(
     builder: Builder, at: Addressing, step: int, n: Index
 ) -> tuple[Index, Index, tuple[Digit, ...], Index, Index]:
-    """The same for the rows that a row map chooses, as if each lay alone and without gaps.
+    """`_pieces` for the rows that a row map chooses, as if each lay alone and without gaps.
 
     It also gives the digits of such a row, the row of piece `n`, and how far that truly lies from the start.
     """

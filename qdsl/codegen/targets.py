@@ -76,7 +76,7 @@ class Target:
 
     @property
     def architecture(self) -> str:
-        """Its name for the compilers."""
+        """The target's name for the compilers."""
         return f"{self.name}a" if self.warpgroups else self.name
 
     @property

@@ -34,7 +34,7 @@ class Guards:
         return [value_of(size) if id(size) in self._fixed else None for size in sizes]
 
     def _reduce(self, recorded: Sequence[Guard]) -> None:
-        """Fixing one size may fix another, so this repeats until none does."""
+        """Sorts guards into fixed sizes, bounds and comparisons. It repeats, as one size may fix another."""
         sizes = {id(size) for tensor in self._tensors for size in (*tensor.shape, *tensor.strides)}
         self.bounds: list[tuple[Symbol, Bounds]] = []
         self.comparisons: list[Guard] = []
@@ -61,7 +61,7 @@ class Guards:
 
 
 def _bounds(value: int, sign: str, limit: int) -> Bounds:
-    """A value that differs from the limit is held to its side of it."""
+    """The bounds that a comparison sets. A value that differs from the limit is held to its side of it."""
     if sign == "==":
         return limit, limit
     gap = int(sign in ("<", ">", "!="))

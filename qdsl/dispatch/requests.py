@@ -54,7 +54,7 @@ class Request(NamedTuple):
 
 
 def stage_name(step: int, axes: Iterable[int]) -> str:
-    """Of a quantization whose `x` is cut along `axes`: a partial reduction, or after those the rest."""
+    """The detail of a request on an `x` that is cut along `axes`: a partial reduction, or last the rest."""
     return " ".join(map(str, (step, *sorted(axes))))
 
 
@@ -70,7 +70,7 @@ def recipe_of(text: str, dtype: str, flipped: bool = False) -> Recipe:
 
 
 def job_for(request: Request, types: Mapping[str, Number | None]) -> Job:
-    """`types` has those of the given buffers. Equal requests share a job, and with it their kernels."""
+    """A request's job, for these types of the given buffers. Equal requests share it, and its kernels."""
     return _job(request._replace(batched=False, backend=None), frozenset(types.items()))
 
 

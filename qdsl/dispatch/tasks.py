@@ -53,7 +53,7 @@ class Task:
 
 
 def task_for(request: Request, shape: Shape, operands: Operands) -> Task:
-    """`shape` is that of the `x` that is, or was, quantized."""
+    """The task of a request. `shape` is that of the `x` that is, or was, quantized."""
     if request.verb == requests.WRITE:
         return _writing(request, shape, operands)
     if request.verb == requests.DEQUANTIZE and ROW_INDEX in operands:
@@ -210,7 +210,7 @@ def _taking(request: Request, shape: Shape, operands: Operands) -> Task:
 
 
 def _writing(request: Request, shape: Shape, operands: Operands) -> Task:
-    """`shape` is the cache's. A slot takes a row of `x`, or an `x[i]` whose shape the cache's ends in."""
+    """The task of a write to a cache of `shape`. A slot takes a row, or an `x[i]` that `shape` ends in."""
     x, whole, recipe = require_tensor("x", operands["x"]), Geometry(tuple(shape)), request.recipe
     if tuple(x.shape[-1:]) != tuple(shape[-1:]):
         raise QdslError(f"x must have {shape[-1]} columns to be written here, and is {list(x.shape)}")
@@ -246,7 +246,7 @@ def _results(job: Job, geometry: Geometry) -> dict[str, View]:
 
 
 def _dequantized(request: Request, geometry: Geometry) -> dict[str, View]:
-    """The leading dimensions come back. Grouped columns come as the transpose, which is how they join."""
+    """The view of `out`, with the leading dimensions of `x`. Grouped columns join as the transpose."""
     rows, cols = request.recipe.frame.shape(geometry.rows, geometry.cols)
     shape = (*geometry.shape[:-1], rows if request.grouped_columns else cols)
     return {"out": contiguous(dtype_of(TYPES[request.detail]), shape)}

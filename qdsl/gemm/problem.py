@@ -49,7 +49,7 @@ class Problem:
 
     @property
     def target(self) -> Target | None:
-        """That of the kernels, on a GPU or in a simulator."""
+        """The target of the kernels, on a GPU or in a simulator."""
         target = self.backend.simulated or self.gpu
         return target.portable if target and self.backend.portable else target
 

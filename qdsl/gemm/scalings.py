@@ -25,7 +25,7 @@ def _tiled_scales(a: Tensor, b: Tensor, scales: Scales, bias: Tensor | None, out
 
 
 def _swizzled_fp4(a: Tensor, b: Tensor, scales: Scales, bias: Tensor | None, out: torch.dtype) -> Tensor:
-    """On NVIDIA, only torch's newer interface takes FP4: with one level of scales, or with two."""
+    """The product of FP4 with one or two levels of scales. On NVIDIA only torch's newer call takes it."""
     kind, swizzle, levels = functional.ScalingType, functional.SwizzleType, len(scales) // 2
     kinds = [kind.BlockWise1x32] if levels == 1 else [kind.BlockWise1x16, kind.TensorWise]
     swizzles = [swizzle.SWIZZLE_32_4_4, swizzle.NO_SWIZZLE][:levels]

@@ -34,7 +34,7 @@ def _edits(entry: Entry, statement: syntax.Statement, names: Mapping[str, str]) 
     tokens = entry.tokens
 
     def dropped(first: Span, last: Span) -> Iterator[tuple[Span, str]]:
-        """From the keyword before the one to the other."""
+        """The edits that delete the tokens from the keyword before `first` up to `last`."""
         return ((token, "") for token in tokens[tokens.index(first) - 1 : tokens.index(last) + 1])
 
     match statement:

@@ -19,7 +19,7 @@ _SUFFIX = re.compile(r"_\d+$")
 
 
 def released_text(definition: Definition) -> str:
-    """Where the format uses what 0.1.0 did not have, the text is one that no state can match."""
+    """A format's text in 0.1.0. If it uses what that release lacked, no state can match the text."""
     root = definition.entry
     references = find_references(root, lambda entry: not _library_name(entry))
     shared = {entry: name for entry in references if (name := _library_name(entry))}

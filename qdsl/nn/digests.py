@@ -65,7 +65,7 @@ def _meaning(format: Format, weight: Quantized) -> str:
 
 
 def _digest(format: str, weight: Quantized) -> list[int]:
-    """`format` is its meaning, or in release 0.1.0 its whole text."""
+    """The bytes of a digest. `format` is the format's meaning, or in release 0.1.0 its whole text."""
     return list(sha256(" ".join(map(str, (format, weight.dtype, *weight.shape))).encode()).digest()[:16])
 
 

@@ -102,7 +102,7 @@ class QuantizedWeight(Module):
             self._store(prepack(self.held, backend=self.backend))
 
     def _store(self, weight: Quantized) -> None:
-        """Prepacked buffers have other names, so that a loader which goes by name cannot write to them."""
+        """Sets the buffers. Prepacked ones have other names, so that no loader can write to them by name."""
         tensors = {name: weight.raw(name) for name in weight}
         for buffer in self._names.values():
             delattr(self, buffer)

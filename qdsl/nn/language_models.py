@@ -19,7 +19,7 @@ _OPTIONS = {"trust_remote_code": False}
 
 
 def load_tokenizer(place: str | Path) -> Any:
-    """From a folder, a name on Hugging Face or a GGUF file."""
+    """The tokenizer of a folder, a name on Hugging Face or a GGUF file."""
     auto = require("transformers", "reading a text").AutoTokenizer
     try:
         if (path := Path(place)).is_file():
@@ -91,7 +91,7 @@ def cut_windows(model: Any, tokenizer: Any, text: str, context: int, tokens: int
 
 
 def _language_model_class(transformers: Any, config: Any) -> Any:
-    """A multimodal model keeps its towers, so that its layers are those that `convert` takes."""
+    """The class that loads a model. A multimodal one keeps its towers, whose layers `convert` takes too."""
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM

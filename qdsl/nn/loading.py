@@ -195,7 +195,7 @@ def check_formats(quantized: Weights, inputs: Format | None) -> None:
 
 
 def _fill(model: Module, values: Mapping[str, Tensor]) -> None:
-    """Each tensor keeps its identity, and with that its ties, and its dtype."""
+    """Puts values into the model's tensors. Each keeps its dtype and its identity, and so its ties."""
     tensors, wide = architectures.all_tensors(model), architectures.float32_keys(model)
     for key, value in values.items():
         target = tensors[key]

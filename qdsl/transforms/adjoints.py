@@ -88,7 +88,7 @@ def _require_unrolled(carried: list[Node], reached: set[Node]) -> None:
 
 
 def _total(terms: list[Node], grid: Grid) -> Node:
-    """Terms of one grid are added before they are reduced, since those of a scale nearly cancel."""
+    """The terms' sum on a grid. They are added before they are reduced, since a scale's nearly cancel."""
     by_grid = defaultdict(list)
     for term in terms:
         by_grid[term.grid].append(term)
@@ -175,7 +175,10 @@ def _through_operation(node: Apply, g: Node) -> list[Node]:
 
 
 def _through_choice(chosen: Node, own: Node, other: Node, g: Node) -> Node:
-    """A tie is shared, as in torch.maximum, unless it is with a constant, as in torch.clamp."""
+    """The gradient of an operand of `min` or `max`.
+
+    A tie is shared, as in torch.maximum, unless it is with a constant, as in torch.clamp.
+    """
     if not isinstance(other, Constant):
         half = apply(Op.MULTIPLY, g, graph.constant(g.grid, 0.5))
         g = apply(Op.WHERE, apply(Op.EQUAL, own, other), half, g)
@@ -183,7 +186,7 @@ def _through_choice(chosen: Node, own: Node, other: Node, g: Node) -> Node:
 
 
 def _through_reduction(node: Reduce, value: Node, g: Node) -> Node:
-    """The values that tie for an extreme share its gradient."""
+    """The gradient of a reduction's argument. The values that tie for an extreme share it."""
     if node.kind in graph.SUMS:
         return broadcast(g, graph.finest([value, node]))
     is_amax = node.kind is Reduction.AMAX
@@ -224,7 +227,7 @@ def _row_numbers(frame: Frame) -> str:
 
 
 def _chained(op: Op, g: Node, slope: Node) -> Node:
-    """A gradient of 0 stays 0, where the slope of a branch that was not taken is Inf or NaN."""
+    """The gradient times or over a slope. 0 stays 0, as a branch that was not taken may have Inf or NaN."""
     result = apply(op, g, slope)
     return (
         result

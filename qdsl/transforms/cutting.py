@@ -31,7 +31,7 @@ class Origins(NamedTuple):
 
     @staticmethod
     def of(axis: int, sizes: Sequence[int], picks: np.ndarray) -> "Origins":
-        """`picks` count through the parts, one after another."""
+        """The origins of `picks`, which count through the parts one after another."""
         ends = np.cumsum(sizes)
         parts = np.searchsorted(ends, picks, side="right")
         return Origins(axis, sizes, parts, picks - (ends - sizes)[parts])

@@ -22,7 +22,7 @@ from qdsl.transforms.unrounding import unrounded
 
 @lru_cache(maxsize=256)
 def meaning(recipe: Recipe, cols: int) -> str:
-    """For decoded values of `cols` columns. Formats that have the same read each other's bytes."""
+    """The hash, for decoded values of `cols` columns. Formats that share it read each other's bytes."""
     cols *= recipe.frame.parts
     recipe = replace(recipe, tensors=tuple(tensor.fitted(None, cols) for tensor in recipe.tensors))
     stored: dict[Node, Node] = {field.codes: jobs.stored_codes(recipe, field) for field in recipe.fields}

@@ -75,7 +75,7 @@ def _own_period(node: Node) -> int:
 
 
 def _unpadded(_: Node, node: Node) -> Node:
-    """Padding may be far larger than a probe, and adds nothing to it."""
+    """The node without padding, which may be far larger than a probe and adds nothing to it."""
     if isinstance(node, Resize):
         return node.args[0]
     frame = Frame(tuple(step for step in node.grid.frame.steps if not isinstance(step, Pad)))

@@ -41,7 +41,7 @@ from qdsl.transforms.unrounding import (
 
 
 class Quantizer(NamedTuple):
-    """`end` stands for `start`, and nothing after it reads `x` in any other way."""
+    """A quantizer's ends: `end` stands for `start`, and nothing after it reads `x` in any other way."""
 
     start: Node
     end: Node
@@ -49,7 +49,7 @@ class Quantizer(NamedTuple):
 
 @lru_cache(maxsize=256)
 def find_quantizer(recipe: Recipe) -> Quantizer | None:
-    """The one that ends last. None if no value of the format stands for an earlier one.
+    """The quantizer that ends last. None if no value of the format stands for an earlier one.
 
     The recipe must be unrolled.
     """

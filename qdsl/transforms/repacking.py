@@ -115,7 +115,7 @@ class _Pairing:
                 self.match(*pair)
 
     def _match_sums(self, have: Sum, want: Sum) -> None:
-        """The finest fields keep their order, and the zero point takes up what is left."""
+        """Pairs two sums' fields. The finest keep their order, and the zero point takes up what is left."""
         (sign, ours), (their_sign, theirs) = have.terms[0], want.terms[0]
         low, high = Sum.of(ours).range
         their_low, their_high = Sum.of(theirs).range

@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
 
 class RoundingSteps(NamedTuple):
-    """The outputs of `statistics` are, by the same names, the inputs that the other jobs have beside `x`."""
+    """A quantization's jobs. The outputs of `statistics` are, by name, the others' inputs beside `x`."""
 
     statistics: Job
     steps: list[Step]
@@ -111,7 +111,7 @@ def _with_statistics_given(roots: Sequence[Node], live: set[Node]) -> tuple[list
         return Input(value.grid, (), name, F32)
 
     def is_kept(node: Node) -> bool:
-        """Codes are made again from their values, and a loop's variables stay in it."""
+        """Whether a node stays in the graph. Codes are made again, and a loop keeps its variables."""
         return (
             node in live or bool(node.loops) or isinstance(node, Encode | graph.Reinterpret | graph.Constant)
         )

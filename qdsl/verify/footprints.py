@@ -17,7 +17,7 @@ _NODE_OVERHEAD = 1 << 11  # NumPy's cost for a call, in values
 
 
 class Footprint(NamedTuple):
-    """Both are counts of values, padding included."""
+    """The memory and the time that a job takes, both as counts of values, padding included."""
 
     largest: int  # of one grid, which decides the temporary memory
     work: int  # of all the grids, which decides the time, and bounds the memory that is live

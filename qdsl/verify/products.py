@@ -60,7 +60,7 @@ def cases(definition: Definition, subject: Kernels, count: int, seed: int, limit
 
 
 def fault(case: Case, subject: Kernels) -> str | None:
-    """What is wrong with its results."""
+    """What is wrong with a product's results, if anything."""
     try:
         program = subject.program(case.job, case.call)
         for probe in probes.of(case.job, case.call, program):
@@ -76,7 +76,7 @@ def fault(case: Case, subject: Kernels) -> str | None:
 
 
 def _drawn(definition: Definition, eight_bit: Target | None, random: Random, limits: Limits) -> Case | None:
-    """With a target, the activations may be its 8-bit codes."""
+    """A random product. With a target, the activations may be its 8-bit codes."""
     types = [type for type in DTYPES if type.name in limits.dtypes]
     type = random.choice([each for each in types if each != F32] * 4 + types)
     codes = random.choice([None, None, eight_bit.fp8, TYPES["i8"]]) if eight_bit else None

@@ -116,7 +116,7 @@ class Slot:
         return parts
 
     def _own(self, part: Weight) -> Weight:
-        """On the CPU a whole weight would still be a view of its file."""
+        """A part in memory of its own. On the CPU a whole weight would still be a view of its file."""
         part = part if isinstance(part, Quantized) else part.to(self.dtype)
         return part.clone() if self.device.type == "cpu" else part
 

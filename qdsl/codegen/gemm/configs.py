@@ -131,7 +131,7 @@ class Tiling:
         return bool(self.decoding.packed and self.decoding.packed.has_marks)
 
     def stage_bytes(self, block: int) -> int:
-        """For activations with a scale for each `block` of columns."""
+        """The size of a stage, for activations with a scale for each `block` of columns."""
         scales = 0 if block == WHOLE else max(DEPTH // block, 1)
         token = DEPTH * self.decoding.operand.bits // 8 + 4 * scales
         return round_up(self.config.tokens * token + self.weight_bytes + 24, 1024)
@@ -152,7 +152,7 @@ class Needs(NamedTuple):
 
 
 def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Needs) -> Iterator[Tiling]:
-    """Those that fit the target, by their tokens."""
+    """The tilings that fit the target, in the order of their tokens."""
     sets = 1 + bool(whole.period) + needs.segmented  # of sums
     of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
     choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
@@ -171,7 +171,7 @@ def _preferred(
     """The configurations for so many tokens, the best first. A later one needs less shared memory."""
 
     def sums(strips: int) -> int:
-        """The registers that they take."""
+        """The registers that a consumer's sums take."""
         return tokens * 16 // target.wave * (strips * (1 + needs.segmented) + bool(decoding.period))
 
     is_light = decoding.instructions <= heuristics.LIGHT_DECODING and not decoding.is_slow

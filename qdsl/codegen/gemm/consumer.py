@@ -36,7 +36,7 @@ class Consumer:
         self._windows: dict[Node | Handed, Window] = {}
 
     def emit(self, cursor: Cursor) -> None:
-        """A few words are loaded for the whole stage, so that they are in flight together."""
+        """Emits a stage's decode. A field of few words is loaded at once, so that all are in flight."""
         builder, contents = self._builder, self._tiling.contents
         few = heuristics.WORDS_LOADED_AHEAD * self._tiling.config.strips
         self._load([key for key, staged in contents.items() if self._reader.count_words(staged) <= few], True)
@@ -67,7 +67,7 @@ class Consumer:
         return staged.bits == 8 and sum(bit in held for bit in staged.order.bits) >= 2
 
     def _handed(self, handed: Handed) -> Value:
-        """Its words."""
+        """The words in which the producer handed a value over."""
         if isinstance(handed.node, Constant):
             name = self._builder.fresh("constant")
             self.constants.append(ir.let("u32", name, handed.form.format(literal(handed.node.value))))
@@ -136,7 +136,10 @@ class Consumer:
                 yield node, self._looked_up(node, window, entries[node])
 
     def _looked_up(self, node: Node, window: Window, entry: Text) -> Value:
-        """A shuffle ignores the bits of a lane's number that a code does not have. An integer needs none."""
+        """The node's values, by shuffles from the lanes' table. A plain integer needs no table.
+
+        A shuffle ignores the bits of a lane's number that a code does not have.
+        """
         if isinstance(node, Decode) and isinstance(node.type, Integer) and node.args[0] in self._windows:
             value = call(
                 f"extract_integer<{window.bits}, {node.type.lowest}>", *window.slot(window.order), "0.0f"

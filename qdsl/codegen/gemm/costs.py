@@ -47,7 +47,7 @@ class Model(NamedTuple):
 
     @classmethod
     def of(cls, tiling: Tiling, block: int) -> "Model":
-        """A stage takes the tensor cores' time, or that of issuing the decode and the products, or L2's."""
+        """A tiling's model. A stage is bound by the tensor cores, by issuing instructions, or by L2."""
         config, decoding = tiling.config, tiling.decoding
         x_bytes, periods = decoding.operand.bits // 8, decoding.period and DEPTH // decoding.period
         promoting = periods * (0.1 + 0.09 * (block != WHOLE)) / x_bytes
@@ -62,7 +62,7 @@ class Model(NamedTuple):
         return rounds * (1 + 0.024 * size * self.config.resident) + 0.0093 * size * pieces
 
     def split_cost(self, pieces: int) -> int:
-        """The same in stages."""
+        """The time to join so many pieces, in stages."""
         return ceil(self.joining_us(pieces) / self.stage_us / self.config.resident)
 
 
@@ -176,7 +176,7 @@ def most_splits(weights: Weights) -> int:
 
 
 def steadiest(choosers: Sequence[Chooser], weights: Weights) -> int:
-    """The number of the one whose worst loss to the others, over all batch sizes, is least."""
+    """The number of the chooser whose worst loss to the others, over all batch sizes, is least."""
     sizes = [1 << power for power in range(3, 13 + weights.experts.bit_length())]
     times = [[chooser.microseconds(tokens) for tokens in sizes] for chooser in choosers]
     best = list(map(min, zip(*times, strict=True)))

@@ -105,7 +105,7 @@ def decodings(job: Job, unit: Unit) -> tuple[Decoding, Decoding | None]:
 
 @cache
 def tile_bits(rows: int) -> Order:
-    """Those of a stage's weights."""
+    """The bits that number a stage's weights, for a tile of so many rows."""
     sides = (COLS, DEPTH), (ROWS, rows)
     return Order(Bit(axis, level) for axis, side in sides for level in range(log2(side)))
 

@@ -11,14 +11,14 @@ from qdsl.model.numbers import F32, Exponent, Float, Integer, Table
 
 
 class Digits(NamedTuple):
-    """What holds of all finite values."""
+    """Bounds that hold for all the finite values of a node."""
 
     bits: int  # that are significant
     grain: float  # a power of two that divides them
     largest: float
 
     def times(self, other: "Digits") -> "Digits":
-        """Those of the exact product. A power of two adds no digit."""
+        """The digits of the exact product. A power of two adds no digit."""
         bits = self.bits + other.bits - (1 in (self.bits, other.bits))
         return Digits(bits, self.grain * other.grain, self.largest * other.largest)
 

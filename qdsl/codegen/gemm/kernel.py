@@ -33,7 +33,7 @@ _LANE_ROWS = 8  # the most neighbouring rows that a lane has sums for
 
 
 class _Builder(Builder):
-    """A thread block meets many matrices, so its pointers stay at the first."""
+    """A builder whose pointers stay at the first matrix, since a thread block meets many."""
 
     def pointer(self, buffer: KernelBuffer, written: bool = False) -> str:
         return address(super().pointer(buffer, written), buffer.advance)
@@ -47,7 +47,7 @@ def kernel(job: Job, unit: Unit, tiling: Tiling, cut_of: Callable[[Call], Cut]) 
 class _Kernel:
     def __init__(self, job: Job, unit: Unit, tiling: Tiling, cut_of: Callable[[Call], Cut]) -> None:
         assert job.product
-        self._job, self._product, self._tiling, self._config = job, job.product, tiling, tiling.config
+        self._product, self._tiling, self._config = job.product, tiling, tiling.config
         self._builder, self._buffers, self._cut_of = _Builder(unit), unit.buffers, cut_of
         self._x = activations(job)
         self._shape = self._x.grid.shape(*self._builder.live)

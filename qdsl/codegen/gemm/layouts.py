@@ -41,13 +41,13 @@ def _until_codes(node: Node) -> Sequence[Node]:
 
 
 def _coarse(grid: Grid, is_picked: bool) -> str:
-    """A stage's cells lie together, row by row. Those that are picked lie by columns, to load as vectors."""
+    """A coarse field's layout: a stage's cells row by row, or if picked by columns, to load as vectors."""
     cells = 1 if is_picked else max(DEPTH // grid.block.cols, 1)
     return f"(N r:{_PRODUCER_ROWS}) (K k:{cells}) -> K (N r k)"
 
 
 def _fine(grid: Grid, bits: int, target: Target) -> str:
-    """A stage's codes lie together, so one copy brings them in. A lane's own are whole vectors.
+    """A fine field's layout: one copy brings a stage's codes in, and a lane's own are whole vectors.
 
     Two codes that share a register lie at the same bit of a word's halves, so one mask takes both.
     """

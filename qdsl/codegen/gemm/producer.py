@@ -85,7 +85,7 @@ def _emit_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) 
         scales, periods = lowering.values[decoding.scale], weights.per(Block(1, decoding.period))
 
         def scale(loop: LinearLayout) -> Text:
-            """Past K it must be finite. A stage's first period never lies there."""
+            """A scale's bits, or 0 past K, where it must be finite. A first period never lies there."""
             axes = [COLS] * (decoding.period < staging.DEPTH)
             inside = cursor.place(loop).inside(periods, periods.shape(*builder.live), axes)
             return guarded(inside, call("as_bits", scales.at(loop)), "0u")

@@ -73,7 +73,7 @@ def read_bias(builder: Builder, product: Product, number: Index) -> Text | None:
 
 
 def _activation(builder: Builder, job: Job, place: Coordinates) -> Text:
-    """That of `token`, in the column of a weight."""
+    """The activation of `token`, in the column of a weight."""
     x = activations(job)
     assert x.type
     whole, grid = builder.unit.buffers.input(x), x.grid.per(COLUMN)

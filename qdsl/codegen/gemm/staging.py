@@ -108,7 +108,7 @@ class Staged:
         return self.offset(parts, lambda bit: bit not in flipped and bit not in vector.bits) // 8 + start
 
     def address(self, parts: Parts) -> str:
-        """That of a vector of the producer's."""
+        """The address of one of the producer's vectors."""
         return address(STAGE, self.byte(parts, self.order.split(self.vector_bits)[0]) + self.at)
 
 
@@ -272,11 +272,11 @@ class Reader:
         self.constants: list[ir.Statement] = []
 
     def count_words(self, staged: Staged) -> int:
-        """Those that hold a lane's codes of a whole stage."""
+        """How many words hold a lane's codes of a whole stage."""
         return staged.bits * self._numbering(staged, self._counters)[0].size // 32
 
     def load(self, staged: Staged, name: str, whole_stage: bool, by_bytes: bool = False) -> Window:
-        """The codes of a stage, or of a batch. Who picks them `by_bytes` finds the lane's own bytes."""
+        """The codes of a stage, or of a batch. With `by_bytes`, the caller picks the lane's own bytes."""
         counted, stepped = (self._counters, ()) if whole_stage else ((), self._counters)
         numbering, vector_bits = self._numbering(staged, counted)
         vector, vectors = numbering.split(vector_bits)

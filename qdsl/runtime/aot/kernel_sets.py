@@ -63,7 +63,7 @@ def plain_jobs(recipe: Recipe, dtype: Float) -> Iterator[Job]:
 
 
 def indexed_jobs(recipe: Recipe, dtype: Float, cols: int) -> Iterator[Job]:
-    """The same jobs with `rows=`, and `write`, for an index of int64, as far as the format has them."""
+    """The plain jobs with `rows=`, and `write`, for an index of int64, as far as the format has them."""
     index, (*quantizing, _) = RowIndex(ROW_INDEX, I64), plain_jobs(recipe, dtype)
     yield from (by_index.gathering(job, index) for job in quantizing)
     if by_index.decodes_rows_apart(recipe):

@@ -51,6 +51,6 @@ class Manifest:
             publish(self.folder / FILE, "".join(f"{h}  {name}\n" for name, h in updated.items()).encode())
 
     def _hash(self, name: str) -> str:
-        """Empty for what is not a plain file."""
+        """A file's hash, which is empty for what is not a plain file."""
         path = self.folder / name
         return file_hash(path) if path.is_file() and not path.is_symlink() else ""

@@ -119,7 +119,7 @@ def _signature(launch: Launch, function: c_void_p) -> Signature:
 
 
 def _words(launch: Launch) -> Iterator[Address | int]:
-    """Those of its Signature."""
+    """A launch's words, in the order of its Signature."""
     for buffer, row_bytes, rows, box_bytes, box_rows in launch.tensor_maps:
         yield from (Address(buffer), row_bytes, rows, row_bytes, box_bytes, box_rows)
     yield from (*launch.args, *launch.workgroups)

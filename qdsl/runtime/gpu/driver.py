@@ -163,7 +163,7 @@ class Cuda(Driver):
         return context
 
     def starter(self, context: Context, kernel: Kernel) -> Callable[[], int]:
-        """The driver itself refuses a function that does not belong to the stream's context."""
+        """The launch as a function. The driver itself refuses a kernel from outside the stream's context."""
         config, handle = byref(kernel.config), c_void_p.from_param(kernel.function.value)
         launch = partial(self.library.cuLaunchKernelEx, config, handle, byref(kernel.parameters), None)
         start: Callable[[], int] = launch
@@ -233,7 +233,7 @@ class Hip(Driver):
         return c_int(index)
 
     def starter(self, context: Context, kernel: Kernel) -> Callable[[], int]:
-        """HIP does not promise to refuse another device's function, so the device is asked for first."""
+        """The launch as a function. It checks the device, since HIP may not refuse another one's kernel."""
         current = c_int()
         get_device = partial(self.get_context, byref(current))
         # The grid, the thread block and the shared memory, which ctypes reads anew at each call.

@@ -53,7 +53,7 @@ def target_for(gpu: str) -> Target:
 
 
 def machine_target() -> Target | None:
-    """That of the first GPU that a driver shows, found without torch."""
+    """The target of the first GPU that a driver shows, found without torch."""
     with suppress(OSError, QdslError):
         return target_for("sm_{}{}".format(*Cuda(ctypes.CDLL(CUDA_LIBRARY)).capability(0)))
     for node in sorted(AMD_TOPOLOGY.glob("*/properties")):

@@ -12,7 +12,7 @@ Run = Callable[..., None]
 
 
 class Launches(NamedTuple):
-    """All that stays the same from call to call."""
+    """The part of a program's launches that stays the same from call to call."""
 
     kernels: Sequence[Signature]
     scratch_words: Sequence[int]  # the places of the words that are offsets into scratch memory
