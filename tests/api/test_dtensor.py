@@ -1,10 +1,5 @@
 """Shards over gloo must hold the codes of the whole tensor. Run as a script, this file is one rank."""
 
-import os
-import subprocess
-import sys
-from datetime import timedelta
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import qdsl
+from tests.support.ranks import as_rank, assert_ranks_pass
 from tests.support.tensors import bits, normal
 
 REDUCING = "format f {{ s: f32 per {} = {}(x)  data: f32 = x  decode = where(data == data, s, s) }}"
@@ -123,23 +119,13 @@ def check_four_ranks(mesh):
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.full)])
-def test_shards_have_the_codes_of_the_whole(ranks, tmp_path, pytestconfig):
-    command = [sys.executable, "-m", "tests.api.test_dtensor", str(tmp_path / "store"), str(ranks)]
-    start = {
-        "cwd": pytestconfig.rootpath,
-        "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-    }
-    workers = [subprocess.Popen([*command, str(rank)], **start) for rank in range(ranks)]
-    assert [worker.wait() for worker in workers] == [0] * ranks
+def test_shards_have_the_codes_of_the_whole(ranks, tmp_path):
+    assert_ranks_pass("tests.api.test_dtensor", ranks, tmp_path)
 
 
 if __name__ == "__main__":
-    ranks, rank = map(int, sys.argv[2:])
-    store = dist.FileStore(sys.argv[1], ranks)
-    dist.init_process_group("gloo", store=store, world_size=ranks, rank=rank, timeout=timedelta(minutes=2))
-    if ranks == 2:
-        check_two_ranks(init_device_mesh("cpu", (2,)))
-    else:
-        check_four_ranks(init_device_mesh("cpu", (2, 2)))
-    dist.barrier()
-    dist.destroy_process_group()
+    with as_rank() as ranks:
+        if ranks == 2:
+            check_two_ranks(init_device_mesh("cpu", (2,)))
+        else:
+            check_four_ranks(init_device_mesh("cpu", (2, 2)))

@@ -21,7 +21,7 @@ from tests.support.architectures import build, hollow
 from tests.support.models import SCHEMES, raw_tensors, save, snapshot, write_gpt2, write_shards
 from tests.support.tensors import bits, stored
 
-W8A8, NF4 = qdsl.load("compressed_w8a8"), qdsl.load("nf4")
+W8A8 = qdsl.load("compressed_w8a8")
 SHARDS = [f"model-0000{i}-of-00003.safetensors" for i in (1, 2, 3)]
 
 

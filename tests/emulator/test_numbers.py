@@ -3,24 +3,12 @@ import pytest
 
 from qdsl.emulator import decode, encode
 from qdsl.model.numbers import TYPES, Float, Integer, Mode, Specials, Table
+from tests.support.dtypes import ML_DTYPES
 from tests.support.emulation import assert_same_bits
 
-ml_dtypes = pytest.importorskip("ml_dtypes")
 gfloat = pytest.importorskip("gfloat")
 formats = pytest.importorskip("gfloat.formats")
 
-ML_DTYPES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
-    "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
-    "e3m2": ml_dtypes.float6_e3m2fn,
-    "e2m3": ml_dtypes.float6_e2m3fn,
-    "e2m1": ml_dtypes.float4_e2m1fn,
-    "e8m0": ml_dtypes.float8_e8m0fnu,
-}
 GFLOAT_MODES = {
     Mode.EVEN: gfloat.RoundMode.TiesToEven,
     Mode.AWAY: gfloat.RoundMode.TiesToAway,

@@ -1,14 +1,9 @@
 """Ranks over gloo must give the gradients of one. Run as a script, this file is one rank."""
 
 import copy
-import os
-import subprocess
-import sys
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -17,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import qdsl
 from qdsl.nn import Recipe, recipe
+from tests.support.ranks import as_rank, assert_ranks_pass
 from tests.support.tensors import normal
 
 PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
@@ -93,29 +89,20 @@ def check_fsdp_keeps_no_weight(mesh):
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.full)])
-def test_ranks_give_the_gradients_of_one(ranks, tmp_path, pytestconfig):
-    command = [sys.executable, "-m", "tests.nn.test_parallel", str(tmp_path / "store"), str(ranks)]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    workers = [
-        subprocess.Popen([*command, str(rank)], cwd=pytestconfig.rootpath, env=env) for rank in range(ranks)
-    ]
-    assert [worker.wait() for worker in workers] == [0] * ranks
+def test_ranks_give_the_gradients_of_one(ranks, tmp_path):
+    assert_ranks_pass("tests.nn.test_parallel", ranks, tmp_path)
 
 
 if __name__ == "__main__":
-    ranks, rank = map(int, sys.argv[2:])
-    store = dist.FileStore(sys.argv[1], ranks)
-    dist.init_process_group("gloo", store=store, world_size=ranks, rank=rank, timeout=timedelta(minutes=2))
-    if ranks == 2:
-        for check in (
-            check_tensor_parallelism,
-            check_stochastic_gradients,
-            check_fsdp,
-            check_fsdp_keeps_no_weight,
-        ):
-            check(init_device_mesh("cpu", (2,)))
-    else:
-        both = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-        check_fsdp(both["data"], lambda model: parallelize_module(model, both["tensor"], PLAN))
-    dist.barrier()
-    dist.destroy_process_group()
+    with as_rank() as ranks:
+        if ranks == 2:
+            for check in (
+                check_tensor_parallelism,
+                check_stochastic_gradients,
+                check_fsdp,
+                check_fsdp_keeps_no_weight,
+            ):
+                check(init_device_mesh("cpu", (2,)))
+        else:
+            both = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+            check_fsdp(both["data"], lambda model: parallelize_module(model, both["tensor"], PLAN))

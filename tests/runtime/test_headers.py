@@ -12,21 +12,9 @@ from qdsl.codegen.targets import TARGETS, Family
 from qdsl.model.numbers import TYPES
 from qdsl.runtime.compile.compilers import compile_source
 from tests.support import toys
+from tests.support.dtypes import ML_DTYPES
 from tests.support.toys import gpu
 
-ml_dtypes = pytest.importorskip("ml_dtypes")
-
-ORACLES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
-    "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
-    "e3m2": ml_dtypes.float6_e3m2fn,
-    "e2m3": ml_dtypes.float6_e2m3fn,
-    "e2m1": ml_dtypes.float4_e2m1fn,
-}
 # What each word of the vocabulary gives, from the floats a and b and their bits p and q.
 WORDS = {
     "as_bits(max_number(a, b))": lambda a, b, p, q: np.where(a == b, p & q, bits(extreme(np.maximum, a, b))),
@@ -128,7 +116,7 @@ def machine(request):
 
 def decoded(type):
     codes = np.arange(1 << type.bits).astype(np.uint16 if type.bits == 16 else np.uint8)
-    return codes.view(ORACLES[type.name]).astype(np.float32)
+    return codes.view(ML_DTYPES[type.name]).astype(np.float32)
 
 
 def edges_of(type):
@@ -147,7 +135,7 @@ def test_packing_is_the_languages_rounding(machine):
         values = np.resize(np.random.default_rng(0).permutation(inputs), (len(inputs) // count + 1, count))
         values = values.view(np.float32)
         clamped = values.clip(-type.largest, type.largest) if type.saturates else values
-        codes = clamped.astype(ORACLES[type.name]).view(np.uint16 if type.bits == 16 else np.uint8)
+        codes = clamped.astype(ML_DTYPES[type.name]).view(np.uint16 if type.bits == 16 else np.uint8)
         codes = np.where(np.isnan(values), type.nan_code, codes).astype(np.uint64)
         expected = (codes << np.arange(count, dtype=np.uint64) * type.bits).sum(1)
         np.testing.assert_array_equal(run(f"to_{type}", values, 1)[:, 0], expected, type.name)
@@ -209,7 +197,7 @@ def test_the_conversions_in_software_for_blackwell_without_its_suffix(exp, man, 
     x, (codes, halves) = np.resize(edges_of(type), 1024).view(np.float32), np.zeros((2, 1024), np.uint32)
     launch = toys.launch("both", "x", "codes", "halves", workgroups=(16, 1, 1))
     toys.simulate(toys.program("sm_90", text, launch), x=x, codes=codes, halves=halves)
-    expected = np.nan_to_num(x, nan=np.inf).clip(-type.largest, type.largest).astype(ORACLES[type.name])
+    expected = np.nan_to_num(x, nan=np.inf).clip(-type.largest, type.largest).astype(ML_DTYPES[type.name])
     np.testing.assert_array_equal(codes, expected.view(np.uint8))
     values = np.stack([np.resize(decoded(type), 1024), expected.astype(np.float32)], 1)
     np.testing.assert_array_equal(halves, values.astype(np.float16).view(np.uint32)[:, 0])
