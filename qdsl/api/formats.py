@@ -49,6 +49,7 @@ class Format:
         }
         nodes = walk(field.codes for field in recipe.fields)
         self._stochastic = any(isinstance(node, Encode) and node.mode is Mode.STOCHASTIC for node in nodes)
+        self._is_plain = not (self._stochastic or self._arrays or self._of_stages) and self._parts == 1
 
     def __repr__(self) -> str:
         return f"Format({self.name})"
@@ -77,6 +78,9 @@ class Format:
         **given: Tensor | float | None,
     ) -> Quantized:
         """Quantize `x`, or `x[rows]`. Fields, inputs and arrays are given by name."""
+        is_plain = seed is None and counts is None and offsets is None and rows is None and backend is None
+        if is_plain and not (given or batched) and (q := api.quantizing.plain(self, x, out)) is not None:
+            return q
         return api.quantizing.single(self, x, given, out, seed, batched, counts, offsets, backend, rows)
 
     def quantize_dual(

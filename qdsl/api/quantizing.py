@@ -23,6 +23,24 @@ from qdsl.transforms.meanings import meaning
 _OPTIONS = "out", SEED, "batched", COUNTS, OFFSETS, ROW_INDEX
 
 
+def plain(format: Format, x: Tensor, out: Any) -> Quantized | None:
+    """`single` with no option but `out`, as most calls are, for a sixth less time. None if that is needed."""
+    if type(x) is not Tensor or not format._is_plain:
+        return None
+    shape = x.shape
+    if out is None:
+        tensors = plans.run(_plan_plain, (format._text, shape and shape[-1]), (x,))
+    elif type(out) is Quantized and out.format is format:
+        tensors = plans.run(_plan_plain, (format._text, shape and shape[-1], None), (x, out._tensors))
+    else:
+        return None
+    return tensors and Quantized(format, shape, x.dtype, tensors)  # type: ignore[no-any-return]
+
+
+def _plan_plain(key: tuple[Any, ...], x: Any, outs: Operands | None = None) -> Operands:
+    return ops.plan(((QUANTIZE, key[0], "", "", False, False, None, ""),), (), {"x": x}, outs or {})
+
+
 def single(
     format: Format,
     x: Tensor,
@@ -49,11 +67,7 @@ def single(
         request, operands = _completed(request, operands, seed, format._stochastic)
         x = operands["x"]
     shape = x.shape
-    is_own = type(out) is Quantized and out.format is format and not (format._arrays or format._of_stages)
-    outs = out._tensors if is_own else {} if out is None else _outs(format, out)  # type: ignore[attr-defined]
-    # ops.run, written out: the call would cost the most frequent verb a twentieth more.
-    tensors = plans.run(ops.plan, (request, shape and shape[-1]), (shape, operands, outs))
-    tensors = tensors or ops.run_op(request, shape, operands, outs, format._tensors)
+    tensors = ops.run(request, shape, operands, {} if out is None else _outs(format, out), format._tensors)
     if format._arrays:
         tensors |= {name: operands[name] for name in format._arrays}
     if rows is not None:
@@ -207,7 +221,8 @@ def _outs(format: Format, out: object) -> Tensors:
         texts = format._text, out.format._text
         if texts[0] != texts[1] and not _mean_the_same(*texts, FLOATS[out.dtype], int(out.shape[-1])):
             raise QdslError(f"out= is in format {out.format.name}, which is not this {format.name}")
-        return {name: out[name] for name in format._tensors}
+        is_all = not (format._arrays or format._of_stages)
+        return out._tensors if is_all else {name: out[name] for name in format._tensors}
     if out is None:
         return {}
     if not isinstance(out, dict | Mapping):

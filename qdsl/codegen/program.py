@@ -90,7 +90,7 @@ class Multiplication(NamedTuple):
     scales_sums: bool  # so the weights are never rounded
     is_subnormal: bool  # narrow codes count in FP8's subnormals
     is_slow: bool  # its decode waits for global memory
-    gathers: bool  # its scales are looked up
+    has_low_tiles: bool  # its highest would not fit shared memory
 
 
 @dataclass(frozen=True)

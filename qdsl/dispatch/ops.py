@@ -41,14 +41,8 @@ def run(
     request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors, names: Sequence[str]
 ) -> Tensors:
     """The results, which have `names`. Eager calls skip torch's dispatcher: it costs more than they do."""
-    results: Tensors | None = plans.run(plan, (request, shape and shape[-1]), (shape, operands, outs))
-    return results or run_op(request, shape, operands, outs, names)
-
-
-def run_op(
-    request: tuple[Any, ...], shape: Shape, operands: Operands, outs: Tensors, names: Sequence[str]
-) -> Tensors:
-    """The results, through torch's dispatcher."""
+    if results := plans.run(plan, (request, shape and shape[-1]), (shape, operands, outs)):
+        return results  # type: ignore[no-any-return]
     shape = () if request[0] == QUANTIZE else shape
     if not outs:
         return dict(zip(names, torch.ops.qdsl.run(*request, list(shape), *flatten(operands)), strict=True))

@@ -30,7 +30,7 @@ from qdsl.model.numbers import F32, Float
 # Above these rows, for each matrix of the weights, a dequantized copy or torch's own FP8 kernel is faster.
 MOST_ROWS_WHEN_SLOW = 16  # where the decode waits for global memory, or no tensor core is used
 MOST_ROWS_WITHOUT_WARPGROUPS = 128
-MOST_ROWS_WHEN_GATHERING = 384  # where the scales are looked up, which the producers are slow at
+MOST_ROWS_IN_LOW_TILES = 640
 MOST_ROWS_AHEAD_OF_SCALED = 64  # or more, while that leaves multiprocessors idle
 
 _multiply = lru_cache(maxsize=1024)(jobs.multiply)
@@ -56,7 +56,11 @@ def path(problem: Problem) -> Path:
         if made and not made.is_slow:
             is_best = target.warpgroups or product.grouped or product.codes
             most = rows if is_best else MOST_ROWS_WITHOUT_WARPGROUPS
-            most = min(most, MOST_ROWS_WHEN_GATHERING) if made.gathers and not product.grouped else most
+            most = (
+                min(most, MOST_ROWS_IN_LOW_TILES)
+                if made.has_low_tiles and not (product.grouped or product.codes)
+                else most
+            )
         require(rows <= most, f"'a' has {rows} rows, and with this format on this GPU it takes {most}")
 
     how, error = f"the generated kernel {task.job.name}, which decodes the weights in registers", 0.0

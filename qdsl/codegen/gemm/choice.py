@@ -44,7 +44,8 @@ class Chosen:
     def kernel(self, scheduled: Job, unit: Unit) -> KernelBody:
         whole, cheap = decodings(scheduled, unit)
         decoding = cheap if cheap and self.config.is_cheap else whole
-        return kernel(scheduled, unit, Tiling(decoding, self.config, unit.target), self._cut)
+        is_low = _models(self.series)[-1].config.tokens < heuristics.WARPGROUP_TOKENS[1][-1]
+        return kernel(scheduled, unit, Tiling(decoding, self.config, unit.target), self._cut, is_low)
 
     def _cut(self, call: Call) -> Cut:
         chooser = _chooser(self.series, _weights(self.series.job, call), self.splits)

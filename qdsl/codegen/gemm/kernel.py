@@ -39,9 +39,11 @@ class _Builder(Builder):
         return address(super().pointer(buffer, written), buffer.advance)
 
 
-def kernel(job: Job, unit: Unit, tiling: Tiling, cut_of: Callable[[Call], Cut]) -> KernelBody:
+def kernel(
+    job: Job, unit: Unit, tiling: Tiling, cut_of: Callable[[Call], Cut], has_low_tiles: bool
+) -> KernelBody:
     """The kernel. `cut_of` tells how it is launched for a call."""
-    return _Kernel(job, unit, tiling, cut_of).finish()
+    return _Kernel(job, unit, tiling, cut_of).finish(has_low_tiles)
 
 
 class _Kernel:
@@ -54,7 +56,7 @@ class _Kernel:
         self._tokens = self._buffers.tokens()
         self._plain_cut = plain_cut(Model.of(tiling, job.product.block), self._shape[COLS])
 
-    def finish(self) -> KernelBody:
+    def finish(self, has_low_tiles: bool) -> KernelBody:
         builder, config, tiling = self._builder, self._config, self._tiling
         builder.emit(ir.let("u32", "thread", call("thread_index")), ir.BlankLine())
         pointers: list[ir.Statement] = []
@@ -93,7 +95,7 @@ class _Kernel:
             bool(decoding.period),
             is_subnormal,
             decoding.is_slow,
-            decoding.gathers,
+            has_low_tiles,
         )
         tiles = (self._tokens // config.tokens + 1) * ceil_div(self._shape[ROWS], config.rows)
         limit = f"{tiles} < {MOST_COUNTED} && {self._shape[COLS]} < {MOST_COUNTED // 8}"
