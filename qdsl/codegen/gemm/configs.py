@@ -178,9 +178,11 @@ def _preferred(
     # A warpgroup waits for its slowest warp, which is the one that shares a scheduler with a busy producer.
     is_busy = decoding.coarse_instructions > heuristics.BUSY_PRODUCER and decoding.operand.bits == 16
     in_warpgroups = target.warpgroups and not (is_busy and tokens <= heuristics.MOST_TOKENS_BY_WARPS)
-    # Several small thread blocks hide that wait, and strided loads. Experts have few stages to each tile.
-    is_steady = is_cheap and all(
-        staging.is_one_run(each, tile_bits(256)) for each in decoding.staged.values()
+    # Several small thread blocks hide that wait, and strided loads, unless there is little of either.
+    is_steady = (
+        bool(decoding.packed and decoding.operand.bits == 16)
+        and all(node.grid.block.cols >= DEPTH for node in decoding.coarse)
+        and all(staging.is_one_run(each, tile_bits(256)) for each in decoding.staged.values())
     )
     is_wide = needs.is_wide and (needs.grouped or is_steady or not in_warpgroups or decoding.gathers)
     is_wide = needs.rows == 256 if needs.rows else is_wide
