@@ -28,11 +28,14 @@ def plain(format: Format, x: Tensor, out: Any) -> Quantized | None:
     if type(x) is not Tensor or not format._is_plain:
         return None
     shape = x.shape
-    if out is None:
-        tensors = plans.run(_plan_plain, (format._text, shape and shape[-1]), (x,))
-    elif type(out) is Quantized and out.format is format:
-        tensors = plans.run(_plan_plain, (format._text, shape and shape[-1], None), (x, out._tensors))
-    else:
+    try:
+        if out is None:
+            tensors = plans.run(_plan_plain, (format._text, shape and shape[-1]), (x,))
+        elif type(out) is Quantized and out.format is format:
+            tensors = plans.run(_plan_plain, (format._text, shape and shape[-1], None), (x, out._tensors))
+        else:
+            return None
+    except QdslError:  # `single` knows the operands' names
         return None
     return tensors and Quantized(format, shape, x.dtype, tensors)  # type: ignore[no-any-return]
 

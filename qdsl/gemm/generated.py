@@ -107,11 +107,7 @@ def _by_halves(problem: Problem) -> _Launch:
     a, is_quantized = problem.a, isinstance(problem.a, Quantized)
     x = deferred(values_of, problem.whole[0], problem.dtype, problem.backend) if is_quantized else a
     # Scaling the sums leaves the weights unrounded, and the bound has one dtype for both operands.
-    return _launch(
-        problem,
-        {"x": _padded(x, problem.dtype, problem)},
-        rounds_weights=is_quantized or problem.is_invariant,
-    )
+    return _launch(problem, {"x": _padded(x, problem.dtype, problem)}, rounds_weights=is_quantized)
 
 
 def _launch(problem: Problem, operands: Operands, **settings: Any) -> _Launch:

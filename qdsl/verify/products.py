@@ -84,8 +84,8 @@ def _drawn(definition: Definition, eight_bit: Target | None, random: Random, lim
         out=random.choice([type, F32]),
         bias=random.choice([None, type]),
         grouped=random.random() < 0.3,
-        invariant=(invariant := random.random() < 0.2),
-        rounds_weights=invariant,
+        invariant=random.random() < 0.2,
+        rounds_weights=False,
         codes=codes,
         block=random.choice([WHOLE, 128, 32]) if codes else WHOLE,
     )

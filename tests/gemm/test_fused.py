@@ -158,8 +158,16 @@ def test_trainings_grouped_hybrid_products_take_the_8_bit_tensor_cores():
 def test_the_sums_are_scaled_only_where_the_bound_says_so(nvidia):
     a, w = nvidia.move(normal(4, 512), quantized("gptq_int4", varied(64, 512)))
     assert qdsl.explain_matmul(a, w, backend=nvidia.backend).decoded_to == F32
-    assert qdsl.explain_matmul(a, w, backend=nvidia.backend, batch_invariant=True).decoded_to == BF16
+    assert qdsl.explain_matmul(load("nf4").quantize(a), w, backend=nvidia.backend).decoded_to == BF16
     check_one_hot(w, 7, BF16, nvidia.backend)
+
+
+def test_batch_invariance_scales_the_sums_at_every_size_or_at_none(nvidia):
+    a, w = nvidia.move(normal(260, 256), quantized("gptq_int4", varied(64, 256)))
+    options = {"backend": nvidia.backend, "batch_invariant": True}
+    assert [qdsl.explain_matmul(a[:m], w, **options).decoded_to for m in (1, 140, 260)] == [F32] * 3
+    whole = check(None, a, w, None, F32, **options)
+    assert torch.equal(qdsl.matmul(a[255:], w, None, F32, **options), whole[255:])
 
 
 @pytest.mark.parametrize(("spec", "k"), [("gptq_int4", 2048), ("mxfp4", 200), (None, 512)])
@@ -215,6 +223,7 @@ def test_a_simulator_takes_the_generated_kernel_for_anything():
     ("spec", "activations", "n", "k"),
     [
         ("gptq_int4", None, 4096, 14336),
+        ("symmetric_int", None, 28672, 1024),
         ("mxfp4", None, 2880, 2880),
         ("nf4", None, 28672, 1024),
         ("fp8_block", "fp8_per_group_tma", 7168, 2048),

@@ -31,6 +31,7 @@ class _Series:
     is_wide: bool
     segments: int  # of K, which are fixed for batch invariance, or 0
     rows: int | None = None  # of a tile, if a tuning sets them
+    is_cheap: bool = False  # for batch invariance, all of its kernels take the cheaper decoding, or none
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,10 @@ def _models(series: _Series) -> list[Model]:
     assert job.product
     block = job.product.block
     needs = Needs(block, job.product.grouped, series.segments > 1, series.is_wide, series.rows)
-    found = tilings(*_decodings(job, series.variant, target), target, needs)
+    whole, cheap = _decodings(job, series.variant, target)
+    if job.product.invariant:
+        whole, cheap = (cheap, cheap) if cheap and series.is_cheap else (whole, None)
+    found = tilings(whole, cheap, target, needs)
     if models := [Model.of(tiling, block) for tiling in found]:
         return models
     raise UntiledError("two stages of its weights do not fit shared memory")
@@ -107,6 +111,10 @@ def _chooser(series: _Series, weights: Weights, splits: int | None) -> Chooser:
 
 @lru_cache(maxsize=256)
 def _steadiest(job: Job, variant: Variant, target: Target, is_wide: bool, weights: Weights) -> _Series:
-    """The series with the number of segments that suits all batch sizes best."""
-    options = [_Series(job, variant, target, is_wide, n + 1) for n in range(costs.most_splits(weights))]
+    """The series with the decoding and the number of segments that suit all batch sizes best."""
+    kinds = (False, True) if _decodings(job, variant, target)[1] else (False,)
+    counts = range(1, costs.most_splits(weights) + 1)
+    options = [
+        _Series(job, variant, target, is_wide, count, None, kind) for kind in kinds for count in counts
+    ]
     return options[costs.steadiest([_chooser(series, weights, None) for series in options], weights)]

@@ -158,7 +158,7 @@ def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Need
     choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
     for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
-        is_cheap = bool(cheap) and tokens <= heuristics.MOST_TOKENS_WITH_SCALED_SUMS
+        is_cheap = cheap is whole or (bool(cheap) and tokens <= heuristics.MOST_TOKENS_WITH_SCALED_SUMS)
         decoding = cheap if cheap and is_cheap else whole
         configs = _preferred(decoding, target, tokens, is_cheap, needs)
         fitted = (_fitted(Tiling(decoding, config, target), needs.block) for config in configs)
