@@ -20,7 +20,7 @@ from qdsl.checkpoints.disk import read_json
 from qdsl.checkpoints.files import Tensors
 from qdsl.checkpoints.folders import read_folder
 from qdsl.checkpoints.layers import Layer, some
-from qdsl.checkpoints.methods import Read
+from qdsl.checkpoints.methods import Read, without_settings
 from qdsl.checkpoints.routes import Route, find_routes
 from qdsl.checkpoints.sources import CONFIG
 from qdsl.checkpoints.standins import StandIn, join, stand_in
@@ -60,7 +60,7 @@ def load(
     view = PlainModel(model, lambda wrapper, base: f"{wrapper.rpartition('.')[2]}.{base}" not in endings)
     try:
         routes, strays = find_routes(view.plain, saved, oriented)
-        strays = [key for key in strays if not _is_idle_bias(key, saved)]
+        strays = _without_idle_biases(strays, saved, Path(folder))
         _refuse_strays(view.plain, strays, [drop] if isinstance(drop, str) else drop, Path(folder))
         quantized, plain = assemble(
             view, routes, lambda key: stand_in(saved[key]), partial(_device_for, view)
@@ -151,8 +151,17 @@ def _device_for(view: PlainModel, key: str) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
-def _is_idle_bias(key: str, saved: Tensors) -> bool:
-    """Whether it is one of the biases of zeros that AutoGPTQ gives every layer."""
+def _without_idle_biases(strays: list[str], saved: Tensors, folder: Path) -> list[str]:
+    """AutoGPTQ gives every layer a bias of zeros, for which the folder's own architecture has no place."""
+    idle = {key for key in strays if _is_zero_bias(key, saved)}
+    if idle and (folder / CONFIG).is_file():
+        with suppress(architectures.Unknown):
+            config = without_settings(read_json(folder / CONFIG))
+            idle = set(find_routes(architectures.build(config, torch.float32), idle)[1])
+    return [key for key in strays if key not in idle]
+
+
+def _is_zero_bias(key: str, saved: Tensors) -> bool:
     weight, bias = saved.get(f"{key.removesuffix('bias')}weight"), saved[key]
     return (
         key.endswith(".bias")

@@ -111,6 +111,12 @@ def test_a_folder_of_another_model_changes_nothing(changes, message, tmp_path):
     assert not any(each.any() for each in model.parameters()) and len(list(model.parameters())) == 11
 
 
+def test_a_bias_that_is_still_zero_is_not_dropped(tmp_path):
+    untrained = blank(build("llama", attention_bias=True))
+    with pytest.raises(qdsl.QdslError, match=r"no place for model.layers.0.self_attn.k_proj.bias"):
+        qdsl.nn.load(build("llama"), converted(untrained, tmp_path))
+
+
 def test_a_tensor_that_the_folder_lacks(llama):
     with pytest.raises(qdsl.QdslError, match=r"lacks 'model.layers.0.self_attn.q_proj.bias'"):
         qdsl.nn.load(build("llama", attention_bias=True), llama[0])
