@@ -37,7 +37,7 @@ def plain(format: Format, x: Tensor, out: Any) -> Quantized | None:
             return None
     except QdslError:  # `single` knows the operands' names
         return None
-    return tensors and Quantized(format, shape, x.dtype, tensors)  # type: ignore[no-any-return]
+    return tensors and Quantized(format, shape, x.dtype, tensors)
 
 
 def _plan_plain(key: tuple[Any, ...], x: Any, outs: Operands | None = None) -> Operands:

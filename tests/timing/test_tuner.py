@@ -50,7 +50,7 @@ def test_a_gain_within_the_noise_changes_nothing(gpu):
 def test_a_choice_that_gives_other_bytes_is_an_error_and_is_not_kept(gpu):
     gpu.is_faulty = lambda program: "256 threads" in program.summary[0]
     gpu.times = {"128 threads of 16 values": 90}
-    with pytest.raises(qdsl.QdslError, match=r"gives other bytes with .*threads=256"):
+    with pytest.raises(qdsl.QdslError, match=r"gives other results with .*threads=256"):
         tuner.tune(gpu.work)
     assert tuning_for(*gpu.work.plan()) == Tuning()
 

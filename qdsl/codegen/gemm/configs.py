@@ -199,9 +199,10 @@ def _preferred(
     step = 1 << sum(bit.axis == COLS for bit in operand.registers.bits + operand.threads.bits)
     for warps, strips, resident in shapes:
         is_crowded = target.warpgroups and warps == 8 and sums(strips) > 64 + 16 * is_light
-        columns = (
-            2 * step if sums(strips) >= 32 and not is_crowded and decoding.operand.bits == 16 else 4 * step
-        )
+        columns = 4 * step
+        if sums(strips) >= 32 and not is_crowded and decoding.operand.bits == 16:
+            # Without warpgroups the activations take registers too.
+            columns = step if sums(strips) >= 64 and not (target.warpgroups or is_light) else 2 * step
         batch = min(max(columns, decoding.columns), decoding.period or DEPTH) // step
         producers = 2 if resident > 2 and target.copies_in_background else 4
         registers = heuristics.CONSUMER_REGISTERS[is_busy] * is_crowded
