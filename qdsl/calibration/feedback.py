@@ -84,7 +84,9 @@ def _feed_back(matrices: Sequence[Matrix], weights: Tensor, hessians: Tensor) ->
     diagonals = hessians.diagonal(dim1=1, dim2=2)
     energy = (diagonals / diagonals.mean(1, keepdim=True)).sum(0).tolist()
     runs = sorted(_runs(matrices[0], len(energy)), key=lambda run: -sum(energy[j] for j in run.columns))
-    order = torch.tensor([j for run in runs for j in run.columns], device=weights.device)
+    ranked = [j for run in runs for j in sorted(run.columns, key=lambda j: -energy[j])]
+    order = torch.tensor(ranked, device=weights.device)
+    back = order.argsort()
     feedback, round_run = _factor(hessians, order), _Rounding(matrices)
     # From here on the weights are [columns, batch, rows], with the columns in the order of rounding.
     exact = weights.permute(2, 0, 1)[order].contiguous()
@@ -99,10 +101,13 @@ def _feed_back(matrices: Sequence[Matrix], weights: Tensor, hessians: Tensor) ->
             here = slice(done, done := done + len(run.columns))
             for j in range(here.start, here.stop):
                 targets[:, j : j + 1].baddbmm_(feedback[:, j : j + 1, start:j], sources[:, start:j])
-                torch.sub(
-                    flat_exact[:, here], round_run(run, flat_adjusted[:, here]), out=flat_errors[:, here]
-                )
-    back = order.argsort()
+                if len(run.columns) == 1:
+                    torch.sub(
+                        flat_exact[:, here], round_run(run, flat_adjusted[:, here]), out=flat_errors[:, here]
+                    )
+                else:  # the format takes the run's columns in their own order
+                    places = back[run.columns.start : run.columns.stop]
+                    flat_errors[:, places] = flat_exact[:, places] - round_run(run, flat_adjusted[:, places])
     return adjusted[back].permute(1, 2, 0), errors[back].permute(1, 2, 0)
 
 
