@@ -24,7 +24,7 @@ _OPTIONS = "out", SEED, "batched", COUNTS, OFFSETS, ROW_INDEX
 
 
 def plain(format: Format, x: Tensor, out: Any) -> Quantized | None:
-    """`single` with no option but `out`, as most calls are, for a sixth less time. None if that is needed."""
+    """The short way for a call with no option but `out`. None if the call needs `single`."""
     if type(x) is not Tensor or not format._is_plain:
         return None
     shape = x.shape

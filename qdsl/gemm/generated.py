@@ -11,7 +11,7 @@ from torch import Tensor
 from qdsl.api import formats
 from qdsl.api.quantized import Quantized
 from qdsl.codegen import Tuning
-from qdsl.codegen.program import Program
+from qdsl.codegen.program import Multiplication, Program
 from qdsl.dispatch import binding
 from qdsl.dispatch.requests import DEQUANTIZE, Request
 from qdsl.dispatch.shapes import contiguous, dtype_of, row_major
@@ -52,16 +52,11 @@ def path(problem: Problem) -> Path:
     made, product = program.multiplication, task.job.product
     assert product
     if not _is_required(problem):
-        most = MOST_ROWS_WHEN_SLOW * prod(problem.w.shape[:-2])
-        if made and not made.is_slow:
-            is_best = target.warpgroups or product.grouped or product.codes
-            most = rows if is_best else MOST_ROWS_WITHOUT_WARPGROUPS
-            most = (
-                min(most, MOST_ROWS_IN_LOW_TILES)
-                if made.has_low_tiles and not (product.grouped or product.codes)
-                else most
-            )
-        require(rows <= most, f"'a' has {rows} rows, and with this format on this GPU it takes {most}")
+        most = _most_rows(problem, product, made)
+        require(
+            most is None or rows <= most,
+            f"'a' has {rows} rows, and with this format on this GPU it takes {most}",
+        )
 
     how, error = f"the generated kernel {task.job.name}, which decodes the weights in registers", 0.0
     if not made:
@@ -85,6 +80,17 @@ def beats_torch(problem: Problem) -> bool:
     tiles = 0.75 * target.multiprocessors / (1 + 4096 / int(k))
     most = max(MOST_ROWS_AHEAD_OF_SCALED, 128 * int(tiles / ceil_div(int(n), 128)))
     return not isinstance(made.operand, Float) or m <= most
+
+
+def _most_rows(problem: Problem, product: Product, made: Multiplication | None) -> int | None:
+    """The rows above which a dequantized copy is faster, if there are any."""
+    if not made or made.is_slow:
+        return MOST_ROWS_WHEN_SLOW * prod(problem.w.shape[:-2])
+    if product.grouped or product.codes:
+        return None
+    if not (problem.target and problem.target.warpgroups):
+        return MOST_ROWS_WITHOUT_WARPGROUPS
+    return MOST_ROWS_IN_LOW_TILES if made.has_low_tiles else None
 
 
 def _is_required(problem: Problem) -> bool:
