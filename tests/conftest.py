@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import tempfile
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,19 @@ def pytest_configure(config):
         os.environ["QDSL_CACHE_DIR"] = cache.name
     if config.getoption("numprocesses", None):  # then every core has a worker
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a sampled test's cases `make test` takes one from each run of n, at a place that moves along."""
+    counts = Counter()
+    for item in items:
+        marks = {mark.name: mark for mark in item.iter_markers()}
+        if "sampled" in marks and not marks.keys() & {"full", "gpu"}:
+            run, place = divmod(counts[item.function], share := marks["sampled"].args[0])
+            counts[item.function] += 1
+            if place != run % share:
+                item.add_marker(pytest.mark.full)
 
 
 def pytest_collection_finish():

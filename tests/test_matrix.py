@@ -1,6 +1,5 @@
 """Every format against the emulator. The rows follow from specs/ and the table of targets."""
 
-import json
 import os
 from functools import cache
 from itertools import combinations, cycle, product
@@ -43,16 +42,8 @@ def test_the_pruned_matrix_has_every_pair_but_format_and_simulator():
     assert vendors == set(product(FORMATS, [False, True]))
 
 
-def sampled(rows):
-    """`make test` takes a quarter of the rows of the later formats, and less of those that search."""
-    first = json.loads((DATA / "0.1.0" / "library.json").read_text())
-    for number, row in enumerate(rows):
-        searches = " in range(" in lang.load(row[0]).export()
-        share = 16 if searches else 1 if row[0] in first else 4
-        yield pytest.param(*row, marks=[pytest.mark.full] * bool(number % share))
-
-
-@pytest.mark.parametrize(("name", "dtype", "verb", "simulator"), list(sampled(pruned())))
+@pytest.mark.parametrize(("name", "dtype", "verb", "simulator"), list(pruned()))
+@pytest.mark.sampled(3)
 def test_pruned(name, dtype, verb, simulator):
     limits = Limits((dtype,), verbs=(verb,))
     assert_clean(lang.load(name), simulator, 2, limits, seed=DTYPE_NAMES.index(dtype))

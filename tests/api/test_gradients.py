@@ -1,5 +1,7 @@
 """`fake_quantize` against torch's autograd of the unrounded arithmetic, and against LSQ's formula."""
 
+import re
+
 import pytest
 import torch
 
@@ -50,6 +52,7 @@ def inputs_for(blocks, rows, cols, dtype=F32):
     ],
 )
 @pytest.mark.parametrize("stage", stages.LIBRARY)
+@pytest.mark.sampled(2)
 def test_the_librarys_stages(stage, dtype, backend):
     blocks, function = stages.LIBRARY[stage]
     given = {name: value.squeeze(0) for name, value in inputs_for(blocks, 6, 64, dtype).items()}
@@ -85,18 +88,23 @@ def random_chain(seed):
         *(pytest.param(seed, "gpu", marks=pytest.mark.gpu) for seed in range(12)),
     ],
 )
+@pytest.mark.sampled(2)
 def test_random_stages(seed, backend):
     assert_gradients(*random_chain(seed), backend, tolerance=2e-4)
 
 
-def test_a_plain_format_passes_the_gradient_unchanged():
-    for name in qdsl.formats():
-        recipe, shape = load(name).definition.recipe(BF16), fitting(name, 2, 256)
-        x, g = leaf(*shape), normal(*shape, dtype=F32, seed=1)
-        x.data[0, :128], x.data[1, 0] = 0, torch.inf
-        if "hadamard" not in name and not recipe.arrays and "_imatrix" not in name:
-            given = {field.name: 1 for field in recipe.fields if field.must_be_given} | inputs_of(name, x)
-            assert torch.equal(torch.autograd.grad(load(name).fake_quantize(x, **given), x, g)[0], g), name
+@pytest.mark.parametrize(
+    "name", [name for name in qdsl.formats() if not re.search("hadamard|_imatrix", name)]
+)
+@pytest.mark.sampled(3)
+def test_a_plain_format_passes_the_gradient_unchanged(name):
+    recipe, shape = load(name).definition.recipe(BF16), fitting(name, 2, 256)
+    x, g = leaf(*shape), normal(*shape, dtype=F32, seed=1)
+    x.data[0, :128], x.data[1, 0] = 0, torch.inf
+    if recipe.arrays:
+        pytest.skip("it must be given an array")
+    given = {field.name: 1 for field in recipe.fields if field.must_be_given} | inputs_of(name, x)
+    assert torch.equal(torch.autograd.grad(load(name).fake_quantize(x, **given), x, g)[0], g)
 
 
 SCALED = "scale: f32 per 1x16 = amax(y) / 7  data: i4 = y / scale"

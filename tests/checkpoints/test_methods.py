@@ -226,6 +226,7 @@ def test_compressed_tensors(preset, tmp_path):
         ("modelopt_fp8", "mxfp4", False),
     ],
 )
+@pytest.mark.sampled(2)
 def test_convert_repacks_or_says_that_it_rounds_again(case, spec, is_repacked, tmp_path):
     said = str(convert(recorded(case), qdsl.load(spec), tmp_path))
     assert ("7 layers were repacked" in said, "a second time" in said) == (is_repacked, not is_repacked)

@@ -137,6 +137,7 @@ def test_formats_of_one_name_are_kept_apart_and_repeats_are_built_once(build):
         pytest.param("nvfp4", "sm_100a", 4096, marks=pytest.mark.full),
     ],
 )
+@pytest.mark.sampled(3)
 def test_the_moved_cache_serves_any_number_of_rows_with_no_compiler(build, monkeypatch, spec, target, cols):
     import torch
 

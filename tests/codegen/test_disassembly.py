@@ -55,6 +55,7 @@ def samples():
 
 
 @pytest.mark.parametrize(("target", "names"), list(samples()))
+@pytest.mark.sampled(2)
 def test_the_library_is_tiled_with_wide_loads_and_no_scratch_memory(target, names):
     jobs = [job for name in names for job in plain_jobs(qdsl.load(name).definition.recipe(BF16), BF16)]
     programs = [program_of(job, target) for job in jobs]
@@ -68,6 +69,7 @@ def test_the_library_is_tiled_with_wide_loads_and_no_scratch_memory(target, name
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.sampled(2)
 def test_a_native_type_is_converted_by_its_instruction(target):
     spec = "format as_{0} {{ scale: f32 per 1x32 = amax(x)  data: {0} = x / scale  decode = data * scale }}"
     cases = [
@@ -90,6 +92,7 @@ def test_tables_of_constants_may_hold_infinity(target):
         assert "INFINITE" in source.text and struct.pack("f", inf) in compile_source(source)
 
 
+@pytest.mark.full
 def test_the_examples_compile_for_amd():
     jobs = [job for example in examples().values() for job in plain_jobs(example.recipe(BF16), BF16)]
     assert compile_source(together(program_of(job, "gfx950") for job in jobs)).startswith(b"\x7fELF")

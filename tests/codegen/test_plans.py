@@ -33,6 +33,7 @@ VARIED = [
 
 
 @pytest.mark.parametrize("name", formats())
+@pytest.mark.sampled(3)
 def test_the_library_is_tiled_where_thread_blocks_are_largest(name):
     for verb in ("quantize", "dequantize"):
         assert program_of(job_of(name, verb), "gfx942").general_because is None
@@ -65,6 +66,7 @@ def tunings():
 
 
 @pytest.mark.parametrize(("spec", "tuning"), list(tunings()))
+@pytest.mark.sampled(2)
 def test_no_tuning_changes_a_bit(spec, tuning):
     with trying(tuning) as planned:
         assert_clean(definition(spec), "sim:sm_90", 11)
@@ -73,6 +75,7 @@ def test_no_tuning_changes_a_bit(spec, tuning):
 
 @pytest.mark.parametrize("backend", ["sim:sm_90", "sim:gfx950"])
 @pytest.mark.parametrize("spec", VARIED, ids=range(len(VARIED)))
+@pytest.mark.sampled(2)
 def test_the_plans_for_large_tensors(spec, backend):
     """The simulator seldom affords a tensor that would get them."""
     subject = Kernels(backend)

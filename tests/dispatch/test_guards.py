@@ -57,6 +57,7 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 @pytest.mark.parametrize("spec", ["nvfp4_swizzled", "fp8_per_group_tma", "gptq_int4"])
+@pytest.mark.sampled(2)
 def test_launches_and_results_do_not_depend_on_earlier_calls(spec, call):
     def described(gpu, rows):
         q = call(fmt, torch.empty(rows, 256, dtype=torch.bfloat16), backend=gpu.backend)

@@ -36,6 +36,7 @@ def program_for(spec, target, tokens, is_prepacked=True):
 
 
 @pytest.mark.parametrize(("target", "spec", "tokens"), CASES)
+@pytest.mark.sampled(2)
 def test_it_is_on_the_tensor_cores_with_no_scratch_memory(target, spec, tokens):
     program = program_for(spec, target, tokens, is_prepacked=tokens != 16)
     assert set(scratch_bytes(program.source).values()) == {0}

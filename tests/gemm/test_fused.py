@@ -21,6 +21,7 @@ def ends(*values):
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(3, 200, 2880), (29, 640, 384), (90, 75, 1100), (128, 130, 256), (300, 40, 128)]
 )
+@pytest.mark.sampled(2)
 def test_ragged_shapes(kernels, spec, m, n, k):
     w = kernels.prepack(quantized(spec, varied(n, k)), when=m % 2)
     path = "decoded" if m > 128 and kernels.backend == "gpu+portable" else "fused"
@@ -101,6 +102,7 @@ def test_packed_decodes_are_exact_for_scales_of_every_size(nvidia, text, dtype):
 @pytest.mark.parametrize(
     "kernels", ["sim:sm_90", "sim:gfx1201", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
+@pytest.mark.sampled(2)
 def test_8_bit_activations(kernels, a, w, how):
     depth = 416 if w == "gguf_q5_0" else 403
     x, weights = quantized(a, varied(21, depth, seed=1)), quantized(w, varied(150, depth))
@@ -171,6 +173,7 @@ def test_batch_invariance_scales_the_sums_at_every_size_or_at_none(nvidia):
 
 
 @pytest.mark.parametrize(("spec", "k"), [("gptq_int4", 2048), ("mxfp4", 200), (None, 512)])
+@pytest.mark.sampled(2)
 def test_batch_invariance(kernels, spec, k):
     w = quantized(spec, varied(48, k)) if spec else varied(48, k)
     a, w, bias = kernels.move(normal(70, k), w, normal(48))

@@ -40,6 +40,7 @@ def weights(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(3)
 def test_dequantize_and_multiply(name):
     check_both("decoded", weights(name), 19, torch.bfloat16)
 
@@ -56,6 +57,7 @@ def test_the_wmma_of_rdna_3(name, rows):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(3)
 def test_prepacking_keeps_the_values_and_leads_back_to_the_bytes(name):
     w = weights(name)
     packed = qdsl.prepack(w)

@@ -147,6 +147,7 @@ def test_meta_operands_give_a_meta_result(w):
 @pytest.mark.parametrize(
     ("spec", "rows"), [("ptpc_fp8", 20), ("int8_per_token", 20), ("nf4", 2), ("nf4", 20)]
 )
+@pytest.mark.sampled(2)
 def test_a_plan_keeps_no_operand_alive(simulated, spec, rows):
     gpu = simulated("sm_90")
     a, w = quantized(spec, normal(rows, 64)), quantized(spec, normal(16, 64))

@@ -165,6 +165,7 @@ def test_operands_in_the_wanted_form_are_passed_as_they_are(simulated):
         ("gfx950", "aiter_mxfp4_shuffled", "primus_mxfp4", "scaled"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_other_gpus(simulated, target, a, w, path):
     gpu = simulated(target)
     check(path, *operands(a, w, (37, 160, 384)), normal(160), backend=gpu)

@@ -69,6 +69,7 @@ def test_a_spec_past_a_limit_is_refused_quickly_and_briefly(text, message):
     ],
     ids=["sum", "lets", "parentheses", "calls", "repeated calls", "aliases"],
 )
+@pytest.mark.sampled(2)
 def test_a_large_spec_within_the_limits_works(text, nodes):
     assert len(graph.walk([restore(parse(text).export()).recipe(BF16).decode])) == nodes + 3
 

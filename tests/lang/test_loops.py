@@ -128,7 +128,7 @@ def with_loops(count):
     ]
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [8, pytest.param(500, marks=pytest.mark.full)])
 def test_random_specs_with_loops_equal_their_unrolled_text(count):
     compared = 0
     # A stochastic cast's salt has the name of its statement, and an unrolled let has another.

@@ -150,10 +150,14 @@ def test_every_public_name_in_the_library_is_found_and_hides_nothing_built_in():
         assert entry.name not in BUILT_IN or (entry.name in FUNCTIONS and entry.kind not in ("fn", "type"))
 
 
-def test_every_library_format_checks_and_survives_export():
+def test_the_library_has_formats_and_stages():
     assert {listing.kind for listing in catalogue()} == {"format", "stage"}
-    for name in formats():
-        definition = load(name)
-        restored = restore(definition.export())
-        assert (restored.name, restored.export()) == (name, definition.export())
-        assert all(meaning(restored, dtype) == meaning(definition, dtype) for dtype in DTYPES), name
+
+
+@pytest.mark.parametrize("name", formats())
+@pytest.mark.sampled(3)
+def test_every_library_format_checks_and_survives_export(name):
+    definition = load(name)
+    restored = restore(definition.export())
+    assert (restored.name, restored.export()) == (name, definition.export())
+    assert all(meaning(restored, dtype) == meaning(definition, dtype) for dtype in DTYPES)

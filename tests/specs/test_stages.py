@@ -94,6 +94,7 @@ def test_every_stage_chains_with_every_format_that_encodes(chain):
         *(pytest.param(chain, "gpu", marks=pytest.mark.gpu) for chain in CHAINS[:: 10 * len(STAGES) + 1]),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_chains_kernels_equal_the_emulator(chain, backend):
     assert_clean(lang.load(chain), backend, 2, QUANTIZING)
 

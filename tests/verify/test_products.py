@@ -24,6 +24,7 @@ def faults_of(text, backend, count, seed=0):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[SLOW] * (seed > 2)) for seed in range(100)])
+@pytest.mark.sampled(3)
 def test_random_specs(seed):
     assert not faults_of(drawn(random_specs.specs(), seed), SIMULATORS[seed % 5], 2, seed)[0]
 

@@ -51,6 +51,7 @@ def constructs(recipe):
     yield from ("indexed input" for _ in recipe.tables)
 
 
+@pytest.mark.full
 def test_random_specs_use_the_whole_language():
     seen = Counter(c for seed in range(150) for c in constructs(random_spec(seed).recipe(BF16)))
     nodes = {kind for kind in graph.Node.__subclasses__() if kind.__module__ == graph.__name__}
@@ -61,9 +62,10 @@ def test_random_specs_use_the_whole_language():
     assert expected - set(seen) == set()
 
 
-def test_any_division_into_groups_has_room():
+@pytest.mark.parametrize("count", [30, pytest.param(150, marks=pytest.mark.full)])
+def test_any_division_into_groups_has_room(count):
     random = Random(0)
-    jobs = (job_of(random_spec(seed), Setup(0, 0, Verb.DUAL)) for seed in range(150))
+    jobs = (job_of(random_spec(seed), Setup(0, 0, Verb.DUAL)) for seed in range(count))
     for job in (job for job in jobs if is_legal(job, 1, 3 * periods(job)[1])):
         for tensor, most in product((output.tensor for output in job.outputs), [0, 1, 2, 9, 70, 300]):
             sizes, cols = [random.randint(0, most) for _ in range(random.randint(1, 9))], 3 * periods(job)[1]
@@ -76,12 +78,14 @@ def seeds(quick):
 
 
 @pytest.mark.parametrize("seed", seeds(quick=10))
+@pytest.mark.sampled(2)
 def test_simulated(seed):
     assert_random_spec_clean(seed, SIMULATORS[seed % len(SIMULATORS)])
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])
 @pytest.mark.parametrize("seed", seeds(quick=8))
+@pytest.mark.sampled(4)
 def test_the_gpus_compilers_take_them(seed, target):
     """The host's compiler, which the simulator uses, accepts more."""
     for case in fuzzing.cases(random_spec(seed), Kernels(f"sim:{target}"), 15, 0, ANYTHING):

@@ -22,6 +22,7 @@ def test_a_right_kernel_passes(x):
     assert_matches(INT8, x, int8(x))
 
 
+@pytest.mark.full
 def test_the_strategy_finds_a_reciprocal_and_the_assertion_names_the_cell():
     def by_reciprocal(x):
         return int8(x, lambda a, b: a * (1 / b))
