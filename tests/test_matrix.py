@@ -31,7 +31,7 @@ def pruned():
     stride = next(stride for stride in range(many // 3 + 1, many) if gcd(stride, many) == 1)
     simulators = cycle(SIMULATORS[i * stride % many] for i in range(many))
     for (i, name), (j, dtype) in product(enumerate(FORMATS), enumerate(DTYPE_NAMES)):
-        yield name, dtype, verbs[(i + j) % len(verbs)], next(simulators)
+        yield name, dtype, verbs[(i // len(verbs) + j) % len(verbs)], next(simulators)
 
 
 def test_the_pruned_matrix_has_every_pair_but_format_and_simulator():
