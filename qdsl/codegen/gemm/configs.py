@@ -202,7 +202,7 @@ def _preferred(
         columns = 4 * step
         if sums(strips) >= 32 and not is_crowded and decoding.operand.bits == 16:
             # Without warpgroups the activations take registers too.
-            columns = step if sums(strips) >= 64 and not (target.warpgroups or is_light) else 2 * step
+            columns = step if sums(strips) >= 64 and not target.warpgroups else 2 * step
         batch = min(max(columns, decoding.columns), decoding.period or DEPTH) // step
         producers = 2 if resident > 2 and target.copies_in_background else 4
         registers = heuristics.CONSUMER_REGISTERS[is_busy] * is_crowded
