@@ -103,6 +103,7 @@ def test_a_checkpoint_is_right_wherever_it_is_offered(name, spec, dtype, tmp_pat
     assert (plan.scheme is None) == (spec in OWN_KIND.get(name, ())), str(plan)
     if plan.scheme is None:
         pytest.importorskip("qdsl.hf")
+        loaded.config._is_quantized = True  # as from_pretrained marks it, which makes Jamba round otherwise
         assert torch.equal(run(name, auto_class(name).from_pretrained(out)), run(name, loaded))
         return
     state, output = in_transformers(name, out)
