@@ -12,7 +12,7 @@ import torch
 import qdsl
 from qdsl import QdslError
 from qdsl.checkpoints import convert
-from tests.support.models import REAL_MODEL, write_shards
+from tests.support.models import REAL_MODEL, llama_writer, write_shards
 from tests.support.tensors import normal
 
 Type = gguf.GGMLQuantizationType
@@ -151,22 +151,16 @@ def test_refusals_write_nothing(tmp_path):
 
 
 def write_smollm2(path):
-    """In f16, as llama.cpp has a Llama: the halves of each head of q and k are interleaved."""
+    """In f16, with its tokenizer."""
     import transformers
 
     model, tokenizer = (
         each.from_pretrained(REAL_MODEL)
         for each in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
     )
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
+    config, writer = model.config, llama_writer(model, path, torch.float16)
     writer.add_context_length(256)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
@@ -176,12 +170,6 @@ def write_smollm2(path):
     )
     writer.add_bos_token_id(config.bos_token_id)
     writer.add_eos_token_id(config.eos_token_id)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for key, weight in model.named_parameters():
-        if key.endswith(("q_proj.weight", "k_proj.weight")):
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        data = weight.detach().to(torch.float16 if weight.dim() == 2 else torch.float32).numpy()
-        writer.add_tensor(names.get_name(key, [".weight"]), data)
     return finish(writer)
 
 

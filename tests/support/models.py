@@ -67,14 +67,13 @@ def write_llama(folder, tied=True):
     return _write(folder, transformers, config)
 
 
-def write_gguf(model, path):
-    """A Llama in float32 and with no tokenizer. llama.cpp interleaves the halves of each head of q and k."""
+def llama_writer(model, path, dtype):
+    """A GGUF writer that holds a Llama. llama.cpp interleaves the halves of each head of q and k."""
     gguf, config = pytest.importorskip("gguf"), model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_vocab_size(config.vocab_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
@@ -82,7 +81,15 @@ def write_gguf(model, path):
     for key, weight in model.named_parameters():
         if key.endswith(("q_proj.weight", "k_proj.weight")):
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(key, [".weight"]), weight.detach().float().numpy())
+        data = weight.detach().to(dtype if weight.dim() == 2 else torch.float32).numpy()
+        writer.add_tensor(names.get_name(key, [".weight"]), data)
+    return writer
+
+
+def write_gguf(model, path):
+    """A Llama in float32 and with no tokenizer."""
+    writer = llama_writer(model, path, torch.float32)
+    writer.add_vocab_size(model.config.vocab_size)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
