@@ -26,7 +26,6 @@ from qdsl.dispatch.tasks import FLOATS
 from qdsl.errors import QdslError
 from qdsl.hf.config import QdslConfig
 from qdsl.nn import loading
-from qdsl.nn.adaptable import AdaptableLinear
 from qdsl.nn.holders import QuantizedWeight
 from qdsl.nn.inheriting import add_hook
 from qdsl.nn.plain_models import PlainModel, Weights
@@ -105,7 +104,7 @@ class Loading:
                 module, name = self._place(key)
                 dtype = torch.float32 if key in wide else getattr(module, name).dtype
                 setattr(module, name, Parameter(value.to(devices[key], dtype, copy=True)))
-        new = view.new_layers(quantized, self.config.activations, None, AdaptableLinear)
+        new = view.new_layers(quantized, self.config.activations, None)
         view.commit(new)
         for name in {*new, *hooks}:
             module = self.model.get_submodule(name)

@@ -1,4 +1,4 @@
-"""The linear layer of a model from `from_pretrained`, which PEFT can adapt and merge into."""
+"""The linear layer of one of transformers' models, which PEFT can adapt and merge into."""
 
 from typing import Any, Self
 
@@ -17,6 +17,11 @@ class AdaptableLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
     @property
     def weight(self) -> Quantized:  # type: ignore[override]
         return _WritableWeight(self)
+
+    @weight.setter
+    def weight(self, values: Any) -> None:
+        if getattr(values, "_layer", None) is not self:  # PEFT hands a layer its own weight as it unloads
+            self.weight.data = values  # type: ignore[attr-defined]
 
 
 class _WritableWeight(SharedWeight):

@@ -46,7 +46,8 @@ class Experts(Module):
         has_norm = getattr(host, "has_post_expert_norm", False)
         self.normalize = type(host)._apply_post_expert_norm if has_norm else None
         for name, parts in weights.items():
-            self.add_module(name, ModuleList(QuantizedWeight(part, backend) for part in parts))
+            # Not under the projection's own name, by which PEFT would take it for a linear layer.
+            self.add_module(f"{name}_parts", ModuleList(QuantizedWeight(part, backend) for part in parts))
         inherit(self, host, without=weights)
 
     def forward(self, hidden_states: Tensor, *routing: Any, **named: Any) -> Tensor:
@@ -58,6 +59,14 @@ class Experts(Module):
             if self.routing is Routing.EVEN
             else self._counted(hidden_states, *given)
         )
+
+    def holders(self, projection: str) -> list[QuantizedWeight]:
+        """The parts of a projection's weight, or none if that is plain."""
+        return list(getattr(self, f"{projection}_parts", ()))
+
+    def own_members(self) -> list[str]:
+        """The names of the children that hold the quantized weights."""
+        return [f"{name}_parts" for name in self.projections]
 
     def extra_repr(self) -> str:
         inputs = (f"{name}={getattr(each, 'name', each)}" for name, each in self.inputs.items() if each)
@@ -89,13 +98,10 @@ class Experts(Module):
         return self._project(down, self.activate(self, self._project(up, rows, offsets)), offsets)
 
     def _project(self, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
-        held, bias, inputs = getattr(self, name), getattr(self, f"{name}_bias", None), self.inputs.get(name)
-        stacks: list[Any]
-        if isinstance(held, ModuleList):
-            parts: Any = held
-            stacks = [part.operand(rows.device) for part in parts]
-        else:
-            stacks = [held.mT if self.transposed[name] else held]
+        bias, inputs = getattr(self, f"{name}_bias", None), self.inputs.get(name)
+        stacks: list[Any] = [part.operand(rows.device) for part in self.holders(name)]
+        if not stacks:
+            stacks = [getattr(self, name).mT if self.transposed[name] else getattr(self, name)]
         if isinstance(inputs, Recipe):
             return training_matmul(rows, stacks[0], inputs, bias, offsets=offsets, backend=self.backend)
         x = quantize_input(rows, inputs, self.backend, offsets)

@@ -40,6 +40,7 @@ class QuantizedWeight(Module):
 
     _tied_weights_keys: object = _SavePretrainedGuard()
     is_offloaded = False
+    _is_unpickled = False
 
     def __init__(self, weight: Quantized, backend: str | None = None) -> None:
         Module.__init__(self)  # and not that of torch's Linear, which a subclass has as a base too
@@ -76,6 +77,10 @@ class QuantizedWeight(Module):
 
     def operand(self, device: torch.device) -> Quantized:
         """The weight as a GEMM on that device takes it."""
+        if self._is_unpickled and not torch.compiler.is_compiling():
+            self._is_unpickled = False
+            with torch.inference_mode(False):  # or no state could be loaded into it later
+                self._prepack()
         return self.held.to(device) if self.is_offloaded else self.held
 
     def offload(self) -> None:
@@ -86,7 +91,7 @@ class QuantizedWeight(Module):
     def allow_save_pretrained(self) -> None:
         self._tied_weights_keys = None
 
-    def own_buffers(self) -> list[str]:
+    def own_members(self) -> list[str]:
         """The names of the buffers that make up the weight."""
         return [*self._names.values(), digests.KEY]
 
@@ -149,8 +154,8 @@ class QuantizedWeight(Module):
                 self.get_buffer(buffer).copy_(loaded.raw(name))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Unpickling does not prepack, since torch may fill the tensors later. The next `to` does."""
-        return Module.__getstate__(self._as_saved())  # type: ignore[no-any-return]
+        """Unpickling does not prepack, since torch may fill the tensors later. The first call does."""
+        return {**Module.__getstate__(self._as_saved()), "_is_unpickled": True}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))

@@ -59,6 +59,7 @@ class Linear(QuantizedWeight):
             "label": "a quantized layer",
             "is_rotated": is_rotated(state["format"]),
             "_prepacked": None,
+            "_is_unpickled": True,
         }
         super().__setstate__(since | state)  # type: ignore[no-untyped-call]
 

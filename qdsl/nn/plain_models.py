@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, ModuleList, Parameter
+from torch.nn import Module, Parameter
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
@@ -82,11 +82,7 @@ class PlainModel:
         return torch.cat([holder.held.dequantize(layer.dtype) for holder in holders], -2)
 
     def new_layers(
-        self,
-        weights: Weights,
-        inputs: Format | Recipe | None,
-        backend: str | None,
-        linear: type[Linear] = Linear,
+        self, weights: Weights, inputs: Format | Recipe | None, backend: str | None
     ) -> dict[str, Module]:
         """qdsl's layers for these weights, by name. A module's other weights stay as they really are.
 
@@ -95,10 +91,7 @@ class PlainModel:
         by_module: dict[str, dict[str, Sequence[Quantized]]] = defaultdict(dict)
         for layer in weights:
             by_module[layer.module][layer.attribute], weights[layer] = weights[layer], ()
-        return {
-            name: self._new_layer(name, by_module.pop(name), inputs, backend, linear)
-            for name in list(by_module)
-        }
+        return {name: self._new_layer(name, by_module.pop(name), inputs, backend) for name in list(by_module)}
 
     def commit(self, new: Mapping[str, Module]) -> None:
         """Puts modules into the real model, by the names that their places have in `plain`."""
@@ -125,12 +118,7 @@ class PlainModel:
         return held
 
     def _new_layer(
-        self,
-        name: str,
-        chosen: Mapping[str, Sequence[Quantized]],
-        inputs: Any,
-        backend: str | None,
-        linear: type[Linear],
+        self, name: str, chosen: Mapping[str, Sequence[Quantized]], inputs: Any, backend: str | None
     ) -> Module:
         old: Any = self.plain.get_submodule(name)
         real, weights = self._reals[old], {attribute: parts for attribute, parts in chosen.items() if parts}
@@ -143,9 +131,8 @@ class PlainModel:
             kept = {key: each for key, each in earlier.items() if key in weights or isinstance(each, Recipe)}
             new = Experts(old, weights, kept | dict.fromkeys(chosen, inputs), backend)
         elif weights:
-            new = (type(real) if isinstance(real, AdaptableLinear) else linear)(
-                weights["weight"][0], old.bias, inputs, backend
-            )
+            linear = AdaptableLinear if architectures.is_known(self.plain) else Linear
+            new = linear(weights["weight"][0], old.bias, inputs, backend)
             inherit(new, old, without=weights)
         else:  # it takes over the parameters themselves, so an optimizer that holds them goes on working
             new = TrainingLinear(
@@ -186,9 +173,9 @@ class PlainModel:
 
 
 def _holders(module: Module, attribute: str) -> list[QuantizedWeight]:
-    held = getattr(module, attribute) if isinstance(module, Experts) else module
-    parts = held if isinstance(held, ModuleList) else [held]
-    return [each for each in parts if isinstance(each, QuantizedWeight)]
+    if isinstance(module, Experts):
+        return module.holders(attribute)
+    return [module] if isinstance(module, QuantizedWeight) else []
 
 
 def _restored(layer: Any) -> Module:
@@ -205,5 +192,5 @@ def _restored(layer: Any) -> Module:
             plain.register_parameter(
                 attribute, Parameter(weight.mT.contiguous() if is_transposed else weight)
             )
-    inherit(plain, layer, without=layer.own_buffers() if isinstance(layer, Linear) else ())
+    inherit(plain, layer, without=layer.own_members() if isinstance(layer, Linear | Experts) else ())
     return plain

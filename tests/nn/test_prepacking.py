@@ -64,7 +64,10 @@ def test_what_it_shows_and_saves_is_the_formats_own(device, backend):
         torch.save(own, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
         assert own.held.format.name.encode() not in file.getvalue()
         pickled = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        assert state(pickled) == state(plain) and is_prepacked(pickled.to(device))
+        with torch.inference_mode():
+            assert torch.equal(pickled(x := normal(3, 256).to(device)), own(x)) and is_prepacked(pickled)
+        pickled.load_state_dict(plain.state_dict())
+        assert state(pickled) == state(plain)
     assert state(own.cpu()) == state(plain)
 
 

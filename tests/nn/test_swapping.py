@@ -123,7 +123,7 @@ def test_adapters_are_left_alone(names):
     attention = model.model.layers[0].self_attn
     attention.v_proj = Adapted(attention.v_proj, *names)
     qdsl.nn.swap(model, "nvfp4", skip=[f"*.{names[1]}"])
-    assert [type(layer) for layer in attention.v_proj.children()] == [qdsl.nn.Linear, nn.Linear, nn.Linear]
+    assert swapped_names(attention.v_proj) == [names[0]]
     assert torch.equal(run("llama", model), run("llama", wanted))
 
 
