@@ -12,6 +12,7 @@ from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.calibration import hessians
 from qdsl.calibration.feedback import Matrix, quantize_with_feedback
+from qdsl.checkpoints import damage, suitability
 from qdsl.checkpoints import weights as quantizing
 from qdsl.checkpoints.chunked import unshared
 from qdsl.checkpoints.layers import Layer, fused
@@ -29,15 +30,15 @@ def check_calibration(formats: Mapping[Layer, Format]) -> None:
     for format in dict.fromkeys(formats.values()):
         layers = {layer.name: layer for layer in formats if formats[layer] == format}
         heading = f"{format.name} cannot be calibrated for these layers"
-        quantizing.check_shapes(layers, partial(_try_steps, format), heading)
+        suitability.check_shapes(layers, partial(_try_steps, format), heading)
 
 
 def _try_steps(format: Format, weight: Tensor) -> None:
-    if quantizing.is_rotated(format):
+    if suitability.is_rotated(format):
         raise QdslError(ROTATES)
     request, given = unshared(format, quantizing.importance(format, weight))
     job = task_for(request, weight.shape, {**given, SEED: 0, "x": weight}).job
-    if not quantizing.keeps_values(format):
+    if not suitability.keeps_values(format):
         raise QdslError("a stage transforms the weights, so its errors are not theirs")
     rounding_steps(request._replace(dtype=FLOATS[weight.dtype]).recipe, job)
 
@@ -95,7 +96,7 @@ class LayerCalibrator:
         """The matrices of each group have the same inputs, and share any tensor-wide scale."""
         format, moments = self.formats[layers[0]], torch.stack(list(map(hessians.second_moments, rows)))
         if not moments.diagonal(dim1=1, dim2=2).isfinite().all():
-            raise quantizing.Ruined(f"cannot calibrate {layers[0].name}: its inputs are not finite")
+            raise damage.Ruined(f"cannot calibrate {layers[0].name}: its inputs are not finite")
         matrices = []
         for group, own, inputs in zip(groups, moments, rows, strict=True):
             given = quantizing.importance(format, group[0], own.diagonal().clone())
@@ -104,5 +105,5 @@ class LayerCalibrator:
             hessians.regularize(own, sum(map(len, inputs)))
         found = quantize_with_feedback(matrices, moments)
         for layer, matrix, q in zip(cycle(layers), matrices, found) if self.checked else ():
-            quantizing.require_usable(layer.name, matrix.weight, q)
+            damage.require_usable(layer.name, matrix.weight, q)
         return found

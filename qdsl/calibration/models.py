@@ -12,7 +12,7 @@ from qdsl.api.quantized import Quantized
 from qdsl.calibration.layers import check_calibration
 from qdsl.calibration.layerwise import calibrate_layers
 from qdsl.calibration.texts import calibration_windows
-from qdsl.checkpoints import weights
+from qdsl.checkpoints import requantizing
 from qdsl.checkpoints.calibrated import CannotStart, Gptq, StagedLayers
 from qdsl.checkpoints.conversion import Progress
 from qdsl.checkpoints.files import is_intact, load_file, save_file
@@ -43,7 +43,9 @@ def calibrate_source(
     try:
         model = load_model(plan.source, type(plan.inventory.model), plan.source.dtype)
         stored = PlainModel(model).dequantize()
-        kept = {each for each, f in plan.formats.items() if weights.repack_parts(f, stored.get(each.key, ()))}
+        kept = {
+            each for each, f in plan.formats.items() if requantizing.repack_parts(f, stored.get(each.key, ()))
+        }
         if not (formats := {layer: format for layer, format in plan.formats.items() if layer not in kept}):
             return []
         windows = _staged_windows(model, settings, folder, device, progress)

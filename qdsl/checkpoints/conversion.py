@@ -16,6 +16,7 @@ from qdsl.checkpoints.calibrated import (
     unreached_note,
 )
 from qdsl.checkpoints.chunked import Shared
+from qdsl.checkpoints.damage import Ruined
 from qdsl.checkpoints.destinations import CALIBRATED, Destination
 from qdsl.checkpoints.disk import json_bytes, open_tensors
 from qdsl.checkpoints.files import ROUNDED_KEY, STAMP_KEY, Contents, read_metadata
@@ -26,7 +27,7 @@ from qdsl.checkpoints.plans import Conversion, make_plan
 from qdsl.checkpoints.ranks import Rank
 from qdsl.checkpoints.sources import Reader, open_source
 from qdsl.checkpoints.standins import StandIn, plain
-from qdsl.checkpoints.weights import Ruined, shared_scales
+from qdsl.checkpoints.weights import shared_scales
 from qdsl.errors import QdslError
 
 # Is told what is being worked on, how many of its steps are done, and how many it has.

@@ -11,7 +11,7 @@ import torch
 
 from qdsl.api.formats import Format, load
 from qdsl.api.quantized import Quantized
-from qdsl.checkpoints import layers, weights
+from qdsl.checkpoints import layers, requantizing, suitability, weights
 from qdsl.checkpoints.calibrated import CALIBRATED_NOTE, Gptq, calibration_package, unreached_note
 from qdsl.checkpoints.disk import atomically
 from qdsl.checkpoints.gguf_files import GgufFile, library_types
@@ -40,9 +40,9 @@ class GgufConversion:
 
     def __str__(self) -> str:
         counts = {format: len(alike) for format, alike in self.by_format.items()}
-        heading = f"{weights.census(counts)}, as GGUF's {', '.join(self.types)}"
+        heading = f"{layers.census(counts)}, as GGUF's {', '.join(self.types)}"
         share = layers.share(chain(*self.by_format.values()), self.parameters)
-        history = weights.history(self.repacked, self.rounded_twice)
+        history = requantizing.history(self.repacked, self.rounded_twice)
         return "\n  ".join([heading, share, *history, *self.notes])
 
 
@@ -81,7 +81,7 @@ def convert_gguf(
 
     def converted(key: str) -> Quantized:
         weight, own = source.read(key).to(device), formats[key]
-        q = weights.repack_layer(own, weight) if isinstance(weight, Quantized) else None
+        q = requantizing.repack_layer(own, weight) if isinstance(weight, Quantized) else None
         repacked.append(q is not None)
         if q is None and (q := calibrated.pop(key, None)) is None:
             values = plain(weight)
@@ -112,7 +112,8 @@ def _calibrate(
     fresh = {
         layer.key: format
         for layer, format in formats.items()
-        if not isinstance(q := source.read(layer.key), Quantized) or weights.repack_layer(format, q) is None
+        if not isinstance(q := source.read(layer.key), Quantized)
+        or requantizing.repack_layer(format, q) is None
     }
     found = calibration_package().calibrate_gguf(source, fresh, settings, device, progress) if fresh else {}
     return found, [CALIBRATED_NOTE, *unreached_note([key for key in fresh if key not in found])]
@@ -128,12 +129,12 @@ def _check_fit(chosen: Sequence[Layer], format: Format, target: Format, calibrat
             weights.with_equal_importance(format, weight) if calibration else None,
         )
 
-    weights.check_shapes(
+    suitability.check_shapes(
         {layer.name: layer for layer in chosen},
         attempt,
         f"{format.name} cannot hold these layers (choose another format, --layer or --skip)",
     )
-    if not weights.keeps_values(format):
+    if not suitability.keeps_values(format):
         raise QdslError(f"{format.name} rotates or transforms the weights, and llama.cpp does not undo that")
 
 

@@ -190,6 +190,12 @@ def fused(layers: Iterable[Layer]) -> list[list[Layer]]:
     return [[group[place] for place in sorted(group)] for group in groups.values()]
 
 
+def census(counts: Mapping[Format, int]) -> str:
+    """What `convert` says of the number of layers in each format."""
+    (first, count), *others = counts.items()
+    return ", ".join([f"{count} layers in {first.name}", *(f"{n} in {each.name}" for each, n in others)])
+
+
 def share(layers: Iterable[Layer], parameters: int) -> str:
     return f"{sum(layer.shape.numel() for layer in layers) / parameters:.0%} of the parameters quantized"
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.checkpoints import hosts, layers, vllm, weights
+from qdsl.checkpoints import hosts, layers, requantizing, suitability, vllm, weights
 from qdsl.checkpoints.calibrated import CALIBRATED_NOTE, Gptq
 from qdsl.checkpoints.chunked import Shared
 from qdsl.checkpoints.files import VERSION, Contents
@@ -51,10 +51,10 @@ class Conversion:
         stored = sum(each.sources[0] in self.source.packed for each in self.outputs.fused)
         counts = {format: len(names) for format, names in self.by_format.items()}
         lines = [
-            f"{weights.census(counts)}, as a checkpoint of {kind}",
+            f"{layers.census(counts)}, as a checkpoint of {kind}",
             layers.share(self.chosen, self.inventory.parameters),
             *([CALIBRATED_NOTE] if self.calibration else []),
-            *weights.history(stored - self.rounded_twice, self.rounded_twice),
+            *requantizing.history(stored - self.rounded_twice, self.rounded_twice),
             *self._readers(),
             *self.notes,
         ]
@@ -170,8 +170,8 @@ class Conversion:
         """A quantized source's weight as the checkpoint stores it, if that keeps its values."""
         if not isinstance(weight, StandIn) or (stored := weight.quantized(device)) is None:
             return None
-        q = weights.repack_layer(format, stored)
-        return weights.repack_layer(self.scheme.format, q) if self.scheme and q is not None else q
+        q = requantizing.repack_layer(format, stored)
+        return requantizing.repack_layer(self.scheme.format, q) if self.scheme and q is not None else q
 
     def add(self, contents: Contents, output: Output, q: Quantized) -> None:
         if self.scheme:
@@ -224,10 +224,10 @@ def make_plan(
     if len(chosen) > 1 and kind == COMPRESSED_TENSORS:
         raise QdslError(f"qdsl writes {COMPRESSED_TENSORS} in one format; --as {OWN} holds several")
     for own, alike in chosen.items():
-        if weights.is_rotated(own):
+        if suitability.is_rotated(own):
             raise _not_undone(plan, own, "rotated")
         if activations:
-            weights.check_activations(alike, own, activations)
+            suitability.check_activations(alike, own, activations)
     if kind != OWN and not activations and len(chosen) == 1:
         plan = _compressed(plan, is_asked_for=kind == COMPRESSED_TENSORS)
     plan = replace(plan, calibration=calibration)
@@ -253,8 +253,8 @@ def _check_fit(plan: Conversion, format: Format) -> None:
         and not (only_decodes and each.sources[0] in source.packed)
     )
     matrices = {each.name: each.make(source.tensors.__getitem__) for each in rounded}
-    weights.check_shapes(matrices, partial(plan.try_shape, format), heading)
-    if not weights.keeps_values(format):
+    suitability.check_shapes(matrices, partial(plan.try_shape, format), heading)
+    if not suitability.keeps_values(format):
         raise _not_undone(plan, format, "transformed by a stage")
 
 

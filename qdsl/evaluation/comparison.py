@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from qdsl.api.formats import Format, parse
 from qdsl.calibration import check_calibration
-from qdsl.checkpoints import weights
+from qdsl.checkpoints import suitability
 from qdsl.checkpoints.calibrated import Gptq, Method, as_calibration
 from qdsl.checkpoints.conversion import Progress
 from qdsl.checkpoints.layers import by_format
@@ -65,7 +65,7 @@ def evaluate(
         for label, row in rows.items()
     }
     if inputs and not any(isinstance(row, Format) for row in rows.values()):
-        weights.check_activations(subject.layers, None, inputs)
+        suitability.check_activations(subject.layers, None, inputs)
     windows = cut_windows(
         subject.plain, subject.tokenizer, read_text() if text is None else text, context, tokens
     )
@@ -132,5 +132,5 @@ def _plan(
     if any(methods):
         check_calibration(formats)
     for own, alike in groups.items():
-        weights.check_formats(alike, own, inputs, calibrated=all(methods))
+        suitability.check_formats(alike, own, inputs, calibrated=all(methods))
     return formats

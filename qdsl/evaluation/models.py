@@ -11,7 +11,7 @@ from torch.nn import Module
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.calibration.layerwise import calibrate_layers
-from qdsl.checkpoints import architectures, layers, weights
+from qdsl.checkpoints import architectures, layers, requantizing, weights
 from qdsl.checkpoints.conversion import Progress
 from qdsl.checkpoints.extras import require
 from qdsl.checkpoints.inventory import inventory_of
@@ -77,7 +77,9 @@ class LanguageModel:
 
     def repacked(self, formats: Formats) -> dict[Layer, list[Quantized]]:
         """The layers that are quantized already, and whose values their new formats can hold."""
-        found = {key: weights.repack_parts(f, self.stored.get(key.key, ())) for key, f in formats.items()}
+        found = {
+            key: requantizing.repack_parts(f, self.stored.get(key.key, ())) for key, f in formats.items()
+        }
         return {layer: parts for layer, parts in found.items() if parts}
 
     def rounded(self, formats: Formats) -> Iterator[tuple[Layer, list[Quantized]]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qdsl.api.formats import Format
-from qdsl.checkpoints import weights
+from qdsl.checkpoints import suitability
 from qdsl.checkpoints.extras import require
 from qdsl.checkpoints.layers import Layer
 from qdsl.errors import QdslError
@@ -97,7 +97,7 @@ def _round_rows(format: Format, x: Tensor) -> Tensor:
     recipe, rows = format.definition.recipe(BF16), x.flatten(0, -2)
     page = lcm(*(each.record.rows for each in recipe.tensors if each.record and each.record.rows < WHOLE))
     decoded = format.fake_quantize(pad(rows, (0, 0, 0, -len(rows) % page)))
-    if not weights.keeps_values(format):
+    if not suitability.keeps_values(format):
         if not rotations.are_exact(recipe, recipe):
             raise QdslError("a stage changes the values, and attention does not undo that")
         decoded = unrotated(decoded, format)

@@ -11,7 +11,7 @@ from torch import Tensor
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
 from qdsl.calibration.texts import calibration_windows
-from qdsl.checkpoints import layers, weights
+from qdsl.checkpoints import layers, suitability
 from qdsl.checkpoints.calibrated import GPTQ, NEAREST, Gptq
 from qdsl.checkpoints.conversion import Progress
 from qdsl.checkpoints.layers import Layer
@@ -78,7 +78,7 @@ class Trial:
             subject.assign(
                 layer, values := original if layer in repacked else decoded(parts, original.device)
             )
-            if self.inputs and not weights.keeps_values(formats[layer]):
+            if self.inputs and not suitability.keeps_values(formats[layer]):
                 values = unrotated(values.float(), self.inputs)
             energies[layer] = scores.energies(original, values)
         model = working_copy(subject.model) if self.inputs else subject.model

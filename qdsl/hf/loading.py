@@ -17,7 +17,7 @@ from torch.nn import Parameter
 from transformers.integrations.accelerate import get_device
 
 from qdsl.api.formats import Format
-from qdsl.checkpoints import architectures, layers, weights
+from qdsl.checkpoints import architectures, layers, suitability, weights
 from qdsl.checkpoints.layers import Layer
 from qdsl.checkpoints.routes import Route, find_routes
 from qdsl.checkpoints.sources import Reader, open_shards
@@ -143,7 +143,7 @@ class Loading:
 
         quantized: Weights = {}
         for format, alike in self.groups.items():
-            checked = weights.keeps_values(format)
+            checked = suitability.keeps_values(format)
             for layer, parts in weights.quantize_layers(
                 format, alike, weight_of, parts=self.parts, checked=checked
             ):

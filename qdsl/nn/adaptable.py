@@ -14,8 +14,8 @@ from qdsl.nn.shared_weight import SharedWeight
 class AdaptableLinear(Linear, torch.nn.Linear):  # type: ignore[misc]
     """A `Linear` that is also torch's, since PEFT goes by class, and whose `weight.data` takes new values."""
 
-    @property
-    def weight(self) -> Quantized:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def weight(self) -> Quantized:
         return _WritableWeight(self)
 
     @weight.setter

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from qdsl.api.quantized import Quantized
-from qdsl.checkpoints.weights import is_rotated
+from qdsl.checkpoints.suitability import is_rotated
 from qdsl.dispatch.backends import find_backend
 from qdsl.errors import QdslError
 from qdsl.gemm import prepack

@@ -10,7 +10,7 @@ from torch import Tensor
 from qdsl.api import formats
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized, autocast
-from qdsl.checkpoints.weights import is_rotated, require_cancelling
+from qdsl.checkpoints.suitability import is_rotated, require_cancelling
 from qdsl.dispatch.tasks import require_tensor
 from qdsl.errors import QdslError
 from qdsl.gemm import matmul

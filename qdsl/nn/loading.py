@@ -15,7 +15,7 @@ from torch.nn import Module, Parameter
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
-from qdsl.checkpoints import architectures, layers, weights
+from qdsl.checkpoints import architectures, layers, suitability
 from qdsl.checkpoints.disk import read_json
 from qdsl.checkpoints.files import Tensors
 from qdsl.checkpoints.folders import read_folder
@@ -141,7 +141,7 @@ def _parts(layer: Layer, value: Tensor, device: torch.device) -> list[Any]:
 
 def _decoded(key: str, value: StandIn) -> Tensor:
     for whole, _ in value.matrices.values():
-        if isinstance(whole, Quantized) and not weights.keeps_values(whole.format):
+        if isinstance(whole, Quantized) and not suitability.keeps_values(whole.format):
             raise Misfit(f"'{key}' is rotated by {whole.format.name}, and its layer needs the weight itself")
     return value.float().decode()  # type: ignore[attr-defined, no-any-return]
 
@@ -200,7 +200,7 @@ def check_formats(quantized: Weights, inputs: Format | None) -> None:
     for layer, parts in quantized.items():
         by_format[parts[0].format].append(layer)
     for format, alike in by_format.items():
-        weights.check_activations(alike, format, inputs)
+        suitability.check_activations(alike, format, inputs)
 
 
 def _fill(model: Module, values: Mapping[str, Tensor]) -> None:

@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from qdsl.api.formats import Format
 from qdsl.api.quantized import Quantized
+from qdsl.checkpoints import suitability
 from qdsl.checkpoints import weights as quantizing
 from qdsl.checkpoints.calibrated import Gptq, Method, as_calibration, calibration_package, unreached_note
 from qdsl.checkpoints.layers import Layer, by_format, of_model, share, skipping
@@ -72,8 +73,8 @@ def check_swap(
 ) -> None:
     """Refuses a format that cannot hold its layers, or does not go with that of their inputs."""
     for format, chosen in groups.items():
-        quantizing.check_formats(chosen, format, inputs, calibrated)
-        if not quantizing.keeps_values(format) and inputs is None:
+        suitability.check_formats(chosen, format, inputs, calibrated)
+        if not suitability.keeps_values(format) and inputs is None:
             raise QdslError(
                 f"a stage of {format.name} transforms the weights, and no format for activations undoes that"
             )
@@ -87,7 +88,7 @@ def _quantize(view: PlainModel, groups: Mapping[Format, list[Layer]], calibratio
         found |= {layer: [each.quantized for each in held] for layer, held in same.items()}
         if not calibration:
             fresh = [layer for layer in chosen if layer not in same]
-            checked = quantizing.keeps_values(format)
+            checked = suitability.keeps_values(format)
             found |= quantizing.quantize_layers(format, fresh, view.weight, checked=checked)
     left = {layer: format for format, chosen in groups.items() for layer in chosen if layer not in found}
     return found | _calibrate(view, left, calibration) if calibration and left else found

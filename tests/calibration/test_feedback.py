@@ -7,7 +7,7 @@ import qdsl
 from qdsl import QdslError
 from qdsl.calibration import check_calibration, hessians
 from qdsl.calibration.feedback import Matrix, quantize_with_feedback
-from qdsl.checkpoints import weights
+from qdsl.checkpoints import suitability, weights
 from qdsl.checkpoints.chunked import unshared
 from qdsl.checkpoints.layers import Layer
 from qdsl.model.numbers import BF16
@@ -62,7 +62,7 @@ def can_be_calibrated(format):
     recipe = format.definition.recipe(BF16)
     inputs = {each.name for each in recipe.inputs} - {*recipe.defaults, "importance"}
     needs = inputs or recipe.arrays or any(field.must_be_given for field in recipe.fields)
-    return not needs and "hadamard(" not in format.definition.export() and weights.keeps_values(format)
+    return not needs and "hadamard(" not in format.definition.export() and suitability.keeps_values(format)
 
 
 @pytest.mark.parametrize(
