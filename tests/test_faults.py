@@ -17,8 +17,8 @@ from qdsl.codegen.targets import TARGETS
 from qdsl.model.numbers import BF16, F32
 from qdsl.runtime.aot.kernel_sets import dense_call, kernel_sets, plain_jobs
 from qdsl.runtime.compile.compilers import compile_source
-from tests.support.library import normal, quantize
-from tests.support.tensors import stored
+from tests.support.library import quantize
+from tests.support.tensors import normal, stored
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 

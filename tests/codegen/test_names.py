@@ -13,8 +13,8 @@ from qdsl.codegen.targets import TARGETS
 from qdsl.model.calls import Stacking
 from qdsl.runtime.aot.kernel_sets import dense_call
 from tests.support.comparing import assert_same
-from tests.support.library import normal
 from tests.support.programs import LARGE, definition, job_of, multiplying
+from tests.support.tensors import normal
 
 
 def is_free(name):

@@ -11,8 +11,9 @@ from qdsl.model.numbers import BF16, F16
 from qdsl.runtime.compile.compilers import compile_source
 from qdsl.runtime.gpu.hardware import target_for
 from qdsl.runtime.simulator.simulation import simulator
-from tests.support.library import bytes_of, normal, stored
+from tests.support.library import bytes_of, stored
 from tests.support.programs import gemm_call, instructions, job_of, multiplying, program_of
+from tests.support.tensors import normal
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ from qdsl.runtime.aot.gemm_sets import gemm_sets
 from qdsl.runtime.aot.kernel_sets import kernel_sets
 from qdsl.runtime.compile.compilers import compile_source
 from qdsl.runtime.simulator.simulation import simulator
-from tests.support.library import bytes_of, normal, stored
+from tests.support.library import bytes_of, stored
+from tests.support.tensors import normal
 from tests.support.toys import gpu
 
 # Two launches, scratch, a number, a seed, and names that C has uses for.

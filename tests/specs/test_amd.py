@@ -14,7 +14,6 @@ from tests.support.library import (
     block_amax,
     decoded,
     fp8,
-    normal,
     over,
     placed,
     quantize,
@@ -22,6 +21,7 @@ from tests.support.library import (
     stored,
     varied,
 )
+from tests.support.tensors import normal
 
 inf, nan = torch.inf, torch.nan
 RECORDED = np.load(Path(__file__).parents[1] / "data" / "examples.npz")

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from tests.support.library import assert_same, assert_tensors, normal, quantize, varied
+from tests.support.library import assert_same, assert_tensors, quantize, varied
 from tests.support.operands import load
+from tests.support.tensors import normal
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def test_blocks_end_with_their_row_unlike_the_peers(bnb):
 
 def test_double_quantization(bnb):
     """The mean is summed in another order, so the second level is compared by value."""
-    x = normal(16, 4096, torch.float32)
+    x = normal(16, 4096, dtype=torch.float32)
     data, state = bnb.quantize_4bit(x, blocksize=64, compress_statistics=True, quant_type="nf4")
     format = load("nf4_double(group = 4xall)")
     q = quantize(format, x)

@@ -5,16 +5,8 @@ import pytest
 import torch
 
 import qdsl
-from tests.support.library import (
-    assert_same,
-    assert_tensors,
-    decoded,
-    normal,
-    placed,
-    quantize,
-    rows_of,
-    varied,
-)
+from tests.support.library import assert_same, assert_tensors, decoded, placed, quantize, rows_of, varied
+from tests.support.tensors import normal
 
 X = varied(32, 256, torch.float16, binades=4)
 GROUPS = X.view(32, 2, 128)
@@ -58,7 +50,7 @@ def test_gptq_does_not_clip_a_positive_group():
 def test_gptq_with_activation_order(bits):
     random = torch.Generator().manual_seed(0)
     codes, stored_zeros = (torch.randint(2**bits, (32, n), generator=random) for n in (256, 2))
-    scales = normal(32, 2, torch.float16)
+    scales = normal(32, 2, dtype=torch.float16)
     g_idx = (torch.randperm(256, generator=random) // 128).int()
     weights = (codes - (stored_zeros[:, g_idx] + 1)) * scales.float()[:, g_idx]
     tensors = {"qweight": words(codes, bits).T, "qzeros": words(stored_zeros.T, bits), "scales": scales.T}
@@ -72,9 +64,9 @@ def test_gptq_with_activation_order(bits):
 @pytest.mark.parametrize(("books", "dtype"), [(1, torch.int16), (2, torch.int8)])
 def test_aqlm(books, dtype):
     bits = 8 * dtype.itemsize
-    codebooks = normal(books * 2**bits, 8, torch.float16).view(books, -1, 1, 8)
+    codebooks = normal(books * 2**bits, 8, dtype=torch.float16).view(books, -1, 1, 8)
     codes = torch.randint(2**bits, (6, 5, books), generator=torch.Generator().manual_seed(0))
-    scales = normal(6, 1, torch.float16).view(6, 1, 1, 1)
+    scales = normal(6, 1, dtype=torch.float16).view(6, 1, 1, 1)
     expected = sum(codebooks[book, codes[..., book]] for book in range(books)) * scales
     tensors = {"codes": codes.to(dtype), "codebooks": codebooks, "scales": scales}
     q = qdsl.load(f"aqlm_{books}x{bits}").wrap((6, 40), **tensors)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.support.library import assert_same, assert_tensors, normal, quantize, rows_of, varied
+from tests.support.library import assert_same, assert_tensors, quantize, rows_of, varied
+from tests.support.tensors import normal
 
 # The peer's preset, its storage, and the block.
 SCHEMES = {
@@ -66,7 +67,7 @@ def test_mxfp4_differs_on_subnormal_f16_which_it_keeps():
     ],
 )
 def test_f16_weights_that_the_peer_loses(name, size, bound):
-    x = (normal(64, 256, torch.float32) * size).half()
+    x = (normal(64, 256, dtype=torch.float32) * size).half()
     ours, theirs = quantize(name, x).dequantize(), by_the_peer(name, x)[1]
     errors = [(each.double() - x).norm() / x.double().norm() for each in (ours, theirs)]
     assert errors[0] < bound and not errors[1] < 2 * bound

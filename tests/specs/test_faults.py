@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import qdsl
-from tests.support.library import dequantize, normal, quantize, rows_of, stored
+from tests.support.library import dequantize, quantize, rows_of, stored
+from tests.support.tensors import normal
 
 inf, nan = torch.inf, torch.nan
 

@@ -6,10 +6,11 @@ import torch
 import qdsl
 from qdsl.model.numbers import BF16
 from qdsl.transforms.given_fields import require_followed
-from tests.support.library import by_encoder, normal, quantize
+from tests.support.library import by_encoder, quantize
 from tests.support.operands import fitting, inputs_of, load
+from tests.support.tensors import normal
 
-X = normal(8, 256, torch.float32)
+X = normal(8, 256, dtype=torch.float32)
 
 
 def computed_scales(name):
@@ -24,7 +25,7 @@ def computed_scales(name):
 @pytest.mark.parametrize("name", list(by_encoder(filter(computed_scales, qdsl.formats()))))
 def test_the_librarys_codes_follow_a_given_scale(name):
     """Codes that ignored it would decode to other values: too large by half, or a whole 1 too low."""
-    x = normal(*fitting(name, 8, 256), torch.float32) * (torch.arange(256) % 2 if "2of4" in name else 1)
+    x = normal(*fitting(name, 8, 256), dtype=torch.float32) * (torch.arange(256) % 2 if "2of4" in name else 1)
     given = inputs_of(name, x) | {"seed": 0}
     own = quantize(name, x, **given)
     wanted = own.dequantize()

@@ -10,8 +10,9 @@ import torch
 import qdsl
 from qdsl.model.numbers import BF16
 from tests.support import stages
-from tests.support.library import assert_same, decoded, hadamard, normal, quantize, varied
+from tests.support.library import assert_same, decoded, hadamard, quantize, varied
 from tests.support.operands import fitting, inputs_of, load
+from tests.support.tensors import normal
 
 ROOT = Path(__file__).parents[2]
 TEXT = "\n".join(file.read_text() for file in files("qdsl.specs").iterdir() if file.name.endswith(".qdsl"))
@@ -44,7 +45,7 @@ def test_every_format_has_a_comment_and_a_place_in_the_manual():
 
 def ordinary_data(height, width):
     """Matrices that real models hold, by kind."""
-    n = normal(height, width, torch.float32)
+    n = normal(height, width, dtype=torch.float32)
     u = torch.rand(height, width, generator=torch.Generator().manual_seed(0))
     holes = n * (torch.arange(height)[:, None] % 2) * (torch.arange(width) >= 128)
     rows = torch.tensor([1, -1, 0.3, 0, -3, 0.02, 11, -0.7])[:, None].repeat(height // 8, width)

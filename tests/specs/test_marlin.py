@@ -21,10 +21,10 @@ from tests.support.library import (
     assert_same,
     assert_tensors,
     dequantize,
-    normal,
     placed,
     quantize,
 )
+from tests.support.tensors import normal
 
 RECORDED = {key: torch.from_numpy(a) for key, a in np.load(Path(__file__).with_name("marlin.npz")).items()}
 
@@ -61,7 +61,7 @@ def test_one_group_has_the_order_that_marlin_reads(name, layout, backend):
 
 @pytest.mark.parametrize("name", ["marlin_int8", "marlin_int4_zero_point", "marlin_int4(block = row)"])
 def test_one_group_is_found_from_the_shape(name):
-    x = normal(128, 64, torch.float16)
+    x = normal(128, 64, dtype=torch.float16)
     rowwise, colwise = quantize(name, x, dual=True)
     for q in rowwise, colwise, quantize(name, x.T):
         assert_same(q["scale"], q.values("scale").half().view(-1, 4, 4, 2).transpose(1, 2).reshape(1, -1))
@@ -69,7 +69,7 @@ def test_one_group_is_found_from_the_shape(name):
 
 
 def test_repacking_to_one_group():
-    q = quantize("gptq_int4", normal(64, 128, torch.float16))
+    q = quantize("gptq_int4", normal(64, 128, dtype=torch.float16))
     marlin = q.repack(qdsl.load("marlin_int4"))
     assert_same(marlin["scale"], q["scales"].view(-1, 4, 4, 2).transpose(1, 2).reshape(1, -1))
     assert_same(marlin.dequantize(), q.dequantize())
@@ -93,7 +93,7 @@ def test_a_header_for_one_group_refuses_more():
     ],
 )
 def test_machete(name, bits, in_thread):
-    x = normal(256, 256, torch.float16)
+    x = normal(256, 256, dtype=torch.float16)
     plain = quantize(
         f"symmetric_int(element = u{bits}, block = {'row' if 'channel' in name else '1x128'})", x
     )
@@ -108,7 +108,7 @@ def test_machete(name, bits, in_thread):
 
 
 def test_allspark():
-    x = normal(48, 32, torch.float16)
+    x = normal(48, 32, dtype=torch.float16)
     plain = quantize("symmetric_int(element = u8, block = row)", x)
     n, k = np.indices(x.shape)
     line = n // 32 * 8 + n % 8

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from tests.support.fuzzing import DATA
-from tests.support.library import assert_bytes, assert_same, decoded, normal, quantize, varied
+from tests.support.library import assert_bytes, assert_same, decoded, quantize, varied
+from tests.support.tensors import normal
 
 RECENT = dict(np.load(DATA / "recent.npz"))
-X = normal(16, 256, torch.float32) * torch.logspace(-1, 1, 16)[:, None]
+X = normal(16, 256, dtype=torch.float32) * torch.logspace(-1, 1, 16)[:, None]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
@@ -129,7 +130,7 @@ def test_nvfp4_per_token_is_nvfp4_of_each_row_alone():
 
 
 def test_a_codebook_gives_each_vector_its_nearest_point():
-    book = normal(256, 2, torch.float16, seed=1) * 3
+    book = normal(256, 2, dtype=torch.float16, seed=1) * 3
     closest = torch.cdist(X.view(-1, 2).double(), book.double()).argmin(1)
     assert_same(decoded("vector_codebook", X, book=book), book[closest].view_as(X).float())
 

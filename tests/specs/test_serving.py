@@ -9,12 +9,12 @@ from tests.support.library import (
     assert_tensors,
     block_amax,
     fp8,
-    normal,
     over,
     quantize,
     rows_of,
     varied,
 )
+from tests.support.tensors import normal
 
 X = varied(10, 640, binades=40)
 

@@ -3,13 +3,14 @@ import pytest
 import torch
 from torch.sparse._semi_structured_conversions import sparse_semi_structured_from_dense_cutlass
 
-from tests.support.library import assert_bytes, assert_tensors, decoded, normal, placed, quantize
+from tests.support.library import assert_bytes, assert_tensors, decoded, placed, quantize
+from tests.support.tensors import normal
 
 
 def sparse_codes(rows, cols):
     """Whole numbers that both element types hold, with none, one or two in each group of four."""
-    order = normal(rows * cols // 4, 4, torch.float32, seed=1).argsort(dim=1).view(rows, cols)
-    return torch.where(order < 2, (normal(rows, cols, torch.float32) * 1.5).round(), 0) + 0
+    order = normal(rows * cols // 4, 4, dtype=torch.float32, seed=1).argsort(dim=1).view(rows, cols)
+    return torch.where(order < 2, (normal(rows, cols, dtype=torch.float32) * 1.5).round(), 0) + 0
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("int8_2of4", torch.int8), ("fp8_2of4", torch.float8_e4m3fn)])

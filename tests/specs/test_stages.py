@@ -13,9 +13,10 @@ from qdsl.model.numbers import BF16
 from qdsl.verify.cases import Verb
 from qdsl.verify.input_limits import Limits
 from tests.support.fuzzing import assert_clean
-from tests.support.library import assert_same, normal
+from tests.support.library import assert_same
 from tests.support.operands import fitting, inputs_of, load
 from tests.support.stages import cos_sin, rotated
+from tests.support.tensors import normal
 
 X, WEIGHT, POSITION = normal(4, 512), normal(1, 512, seed=1)[0], torch.tensor([7, 0, 4999, 300])
 STAGES = {

@@ -9,13 +9,13 @@ from tests.support.library import (
     block_amax,
     decoded,
     fp8,
-    normal,
     over,
     quantize,
     rows_of,
     stored,
     varied,
 )
+from tests.support.tensors import normal
 
 SIGNS = torch.tensor([1.0 if sign == "+" else -1.0 for sign in "+++-+------+-+--"])
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import qdsl
-from tests.support.library import assert_same, assert_tensors, bytes_of, normal, varied
+from tests.support.library import assert_same, assert_tensors, bytes_of, varied
+from tests.support.tensors import normal
 
 pytestmark = [
     pytest.mark.gpu,
@@ -142,7 +143,7 @@ def test_static(dtype):
 
 @pytest.mark.parametrize(("block", "shape"), [("row", (70, 1)), ("column", (1, 1152)), ("1x128", (70, 9))])
 def test_static_fp8_in_blocks(block, shape):
-    x, scale = varied(70, 1152, binades=6).cuda(), (normal(*shape, torch.float32).abs() + 0.01).cuda()
+    x, scale = varied(70, 1152, binades=6).cuda(), (normal(*shape, dtype=torch.float32).abs() + 0.01).cuda()
     assert_same(ours(f"fp8_static(block = {block})", x, scale=scale)["data"], static_fp8(x, scale))
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support.operands import load
+from tests.support.tensors import normal
 
 BACKENDS = ["emulator", "sim:gfx950", "sim:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -18,13 +19,9 @@ def by_encoder(names):
         yield pytest.param(name, marks=() if is_new else pytest.mark.full)
 
 
-def normal(rows, cols, dtype=torch.bfloat16, seed=0):
-    return torch.randn(rows, cols, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
 def varied(rows, cols, dtype=torch.bfloat16, binades=8):
     """Rows of many sizes. Every fourth holds only small multiples of a power of two, which makes ties."""
-    x = normal(rows, cols, torch.float32)
+    x = normal(rows, cols, dtype=torch.float32)
     x[::4] = (x[::4] * 8).round() / 8
     return (x * 2 ** torch.linspace(-binades, binades, rows).round()[:, None]).to(dtype)
 
