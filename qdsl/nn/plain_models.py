@@ -20,7 +20,7 @@ from qdsl.nn.holders import QuantizedWeight
 from qdsl.nn.inheriting import inherit, replace
 from qdsl.nn.linear import Linear
 from qdsl.nn.recipes import Recipe
-from qdsl.nn.training import TrainingLinear
+from qdsl.nn.training import TrainingConv1D, TrainingLinear
 
 # The parts of each layer's quantized weight. A layer that trains has none.
 Weights = dict[Layer, Sequence[Quantized]]
@@ -28,7 +28,7 @@ Weights = dict[Layer, Sequence[Quantized]]
 # The attribute in which one of qdsl's layers remembers the class that it replaced.
 _ORIGIN = "plain_class"
 
-_OURS = Linear, AdaptableLinear, Experts, TrainingLinear  # any other subclass does more
+_OURS = Linear, AdaptableLinear, Experts, TrainingLinear, TrainingConv1D  # any other subclass does more
 
 
 class PlainModel:
@@ -134,12 +134,8 @@ class PlainModel:
             linear = AdaptableLinear if architectures.is_known(self.plain) else Linear
             new = linear(weights["weight"][0], old.bias, inputs, backend)
             inherit(new, old, without=weights)
-        else:  # it takes over the parameters themselves, so an optimizer that holds them goes on working
-            new = TrainingLinear(
-                old.in_features, old.out_features, recipe=inputs, backend=backend, device="meta"
-            )
-            new.weight, new.bias = old.weight, old.bias
-            inherit(new, old)
+        else:
+            inherit(new := _trainable(old, inputs, backend), old)
         setattr(new, _ORIGIN, type(old))
         for attribute in weights:
             for holder in _holders(new, attribute):
@@ -170,6 +166,15 @@ class PlainModel:
         twin = object.__new__(type(module))
         vars(twin).update(vars(module) | {"_modules": viewed})
         return twin
+
+
+def _trainable(old: Any, recipe: Recipe, backend: str | None) -> Module:
+    """A layer that takes over the parameters themselves, so an optimizer that holds them goes on working."""
+    if not isinstance(old, torch.nn.Linear):
+        return TrainingConv1D(old.weight, old.bias, recipe, backend)
+    new = TrainingLinear(old.in_features, old.out_features, recipe=recipe, backend=backend, device="meta")
+    new.weight, new.bias = old.weight, old.bias
+    return new
 
 
 def _holders(module: Module, attribute: str) -> list[QuantizedWeight]:

@@ -106,10 +106,6 @@ def _calibrate(
 def _make_trainable(view: PlainModel, chosen: list[Layer]) -> Weights:
     """Gives the view's quantized layers their decoded weights as parameters."""
     for layer in chosen:
-        if layer.transposed and not layer.is_stack:
-            raise QdslError(
-                f"'{layer.name}' stores its weight transposed, and a recipe needs a torch.nn.Linear"
-            )
         if view.holders(layer):
             view.decode(layer)
     return dict.fromkeys(chosen, ())

@@ -56,6 +56,21 @@ class TrainingLinear(torch.nn.Linear):
         return f"{super().extra_repr()}, recipe={self.recipe}"
 
 
+class TrainingConv1D(torch.nn.Module):
+    """The same for GPT-2's linear layer, whose weight is [inputs, outputs]."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, recipe: Recipe, backend: str | None = None) -> None:
+        super().__init__()
+        self.weight, self.bias, self.recipe, self.backend = weight, bias, recipe, backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        settings = _Settings(self.recipe, self.backend, keeps_weight=is_fsdp_managed(self))
+        return _linear(x, self.weight.T, self.bias, None, settings)
+
+    def extra_repr(self) -> str:
+        return f"{list(self.weight.shape)}, recipe={self.recipe}"
+
+
 class _Settings(NamedTuple):
     recipe: Recipe
     backend: str | None

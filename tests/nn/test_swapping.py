@@ -99,6 +99,18 @@ def test_recipes_and_formats_follow_each_other():
     assert torch.equal(model[3].weight, weight) and list(model[3].state_dict()) == ["weight", "bias"]
 
 
+def test_a_recipe_trains_a_weight_that_is_stored_transposed():
+    model, x = build("gpt2").float(), normal(3, 64, dtype=torch.float32)
+    stored = model.transformer.h[0].mlp.c_fc
+    weight, recipe = stored.weight.detach().T.contiguous().requires_grad_(), qdsl.nn.recipe("mxfp8")
+    found = qdsl.nn.swap(model, recipe).transformer.h[0].mlp.c_fc(x)
+    wanted = qdsl.nn.training_matmul(x, weight, recipe, stored.bias)
+    (found.square() + wanted.square()).sum().backward()
+    torch.testing.assert_close((found, stored.weight.grad.T), (wanted, weight.grad))
+    again, once = (qdsl.nn.swap(each, "nf4") for each in (model, build("gpt2").float()))
+    assert torch.equal(run("gpt2", again), run("gpt2", once))
+
+
 @pytest.mark.parametrize("weights", ["mxfp8", qdsl.nn.recipe("mxfp8")])
 def test_hooks_and_all_else_that_a_layer_had_are_kept(weights):
     model, calls = nn.Sequential(nn.Linear(32, 32)), []
