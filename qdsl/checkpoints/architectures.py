@@ -21,6 +21,8 @@ _WRITTEN_IN_PLACE = {
     "rwkv": [r"attention\.output\.weight", r"feed_forward\.value\.weight"],
     "gemma3n_text": [r"altup\.(prediction|correction)_coefs\.weight"],
 }
+# Models that give a buffer another dtype while they run, which compressed-tensors' offloading undoes.
+RECAST_BUFFERS = {"ctrl"}
 # Older releases saved these, and today's compute them.
 _COMPUTED = r"rotary_emb\.inv_freq$", r"position_ids$", r"\.masked_bias$"
 
@@ -71,6 +73,12 @@ def float32_keys(model: Module) -> set[str]:
         if plan := part._get_dtype_plan(part.dtype):
             keys |= _matching(part, prefix, [glob.replace("*", ".*") for glob in plan])
     return keys
+
+
+def widens(model: Any, keys: Iterable[str]) -> bool:
+    """Whether transformers would load a tensor under one of these keys in float32."""
+    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(model.dtype)]
+    return any(re.search(pattern, key) for key in keys for pattern in patterns)
 
 
 def dense_keys(model: Module) -> set[str]:

@@ -115,11 +115,17 @@ def _of_transformers(
 
 
 def _needs_dense_model(inventory: Inventory, chosen: Sequence[Layer], scheme: Scheme) -> bool:
-    """Whether packed layers would break the model, by giving bf16 or by having no `weight` to initialize."""
+    """Whether stored layers would break the model, by a wrong dtype or with no `weight` to initialize."""
     model, linears = inventory.model, [layer.module for layer in chosen if not layer.is_stack]
     if scheme.is_fp4 and (model.dtype if model else chosen[0].dtype) != torch.bfloat16:
         return True
-    return bool(scheme.is_packed and model and architectures.initializes_weights(model, linears))
+    if model is None:
+        return False
+    return (
+        model.config.model_type in architectures.RECAST_BUFFERS
+        or architectures.widens(model, (f"{name}.weight_scale" for name in linears))
+        or (scheme.is_packed and architectures.initializes_weights(model, linears))
+    )
 
 
 def _can_build_dense_model() -> bool:

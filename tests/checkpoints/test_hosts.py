@@ -2,10 +2,11 @@ import json
 import re
 
 import pytest
+import torch
 
 import qdsl
 from qdsl.checkpoints import convert
-from tests.support.architectures import IDS, build, gap
+from tests.support.architectures import ENCODER, IDS, build, gap
 from tests.support.models import edit_json, save
 
 FP8, W4A16 = "compressed_fp8_channel", "compressed_w4a16(block = 1x64)"
@@ -78,3 +79,14 @@ def test_the_folder_opens_for_other_tasks(tmp_path):
         tmp_path / "out", output_loading_info=True
     )
     assert set(report["missing_keys"]) == {"score.weight"}
+
+
+@pytest.mark.parametrize("name", ["llama", "ctrl"])
+def test_weights_are_decoded_on_loading_where_a_later_call_would_mix_dtypes(name, tmp_path, monkeypatch):
+    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("compressed_tensors")
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["scale"])  # as HY V4
+    config = transformers.AutoConfig.for_model(name, **ENCODER, dff=64)
+    plain = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    assert convert(save(plain, tmp_path / "in"), qdsl.load("compressed_fp8_channel"), tmp_path / "out").scheme
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert gap(loaded(IDS).logits, plain(IDS).logits) < 0.1
