@@ -31,7 +31,7 @@ def plain(format: Format, x: Tensor, out: Any) -> Quantized | None:
     try:
         if out is None:
             tensors = plans.run(_plan_plain, (format._text, shape and shape[-1]), (x,))
-        elif type(out) is Quantized and out.format is format:
+        elif type(out) is Quantized and out.format._text == format._text:
             tensors = plans.run(_plan_plain, (format._text, shape and shape[-1], None), (x, out._tensors))
         else:
             return None
