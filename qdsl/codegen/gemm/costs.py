@@ -50,16 +50,22 @@ class Model(NamedTuple):
         """A tiling's model. A stage is bound by the tensor cores, by issuing instructions, or by L2."""
         config, decoding = tiling.config, tiling.decoding
         x_bytes, periods = decoding.operand.bits // 8, decoding.period and DEPTH // decoding.period
-        promoting = periods * (0.1 + 0.09 * (block != WHOLE)) / x_bytes
+        promoting = periods * (0.1 + 0.06 * (block != WHOLE)) / x_bytes
         issue = 8.3 + 0.57 * decoding.instructions + config.tokens * (0.15 + 4 / config.rows + promoting)
         operand_ns = max(0.3 * (config.tokens + decoding.instructions), issue)
-        stage_ns = max(operand_ns * x_bytes * config.rows / 16, tiling.stage_bytes(block) / 80)
+        # With 8-bit operands, loads from shared memory wait for the other warpgroup's wgmmas.
+        operand_ns *= 1.15 if x_bytes == 1 and config.warps == 8 else 1
+        stage_ns = max(operand_ns * x_bytes * config.rows / 16, tiling.stage_bytes(block) / 100)
         return cls(config, tiling.target, stage_ns / 1000, tiling.weight_bytes / config.rows / DEPTH)
 
-    def joining_us(self, pieces: int, rounds: int = 1) -> float:
+    def wave_us(self, crowd: int) -> float:
+        """The time for a stage of each of so many thread blocks. Lone warpgroups leave their latency bare."""
+        return crowd and crowd * self.stage_us + 0.08 / crowd * (self.config.warps < 8)
+
+    def joining_us(self, pieces: int, rounds: int = 1, crowd: int = 0) -> float:
         """The time to leave pieces in L2, and for the last thread block to add them."""
         size = self.config.rows * self.config.tokens / 256
-        return rounds * (1 + 0.024 * size * self.config.resident) + 0.0093 * size * pieces
+        return rounds * (1 + 0.008 * size * (crowd or self.config.resident)) + (0.07 + 0.019 * size) * pieces
 
     def split_cost(self, pieces: int) -> int:
         """The time to join so many pieces, in stages."""
@@ -156,18 +162,18 @@ class Chooser:
         )
         odd, parts, share, pitch = cut_work(tiles, depth, blocks, splits, cost, config.segmented)
 
-        def crowd(count: int) -> int:
-            """The thread blocks on the busiest multiprocessor. One warpgroup takes as long as two."""
-            last = count % blocks and max(8 // config.warps, ceil_div(count % blocks, sms))
-            return count // blocks * config.resident + last
+        def waves_us(count: int) -> float:
+            """The busiest multiprocessor's time for one stage of each of so many jobs."""
+            last = ceil_div(count % blocks, sms)
+            return count // blocks * model.wave_us(config.resident) + model.wave_us(last)
 
         streams = not config.segmented and pitch % share
-        stages = crowd(tiles - odd) * (depth + 0.3 * self._segments) + crowd(parts) * share * (
-            1.08 if streams else 1
-        )
-        memory = min(experts or 1, token_tiles) * rows * cols * model.weight_bytes / 28_800 / sms
-        joining = model.joining_us(ceil_div(depth, share), 2 if streams else ceil_div(parts, blocks))
-        total = 1.6 + ((stages * model.stage_us) ** 4 + memory**4) ** 0.25 + joining * (parts > odd)
+        work = waves_us(tiles - odd) * (depth + 0.3 * self._segments)
+        work += waves_us(parts) * share * (1.08 if streams else 1)
+        memory = min(experts or 1, token_tiles) * rows * cols * model.weight_bytes / 31_000 / sms
+        rounds, crowd = 2 if streams else ceil_div(parts, blocks), min(config.resident, ceil_div(parts, sms))
+        joining = model.joining_us(ceil_div(depth, share), rounds, crowd)
+        total = 1.6 + (work**4 + memory**4) ** 0.25 + joining * (parts > odd)
         return total, parts + tiles - odd
 
 
