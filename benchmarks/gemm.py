@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import time
 from functools import lru_cache, partial
 from importlib.util import find_spec
 from itertools import product
@@ -19,6 +20,7 @@ from qdsl.timing.clocks import device_us
 TOKENS, SHAPES = (1, 16, 32, 64, 128, 256, 1024, 4096), ((4096, 4096), (4096, 14336), (28672, 8192))
 EXPERT_TOKENS = 1, 16, 64, 256, 1024, 4096
 EXPERT_SHAPES = (128, 8, 1536, 2048), (8, 2, 28672, 4096)  # experts, those chosen for a token, N and K
+ROUNDS, REST = 5, 5  # replays of a case, and how many times as long the GPU then rests
 
 USERS = """
 type level = table(-1, -0.6, -0.35, -0.12, 0.12, 0.35, 0.6, 1)
@@ -137,9 +139,13 @@ def compile_row(libraries, name, shape):
 
 
 def time_row(name, shape):
-    """Over enough copies of the weights to miss the cache."""
+    """Over enough copies of the weights to miss the cache. Without rests the GPU would throttle."""
     layers = layers_for(name, shape, max(3, 400_000_000 // (shape[0] * shape[1])) if len(shape) == 2 else 3)
-    return [device_us(lambda call: call(), calls(layers, shape, tokens), 5) for tokens in tokens_for(shape)]
+    row = []
+    for tokens in tokens_for(shape):
+        row.append(device_us(lambda call: call(), calls(layers, shape, tokens), ROUNDS))
+        time.sleep(REST * row[-1] * len(layers) * ROUNDS / 1e6)
+    return row
 
 
 def ratios(tables, grouped, pairs):
