@@ -19,11 +19,13 @@
 #define PERIOD 0
 #define SUM_FACTOR 1.0f
 #define ROW_SCALES 1
+#define SCALES_MERGED 0
 #define TAKES_TURNS 0
 #define X_BLOCK 0
 #define TOKEN_SCALES 0
 #define MARKS 1
 #define GROUPED 0
+#define COLUMN_GROUPS 0
 #define SEGMENTED 0
 #define RAGGED_K 0
 #define ODD_N 0

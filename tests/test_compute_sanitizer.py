@@ -16,7 +16,7 @@ from tests.support.fuzzing import examples
 
 SHARDS = 5
 SHAPES = (37, 201), (130, 1368), (1025, 2176)  # the last gets the plans for large tensors
-PRODUCTS = "ragged or experts or padding or test_8_bit_activations or invariance"
+PRODUCTS = "ragged or experts or padding or test_8_bit_activations or invariance or columns"
 
 
 @pytest.mark.gpu
@@ -48,7 +48,7 @@ def sanitize(tool, *module):
 def test_memcheck_finds_nothing_in_the_gemm():
     """The other tools object by design. Counters are read before anything is written there, and one lane
     arrives at a barrier for its whole warp."""
-    sanitize("memcheck", "pytest", "-q", "-m", "gpu", "tests/gemm/test_fused.py", "-k", PRODUCTS)
+    sanitize("memcheck", "pytest", "-q", "-m", "gpu", "tests/gemm", "-k", PRODUCTS)
 
 
 def exercise(format, shape, device):

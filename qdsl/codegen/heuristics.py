@@ -121,8 +121,8 @@ TOKENS_WHEN_COPIED = 16, 32
 BUSY_PRODUCER, MOST_TOKENS_BY_WARPS = 1.6, 16
 # From here on two warpgroups that scale their sums take turns, or both would leave the tensor cores at once.
 FEWEST_TOKENS_IN_TURNS = 96
-# With more tokens, scaling the sums costs more than scaling the weights.
-MOST_TOKENS_WITH_SCALED_SUMS = 128
+# With more tokens, scaling the sums of so many columns costs more than scaling the weights.
+MOST_TOKENS_WITH_SCALED_SUMS = {16: 16, 32: 16, 64: 16, 128: 128}
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
 WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
 # The registers that a consumer spends on sums, and those that it has if the producers give up some: fewer

@@ -112,6 +112,8 @@ class Reads:
             self.call = replace(
                 self.call, tokens=prod(leading), strides=strides | {"x": Strides(0, depth, 1)}
             )
+            if job.product.column_groups:
+                self.call = replace(self.call, column_groups=operands[OFFSETS].shape[0])
 
     def _add(self, name: str, tensor: SymbolicTensor, nbytes: int | None = None) -> None:
         self.tensors[name] = tensor

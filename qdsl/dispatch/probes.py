@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qdsl import emulator
+from qdsl.codegen.gemm.staging import DEPTH
 from qdsl.codegen.heuristics import ROW_MULTIPLES
 from qdsl.codegen.program import Program
 from qdsl.codegen.variant import activations, classify
@@ -121,8 +122,12 @@ def _products(job: Job, call: Call, program: Program) -> Iterator[Probe]:
     depth, ends = weights.shape[-1], np.arange(1, call.matrices + 1) * call.tokens // call.matrices
     owners = np.searchsorted(ends, np.arange(call.tokens), "right")
     bias = random.integers(-2, 3, weights.shape[:2]) * bool(product.bias)
+    masks = np.ones((1, depth), bool)  # the columns of each matrix of `out`
+    if groups := call.column_groups:
+        ends = np.arange(1, groups + 1) * (depth // DEPTH) // groups
+        masks = np.searchsorted(ends, np.arange(depth) // DEPTH, "right") == np.arange(groups)[:, None]
     buffers[OFFSETS] = ends.astype(np.int32).view(np.uint8)
-    buffers["out"] = np.full(call.tokens * call.rows * product.out.bits // 8, 0x7F, np.uint8)
+    buffers["out"] = np.full(len(masks) * call.tokens * call.rows * product.out.bits // 8, 0x7F, np.uint8)
     buffers |= {BIAS: _encoded(product.bias, bias)} if product.bias else {}
     one_hot = np.arange(depth) == random.integers(depth, size=(_ONE_HOT_ROUNDS, call.tokens, 1))
     scales = (
@@ -134,16 +139,18 @@ def _products(job: Job, call: Call, program: Program) -> Iterator[Probe]:
     for codes in (*one_hot, random.choice([-1, 1], (call.tokens, depth))):
         x = codes if scales is None else codes * scales[:, np.arange(depth) // product.block]
         with np.errstate(invalid="ignore"):
-            exact = np.stack([weights[m] @ row + bias[m] for m, row in zip(owners, x, strict=True)]).ravel()
+            rows = ((m, row * mask) for mask in masks for m, row in zip(owners, x, strict=True))
+            exact = np.concatenate([weights[m] @ row + bias[m] for m, row in rows])
         wanted = _decoded(product.out, _encoded(product.out, exact))
         # Matrix instructions may flush the subnormals of float16.
         allowed = 2.0**-14 * np.abs(x).sum(1).max()
         if codes.dtype != bool:
             error = depth * 2.0**-21 + 2.0**-10 * bool(product.codes)
-            sizes = np.abs(weights).sum(2)[owners].ravel()
+            sizes = np.tile(np.abs(weights).sum(2)[owners].ravel(), len(masks))
             allowed += np.abs(wanted) / 64 + error * sizes
             wanted[2 * sizes > F32.largest] = np.nan  # a sum may overflow on the way
         padded = np.pad(codes, ((0, 0), (0, call.strides["x"].row - depth)))
+        padded = padded.reshape(call.tokens, -1, DEPTH).swapaxes(0, 1) if groups else padded
         yield Probe(buffers | {"x": _encoded(x_type, padded)}, {"out": wanted}, product.out, allowed)
 
 
@@ -194,7 +201,8 @@ def _with_rows(job: Job, call: Call, rows: int) -> Call:
             0, ceil_div(activations(job).grid.shape(rows, call.cols)[1], job.product.block), 1
         )
     matrices, tokens = min(call.matrices, _MOST_MATRICES), min(call.tokens, _MOST_TOKENS)
-    return replace(call, rows=rows, strides=strides, matrices=matrices, tokens=tokens)
+    groups = min(call.column_groups, _MOST_MATRICES)
+    return replace(call, rows=rows, strides=strides, matrices=matrices, tokens=tokens, column_groups=groups)
 
 
 def _cut(stride: int, enough: int) -> int:

@@ -1,6 +1,7 @@
 """The generated GEMM, which decodes the weights in registers."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from qdsl.dispatch.shapes import contiguous, dtype_of, row_major
 from qdsl.dispatch.tasks import READABLE, Operands, Task, task_for
 from qdsl.dispatch.tracing import SymbolicTensor, deferred
 from qdsl.gemm.choices import Choice, Path, UnsuitedError, float32_error, narrow_error, require
+from qdsl.gemm.columns import in_stages
 from qdsl.gemm.dequantized import values_of
 from qdsl.gemm.operands import factored
 from qdsl.gemm.problem import Problem
@@ -46,9 +48,11 @@ def path(problem: Problem) -> Path:
     target, rows, depth = problem.target, problem.sizes[0], problem.sizes[2]
     if target is None:
         raise UnsuitedError("the emulator runs no kernel")
-    require(len(problem.w.shape) == 2 + (problem.offsets is not None), "the groups are of columns")
     require(all(problem.sizes) and all(problem.w.shape), "the product is empty")
-    task, operands, program = _by_bytes(problem) or _by_halves(problem)
+    has_columns = problem.offsets is not None and len(problem.w.shape) == 2
+    task, operands, program = (
+        _by_columns(problem) if has_columns else _by_bytes(problem) or _by_halves(problem)
+    )
     made, product = program.multiplication, task.job.product
     assert product
     if not _is_required(problem):
@@ -109,6 +113,16 @@ def _by_bytes(problem: Problem) -> _Launch | None:
     return None
 
 
+def _by_columns(problem: Problem) -> _Launch:
+    """The launch for groups of columns, which is on 8-bit tensor cores or not at all."""
+    x, scales, codes, block, w, ends = in_stages(problem)
+    operands = {"x": x, X_SCALES: scales, OFFSETS: ends}
+    wide = replace(problem, w=w, offsets=None)
+    launch = _launch(wide, operands, codes=codes, block=block, column_groups=True)
+    require(launch.program.multiplication, str(launch.program.general_because))
+    return launch
+
+
 def _by_halves(problem: Problem) -> _Launch:
     a, is_quantized = problem.a, isinstance(problem.a, Quantized)
     x = deferred(values_of, problem.whole[0], problem.dtype, problem.backend) if is_quantized else a
@@ -126,7 +140,7 @@ def _launch(problem: Problem, operands: Operands, **settings: Any) -> _Launch:
     job = _multiply(request.recipe, F32 if product.codes else READABLE[problem.dtype], product)
     reading = task_for(request._replace(batched=grouped), tuple(map(int, w._x_shape())), {})
     task = Task(job, reading.geometry, {}, reading.sources, {"out": contiguous(dtype_of(out), problem.shape)})
-    operands = operands | {**w, BIAS: bias, OFFSETS: problem.offsets}
+    operands = {**w, BIAS: bias, OFFSETS: problem.offsets} | operands
     operands = {name: value for name, value in operands.items() if value is not None}
     call = binding.Reads(task, operands, problem.device).call
     return _Launch(task, operands, problem.backend.generate(job, call, problem.target, Tuning()))

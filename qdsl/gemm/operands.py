@@ -129,7 +129,7 @@ class Factored(NamedTuple):
             return tensor
         if tensor.dtype != dtype and not memory.has_strides(tensor, row_major(tensor.shape)):
             return None
-        return deferred(_viewed, tensor, dtype, view.shape, view.strides)
+        return deferred(viewed, tensor, dtype, view.shape, view.strides)
 
 
 def factored(name: str, operand: Operand, in_groups: bool = False) -> Factored:
@@ -160,7 +160,7 @@ def row_major_factors(recipe: Recipe) -> tuple[Number, Node] | None:
     return (data.planes[0].type, scale) if layout.order == layout.splits[0] + layout.splits[1] else None
 
 
-def _viewed(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape) -> Tensor:
+def viewed(tensor: Tensor, dtype: torch.dtype, shape: Shape, strides: Shape) -> Tensor:
     return tensor.view(dtype).as_strided(shape, strides)
 
 
@@ -202,16 +202,24 @@ def two_levels(scale: Node) -> tuple[Node, Node]:
 
 @lru_cache(maxsize=256)
 def _factors(recipe: Recipe) -> tuple[Stored, Node | None, Node] | None:
-    """The tensor of codes, the zero point and the scale."""
+    """As `factors`, with the tensor that holds the codes and nothing else."""
+    found = factors(recipe)
+    return (data, *found[1:]) if found and (data := _stored_as_is(found[0])) else None
+
+
+@lru_cache(maxsize=256)
+def factors(recipe: Recipe) -> tuple[Decode, Node | None, Node] | None:
+    """The values of stored codes, the zero point and the scale."""
     stored: dict[Node, Node] = {field.codes: jobs.stored_codes(recipe, field) for field in recipe.fields}
     (decode,) = graph.substitute([recipe.decode], stored)
     if not _is(decode, Op.MULTIPLY):
         return None
     values, scale = _finer_first(decode)
     values, zero = values.args if _is(values, Op.SUBTRACT) else (values, None)
-    data = _stored_as_is(values)
     coarse = all(node.grid.block != ELEMENT for node in (scale, zero) if node)
-    return (data, zero, scale) if data and coarse and data.grid.block == ELEMENT else None
+    if coarse and isinstance(values, Decode) and isinstance(values.args[0], Codes):
+        return (values, zero, scale) if values.grid.block == ELEMENT else None
+    return None
 
 
 def _is(node: Node, op: Op) -> bool:

@@ -35,7 +35,7 @@ def in_order(
     a = a[None].flatten(0, -2).double()
     if offsets is None:
         w, bias = w[None], None if bias is None else bias[None]
-    ends = a.new_full([1], len(a), dtype=torch.int64) if offsets is None else _bounds(offsets, len(a))[1:]
+    ends = a.new_full([1], len(a), dtype=torch.int64) if offsets is None else bounds(offsets, len(a))[1:]
     owners = torch.searchsorted(ends.long(), torch.arange(len(a), device=a.device), right=True)
     # A last matrix of zeros takes the rows that are in no group.
     w, total = torch.nn.functional.pad(w, (0, 0, 0, 0, 0, 1)), a.new_zeros(len(a), w.shape[1])
@@ -93,20 +93,20 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
 
 
-def _bounds(offsets: Tensor, size: int) -> Tensor:
+def bounds(offsets: Tensor, size: int) -> Tensor:
     """Where each group starts, and where the last ends."""
     return torch.nn.functional.pad(offsets.clamp(0, size), (1, 0)).cummax(0).values
 
 
 def grouped(a: Tensor, w: Tensor, bias: None, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     """torch's grouped matmul, with zeros where it writes nothing. Groups must start on whole vectors."""
-    bounds = _bounds(offsets, a.shape[0 if w.dim() == 3 else 1])
-    ends = bounds[1:].to(torch.int32, copy=True)
+    edges = bounds(offsets, a.shape[0 if w.dim() == 3 else 1])
+    ends = edges[1:].to(torch.int32, copy=True)
     if w.dim() == 3:
         out = torch_private.grouped_mm(aligned(a), aligned(w).mT, ends)
-        return out.masked_fill_((torch.arange(len(a), device=a.device) >= bounds[-1])[:, None], 0)
+        return out.masked_fill_((torch.arange(len(a), device=a.device) >= edges[-1])[:, None], 0)
     out = torch_private.grouped_mm(aligned(a.T).T, aligned(w.T), ends)
-    return out.masked_fill_((bounds.diff() == 0)[:, None, None], 0)
+    return out.masked_fill_((edges.diff() == 0)[:, None, None], 0)
 
 
 class _Tiles(NamedTuple):
@@ -121,14 +121,14 @@ class _Tiles(NamedTuple):
 
 
 def _tiles(offsets: Tensor, size: int) -> _Tiles:
-    bounds, count = _bounds(offsets, size).long(), len(offsets)
+    edges, count = bounds(offsets, size).long(), len(offsets)
     height = max(ceil_div(size, count), 1)
-    firsts = torch.nn.functional.pad(((bounds.diff() + height - 1) // height).cumsum(0), (1, 0))
+    firsts = torch.nn.functional.pad(((edges.diff() + height - 1) // height).cumsum(0), (1, 0))
     tiles = torch.arange(2 * count, device=offsets.device)
     groups = (torch.searchsorted(firsts, tiles, right=True) - 1).clamp(max=count - 1)
-    starts = bounds[groups] + (tiles - firsts[groups]) * height
+    starts = edges[groups] + (tiles - firsts[groups]) * height
     rows = starts[:, None] + torch.arange(height, device=offsets.device)
-    return _Tiles(firsts, groups, rows.masked_fill(rows >= bounds[groups + 1, None], size))
+    return _Tiles(firsts, groups, rows.masked_fill(rows >= edges[groups + 1, None], size))
 
 
 def in_tiles(a: Tensor, w: Tensor, bias: Tensor | None, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:

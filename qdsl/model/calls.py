@@ -16,7 +16,7 @@ SEED, COUNTS, OFFSETS, SCRATCH = "seed", "counts", "offsets", "scratch.bytes"
 ROW_INDEX, SLOTS = "rows", "slots.index"
 
 
-_SIZES = "rows", "cols", "matrices", "tokens", "indexed_rows", "run"
+_SIZES = "rows", "cols", "matrices", "tokens", "column_groups", "indexed_rows", "run"
 
 
 class Stacking(StrEnum):
@@ -73,6 +73,7 @@ class Call:
     matrices: int = 1
     seed_by_value: bool = True  # or else SEED is memory
     tokens: int = 0  # the rows of `x` in a product, where `rows` and `cols` describe the weights
+    column_groups: int = 0  # of a product that has them
     tables: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # the shape of each indexed input
     indexed_rows: int = 0  # of the buffers whose rows an index chooses; `rows` counts the chosen
     run: int = 1  # the consecutive rows that each entry of the index stands for

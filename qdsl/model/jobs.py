@@ -60,6 +60,9 @@ class Product:
 
     If it is grouped, the weights are a batch. Matrix m multiplies the rows of `x` from offsets[m - 1], or 0,
     up to offsets[m], clamped into range, and has row m of BIAS. Rows of `out` in no group are zero.
+
+    With `column_groups`, `out` has a matrix for each group, whose columns end at 128 times offsets[m]. Those
+    must be in range and in order, and `x` lies 128 columns after 128 columns, each with all of its rows.
     """
 
     out: Number
@@ -71,6 +74,7 @@ class Product:
     # one for each `block` of a row's columns.
     codes: Number | None = None
     block: int = WHOLE
+    column_groups: bool = False
 
 
 BIAS, X_SCALES = "bias.added", "x.scales"

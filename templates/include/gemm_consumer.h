@@ -82,18 +82,24 @@ template <class Sum> DEVICE void multiply_batch(Sum* sums, u32* operands, u32 st
 template <class Sum> DEVICE void finish_batches(Sum*, int) {}
 #endif
 
-// Adds a period's sums to the rest, times the scales of their rows and tokens.
-DEVICE void promote(float* sums, Narrow* narrow, const u8* stage, int period, u32 row, u32 token) {
-  u32 rows[LANE_ROWS] = {}, tokens[OWN_TOKENS] = {};
-  copy_in<4 * LANE_ROWS, LANE_ROWS < 4 ? 8 : 16>(rows, stage + W_AT + 4 * (period * ROWS + row));
+// A period's sums, and the scales of their rows and tokens.
+struct Period { Narrow sums[SUMS]; u32 rows[LANE_ROWS], tokens[OWN_TOKENS]; };
+
+DEVICE void load_scales(Period& period, const u8* stage, int number, u32 row, u32 token) {
+  UNROLL for (u32& word : period.rows) word = 0;
+  UNROLL for (u32& word : period.tokens) word = 0;
+  if (!SCALES_MERGED) copy_in<4 * LANE_ROWS, LANE_ROWS < 4 ? 8 : 16>(period.rows, stage + W_AT + 4 * (number * ROWS + row));
 #if X_BLOCK
-  const u8* const scales = stage + X_SCALES_AT + 4 * (period * PERIOD / X_BLOCK * TOKENS + token);
-  UNROLL for (int j = 0; j < OWN_TOKENS; j += LANE_TOKENS) copy_in<4 * LANE_TOKENS, 4 * LANE_TOKENS>(tokens + j, scales + 4 * token_offset(j));
+  const u8* const scales = stage + X_SCALES_AT + 4 * (number * PERIOD / X_BLOCK * TOKENS + token);
+  UNROLL for (int j = 0; j < OWN_TOKENS; j += LANE_TOKENS) copy_in<4 * LANE_TOKENS, 4 * LANE_TOKENS>(period.tokens + j, scales + 4 * token_offset(j));
 #endif
-  finish_batches(narrow, SUMS);
+}
+
+DEVICE void promote(float* sums, const Period& period) {
   UNROLL for (int j = 0; j < OWN_TOKENS; j++) UNROLL for (int r = 0; r < LANE_ROWS; r++) {
-    const float own = as_float(rows[ROW_SCALES ? r : 0]), scale = X_BLOCK ? own * as_float(tokens[j]) : own;
-    sums[sum_of(j, r)] = fused(float(narrow[sum_of(j, r)]), scale, sums[sum_of(j, r)]);
+    const float of_row = as_float(period.rows[ROW_SCALES ? r : 0]), of_token = as_float(period.tokens[j]);
+    const float scale = SCALES_MERGED ? of_token : X_BLOCK ? of_row * of_token : of_row;
+    sums[sum_of(j, r)] = fused(float(period.sums[sum_of(j, r)]), scale, sums[sum_of(j, r)]);
   }
 }
 
@@ -102,18 +108,20 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
   const u32 lane = own.lane;
   EACH_SUM sums[s][i] = 0;
   u32 held = 0;  // the barrier of the stage that a pending batch still reads
+  Period last = {};  // is promoted only while the next one's weights are loaded, which wgmmas hold up
   NO_UNROLL do {
     wait(ring.full(), ring.parity);
     const u8* const stage = pointer_to(ring.stage);
     const bool is_usual = !MARKS || !in_any_lane(*reinterpret_cast<const u32*>(stage + MARK_AT));
     const u32 bytes_left = (p.k - 128 * place.chunk) * X_BYTES;
-    Narrow narrow[SUMS];
     decode(place, stage + W_AT, is_usual, [&](u32* operands, int strip, int batch) {
       const int step = batch * BATCH;
       if (RAGGED_K && bytes_left < 128 * X_BYTES) clear_tail(operands, step, bytes_left, lane);
 #if PERIOD
-      multiply_batch(narrow, operands, ring.stage, step, step % PERIOD_STEPS == 0, own);
-      if ((step + BATCH) % PERIOD_STEPS == 0) promote(sums[strip], narrow, stage, step / PERIOD_STEPS, own.first_row + 16 * strip, own.first_token);
+      const bool begins = step % PERIOD_STEPS == 0, ends = (step + BATCH) % PERIOD_STEPS == 0;
+      if (begins) promote(sums[(strip + STRIPS - !step) % STRIPS], last);
+      multiply_batch(last.sums, operands, ring.stage, step, begins, own);
+      if (ends) load_scales(last, stage, step / PERIOD_STEPS, own.first_row + 16 * strip, own.first_token), finish_batches(last.sums, SUMS);
 #else
       multiply_batch(sums[strip], operands, ring.stage, step, false, own);
       if (PENDING && strip == 0 && batch == 0) give_back(held, lane);
@@ -123,6 +131,7 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
     else give_back(ring.empty(), lane);
     ring.advance(), place.chunk++;
   } while (--stages);
+  if (PERIOD) promote(sums[STRIPS - 1], last);
   if (PENDING) finish_batches(sums[0], STRIPS * SUMS), give_back(held, lane);
 }
 
@@ -173,7 +182,7 @@ DEVICE void store_tile(const Problem& p, const Job& job, const Sums& sums, const
     biases[s][r] = bias(u64(job.place.matrix) * p.n + least(row + 16 * s + r, p.n - 1));
   UNROLL for (int j = 0; j < OWN_TOKENS; j++)
     scales[j] = TOKEN_SCALES ? x_scale(p, job.token + least(token + token_offset(j), job.tokens - 1), 0) * SUM_FACTOR : SUM_FACTOR;
-  u8* const corner = p.out + (u64(job.token + token) * p.n + row) * OUT_BYTES;
+  u8* const corner = p.out + ((u64(COLUMN_GROUPS * job.place.matrix) * p.m + job.token + token) * p.n + row) * OUT_BYTES;
   UNROLL for (int j = 0; j < OWN_TOKENS; j++) UNROLL for (int s = 0; s < STRIPS; s++) UNROLL for (int r = 0; r < LANE_ROWS; r += 2) {
     const float v[2] = {sums[s][sum_of(j, r)] * scales[j] + biases[s][r], sums[s][sum_of(j, r + 1)] * scales[j] + biases[s][r + 1]};
     const u32 words[2] = {pack(v), OUT_BYTES == 4 ? pack(v + 1) : pack(v) >> 16}, below = 16 * s + r;
@@ -220,7 +229,8 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
       if (uniform(job.goes_on)) continue;
       EACH_SUM sums[s][i] = total[s][i], total[s][i] = 0;
     }
-    if (uniform(job.pieces) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, own.first_row, lane);
+    if (COLUMN_GROUPS) EACH_SUM sums[s][i] = job.pieces ? sums[s][i] : 0;
+    if (COLUMN_GROUPS || uniform(job.pieces) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, own.first_row, lane);
     sync_warp();
   }
 }

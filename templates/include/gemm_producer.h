@@ -10,6 +10,10 @@ template <int BYTES, int PIECE> DEVICE void copy_later(u8* to, const u8* from) {
   UNROLL for (int at = 0; at < BYTES; at += PIECE) start_copy<PIECE>(to + at, from + at);
 }
 
+// Where a stage's activations begin.
+DEVICE u32 x_row(const Problem& p, const Job& job, const Place& place) { return job.token + COLUMN_GROUPS * place.chunk * p.m; }
+DEVICE u32 x_byte(const Place& place) { return COLUMN_GROUPS ? 0 : place.chunk * 128 * X_BYTES; }
+
 #if TMA
 // Where the weights of a stage begin in a tensor map.
 struct Box { const TensorMap* map; u32 byte, row; };
@@ -22,7 +26,7 @@ template <class Runs> DEVICE u32 start_copies(const Problem& p, const Job& job, 
   if (leads) {
     runs(place, [&](u32 offset, auto from, u32 bytes) { copy_run(ring.stage + W_AT + offset, from, bytes, ring.full()), expected += bytes; });
     UNROLL for (int i = 0; i < X_BYTES; i++)
-      copy_box(ring.stage + x_offset(0, 128 * i), *p.x_map, (place.chunk * X_BYTES + i) * 128, job.token, ring.full());
+      copy_box(ring.stage + x_offset(0, 128 * i), *p.x_map, x_byte(place) + 128 * i, x_row(p, job, place), ring.full());
   }
   return expected;
 }
@@ -34,9 +38,9 @@ template <class Runs> DEVICE u32 start_copies(const Problem& p, const Job& job, 
     _Pragma("unroll 4") for (u32 at = 16 * lane; at < bytes; at += 16 * LANES) start_copy<16>(stage + W_AT + offset + at, from + at);
   });
   constexpr int ACROSS = 8 * X_BYTES, DOWN = LANES / ACROSS;
-  const u32 byte = lane % ACROSS * 16, column = place.chunk * 128 * X_BYTES + byte;
+  const u32 byte = lane % ACROSS * 16, column = x_byte(place) + byte;
   const bool is_there = !RAGGED_K || column < p.k * X_BYTES;
-  const u8* const from = p.x + u64(job.token) * p.x_stride + (is_there ? column : 0);
+  const u8* const from = p.x + u64(x_row(p, job, place)) * p.x_stride + (is_there ? column : 0);
   _Pragma("unroll 4") for (u32 token = lane / ACROSS; token < job.tokens; token += DOWN)
     start_copy<16>(stage + x_offset(token, byte), from + u64(token) * p.x_stride, is_there);
   return 0;
@@ -78,9 +82,11 @@ template <class Format> DEVICE void fill_stage(const Problem& p, const Job& job,
 #endif
   const bool is_marked = format.hand_over(place, stage + W_AT, lane, claim);
 #if X_BLOCK
-  UNROLL for (int i = 0; i < X_SCALES * SHARE; i++)
-    if (i % SHARE * LANES + lane < TOKENS)
-      reinterpret_cast<float*>(stage + X_SCALES_AT)[i / SHARE * TOKENS + i % SHARE * LANES + lane] = x_scales[i];
+  if (SCALES_MERGED) sync_warp();
+  UNROLL for (int i = 0; i < X_SCALES * SHARE; i++) {
+    const float scale = SCALES_MERGED ? reinterpret_cast<const float*>(stage + W_AT)[i / SHARE * ROWS] * x_scales[i] : x_scales[i];
+    if (i % SHARE * LANES + lane < TOKENS) reinterpret_cast<float*>(stage + X_SCALES_AT)[i / SHARE * TOKENS + i % SHARE * LANES + lane] = scale;
+  }
 #endif
   const bool is_unusual = MARKS && in_any_lane(is_marked);
   if (MARKS && leads) *reinterpret_cast<u32*>(stage + MARK_AT) = is_unusual;
@@ -97,8 +103,8 @@ template <class Format> DEVICE void fill_stage(const Problem& p, const Job& job,
 template <class Format> DEVICE void produce(const Problem& p, const Format& format, u32 worker, u32 lane) {
 #if TMA
   prefetch_map(*p.x_map);
-  bool has_waited = GROUPED;
-  if (GROUPED) wait_for_earlier_kernels(), let_next_kernel_start();
+  bool has_waited = GROUPED || COLUMN_GROUPS;  // whose jobs depend on the offsets
+  if (has_waited) wait_for_earlier_kernels(), let_next_kernel_start();
 #endif
   Ring ring;
   ring.advance(worker);

@@ -10,10 +10,12 @@
 //   PERIOD                 unless 0, so many columns are summed from zero, and then scaled and added to the rest.
 //                          The weights' scales are the stage's floats [128 / PERIOD][rows], and all is times SUM_FACTOR
 //   ROW_SCALES             whether neighbouring rows' scales may differ
+//   SCALES_MERGED          whether a tile's rows share them, so that the producers multiply the tokens' by them
 //   TAKES_TURNS            whether two warpgroups start their periods in turn
 //   X_BLOCK, TOKEN_SCALES  a token has a scale for so many columns, unless 0, or one for them all
 //   MARKS                  whether `hand_over` may mark a stage as unusual
 //   GROUPED, SEGMENTED     the weights are experts; K is summed in fixed segments, for batch invariance
+//   COLUMN_GROUPS          groups of whole stages have a result each, and the activations lie stage after stage
 //   RAGGED_K, ODD_N        K may be no multiple of 128, and N none of 2
 //   OUT_BYTES              of a result
 #pragma once

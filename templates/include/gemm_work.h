@@ -91,8 +91,23 @@ DEVICE void locate(const Problem& p, Job& job, u32 token_tiles, u32 before) {
   job.token = begin + token_tile * p.height, job.tokens = least(end - job.token, p.height);
 }
 
+// Groups of columns are never cut. An empty one takes any stage, and has no pieces.
+template <class Take> DEVICE void for_each_tile_of_groups(const Problem& p, const Take& take) {
+  const u32 token_tiles = tiles_of(p.m, TOKENS), tiles = token_tiles * tiles_of(p.n, ROWS);
+  for (u32 tile = workgroup_x(); tile < tiles * p.experts; tile += block_count()) {
+    const u32 group = divided(tile, tiles), begin = group ? read_offset(p.offsets, group - 1, p.k) : 0;
+    const u32 stages = read_offset(p.offsets, group, p.k) - begin;
+    Job job = {stages ? stages : 1};
+    job.tile = tile - group * tiles, job.pieces = stages != 0, job.place.chunk = stages ? begin : 0;
+    locate(p, job, token_tiles, 0);
+    job.place.matrix = group;
+    take(job);
+  }
+}
+
 // Calls `take` with each of this thread block's jobs, in order.
 template <class Take> DEVICE void for_each_job(const Problem& p, u32 lane, const Take& take) {
+  if (COLUMN_GROUPS) return for_each_tile_of_groups(p, take);
   u32 before = 0;
   const u32 token_tiles = count_token_tiles(p, lane, before), tiles = token_tiles * tiles_of(p.n, ROWS), depth = tiles_of(p.k, 128);
   const Cut cut = cut_work(p, tiles, depth);

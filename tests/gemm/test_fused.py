@@ -70,6 +70,7 @@ SCALED = {
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("text", SCALED.values(), ids=SCALED)
+@pytest.mark.sampled(2)
 def test_packed_decodes_are_exact_for_scales_of_every_size(nvidia, text, dtype):
     """Each row has one scale, so that one which is not finite spoils only its own results."""
     format, random = qdsl.parse(f"format f {{ {text} }}"), torch.Generator().manual_seed(0)
@@ -80,10 +81,11 @@ def test_packed_decodes_are_exact_for_scales_of_every_size(nvidia, text, dtype):
     stored["scale"] = codes.to(torch.int16 if len(stored["scale"]) > rows else torch.uint8).view(torch.uint8)
     w = nvidia.prepack(format.wrap((rows, 32), **stored), when=dtype == BF16)
     wanted = values(w, dtype)
-    found = qdsl.matmul(*nvidia.move(torch.eye(32, dtype=dtype), w), backend=nvidia.backend).cpu().double().T
-    finite = wanted.isfinite().all(1)
-    assert finite.sum() > rows // 3 and torch.equal(found[finite], wanted[finite])
-    assert not found[~finite].isfinite().all(1).any()
+    (eye, w), finite = nvidia.move(torch.eye(32, dtype=dtype), w), wanted.isfinite().all(1)
+    for batches in ([eye], eye.split(16)):  # low tiles may scale the sums
+        found = torch.cat([qdsl.matmul(a, w, backend=nvidia.backend) for a in batches]).cpu().double().T
+        assert finite.sum() > rows // 3 and torch.equal(found[finite], wanted[finite])
+        assert not found[~finite].isfinite().all(1).any()
 
 
 @pytest.mark.parametrize(
@@ -149,12 +151,13 @@ def test_8_bit_activations_that_were_quantized_in_groups(nvidia, spec):
 
 
 def test_trainings_grouped_hybrid_products_take_the_8_bit_tensor_cores():
-    """The forward product, and that for the gradient of the input."""
     gpu, (x, w) = RecordingGpu(), (normal(40, 128), normal(3, 64, 128))
     hybrid, offsets = qdsl.nn.recipe("hybrid"), ends(5, 5, 40)
     for format, a, weights in ((hybrid.activations, x, w), (hybrid.gradients, normal(40, 64), w.mT)):
         operands = format.quantize(a, offsets=offsets), hybrid.weights.quantize(weights, batched=True)
         assert "multiplies e4m3" in qdsl.explain_matmul(*operands, backend=gpu.backend, offsets=offsets).how
+    halves = [f.quantize_dual(x, offsets=offsets)[1] for f in (hybrid.gradients, hybrid.activations)]
+    assert "multiplies e4m3" in qdsl.explain_matmul(*halves, backend=gpu.backend, offsets=offsets).how
 
 
 def test_the_sums_are_scaled_only_where_the_bound_says_so(nvidia):

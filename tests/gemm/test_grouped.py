@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qdsl
+from tests.support.devices import SimulatedGpu
 from tests.support.operands import check, load, quantized, varied
 from tests.support.tensors import normal
 
@@ -61,8 +62,48 @@ def test_the_paths_of_a_gpu(hopper):
     rows, cols = load("mxfp8").quantize_dual(a, offsets=offsets)
     other = load("mxfp8").quantize_dual(normal(100, 48, seed=3).to(device), offsets=offsets)[1]
     check("fused", rows, w, backend=backend, offsets=offsets)
-    check("grouped", other, cols, backend=backend, offsets=offsets)
-    check("tiles", other, cols, None, F32, backend, offsets)
+    check("fused", other, cols, backend=backend, offsets=offsets)
+    check("grouped", other.dequantize(), cols, backend=backend, offsets=offsets)
+    check("tiles", other.dequantize(), cols, None, F32, backend, offsets)
+
+
+def column_halves(specs, offsets, nans=()):
+    """The halves of two matrices of 700 rows, of which some may be NaN."""
+    rows = torch.tensor(nans, dtype=torch.int64)
+    xs = (varied(700, size).index_fill(0, rows, torch.nan).to(offsets.device) for size in (45, 150))
+    return [load(spec).quantize_dual(x, offsets=offsets)[1] for spec, x in zip(specs, xs, strict=True)]
+
+
+def check_columns(kernels, *specs):
+    offsets = ends(0, 3, 3, 259, 400, 690, device=kernels.device)
+    a, w = column_halves(specs, offsets)
+    clean = check("fused", a, w, None, F32, kernels.backend, offsets)
+    poisoned = column_halves(specs, offsets, nans=[2, 695])
+    found = qdsl.matmul(*poisoned, None, F32, kernels.backend, offsets=offsets)
+    assert torch.equal(found[2:], clean[2:]) and not found[0].any()
+    check("tiles", a, w, None, F32, kernels.backend, offsets + 1)
+
+
+def test_groups_of_fp8_columns_take_the_fused_kernel(nvidia):
+    check_columns(nvidia, "fp8_per_tensor(element = e5m2)", "fp8_per_tensor")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("specs", [("fp8_per_group", "fp8_per_token"), ("mxfp8", "fp8_block")], ids="-".join)
+def test_groups_of_columns_may_have_blocks(nvidia, specs):
+    check_columns(nvidia, *specs)
+
+
+@pytest.mark.full
+def test_groups_of_int8_columns_take_the_fused_kernel(kernels):
+    check_columns(kernels, "int8_per_token", "int8_per_token")
+
+
+@pytest.mark.full
+def test_an_untried_gpu_checks_the_kernel_for_groups_of_columns():
+    offsets, gpu = ends(100, 100, 690), SimulatedGpu("gfx950")
+    check("fused", *column_halves(["int8_per_token"] * 2, offsets), None, F32, gpu.backend, offsets)
+    assert sum(bool(program.multiplication) for program in gpu.prepared) == 5 + 1  # the probes, and the call
 
 
 @pytest.mark.gpu

@@ -66,6 +66,8 @@ def choose(job: Job, call: Call, variant: Variant, target: Target, tuning: Tunin
     is_wide = weights.rows * max(weights.experts, 1) >= heuristics.WIDE_ROWS * target.multiprocessors
     if job.product.invariant:  # a tuning for one batch size would change the bits
         series, tuning = _steadiest(job, variant, target, is_wide, weights), Tuning()
+    elif job.product.column_groups:  # which are not cut further
+        series, tuning = _Series(job, variant, target, is_wide, 1), Tuning()
     else:
         series = _Series(job, variant, target, is_wide, 0, tuning.tile_rows)
     config = _chooser(series, weights, None).config(call.tokens)
@@ -80,6 +82,8 @@ def choose(job: Job, call: Call, variant: Variant, target: Target, tuning: Tunin
 
 def _weights(job: Job, call: Call) -> Weights:
     rows, cols = activations(job).grid.shape(call.rows, call.cols)
+    if groups := int(call.column_groups):  # they take as long as one product with all of their rows
+        return Weights(int(rows) * groups, ceil_div(int(cols), groups), 0)
     return Weights(int(rows), int(cols), int(call.matrices) if job.product and job.product.grouped else 0)
 
 
@@ -112,7 +116,8 @@ def _chooser(series: _Series, weights: Weights, splits: int | None) -> Chooser:
 @lru_cache(maxsize=256)
 def _steadiest(job: Job, variant: Variant, target: Target, is_wide: bool, weights: Weights) -> _Series:
     """The series with the decoding and the number of segments that suit all batch sizes best."""
-    kinds = (False, True) if _decodings(job, variant, target)[1] else (False,)
+    cheap = _decodings(job, variant, target)[1]
+    kinds = (False, True) if cheap and cheap.period == DEPTH else (False,)
     counts = range(1, costs.most_splits(weights) + 1)
     options = [
         _Series(job, variant, target, is_wide, count, None, kind) for kind in kinds for count in counts

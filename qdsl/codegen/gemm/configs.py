@@ -158,11 +158,16 @@ def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Need
     choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
     for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
-        is_cheap = cheap is whole or (bool(cheap) and tokens <= heuristics.MOST_TOKENS_WITH_SCALED_SUMS)
+        is_cheap = cheap is whole or bool(cheap and tokens <= _most_tokens(cheap))
         decoding = cheap if cheap and is_cheap else whole
         configs = _preferred(decoding, target, tokens, is_cheap, needs)
         fitted = (_fitted(Tiling(decoding, config, target), needs.block) for config in configs)
         yield from islice(filter(None, fitted), 1)
+
+
+def _most_tokens(cheap: Decoding) -> int:
+    """The highest tile in which scaling the sums costs less than scaling the weights."""
+    return heuristics.MOST_TOKENS_WITH_SCALED_SUMS[cheap.period]
 
 
 def _preferred(
@@ -177,7 +182,9 @@ def _preferred(
     is_light = decoding.instructions <= heuristics.LIGHT_DECODING and not decoding.is_slow
     # A warpgroup waits for its slowest warp, which is the one that shares a scheduler with a busy producer.
     is_busy = decoding.coarse_instructions > heuristics.BUSY_PRODUCER and decoding.operand.bits == 16
-    in_warpgroups = target.warpgroups and not (is_busy and tokens <= heuristics.MOST_TOKENS_BY_WARPS)
+    # It also waits for the tensor cores after each period.
+    is_halting = is_busy or (decoding.operand.bits == 16 and 0 < decoding.period < DEPTH)
+    in_warpgroups = target.warpgroups and not (is_halting and tokens <= heuristics.MOST_TOKENS_BY_WARPS)
     # Several small thread blocks hide that wait, and strided loads, unless there is little of either.
     is_steady = (
         bool(decoding.packed and decoding.operand.bits == 16)
@@ -205,6 +212,7 @@ def _preferred(
             columns = step if sums(strips) >= 64 and not target.warpgroups else 2 * step
         batch = min(max(columns, decoding.columns), decoding.period or DEPTH) // step
         producers = 2 if resident > 2 and target.copies_in_background else 4
+        producers *= 1 + (target.warpgroups and not in_warpgroups and warps == 8 and decoding.gathers)
         registers = heuristics.CONSUMER_REGISTERS[is_busy] * is_crowded
         yield Config(
             tokens,

@@ -97,10 +97,10 @@ def decodings(job: Job, unit: Unit) -> tuple[Decoding, Decoding | None]:
     # Even a constant factor goes through the stage, which marks it if it is unusual.
     scaled = unscaled.scaled(graph.broadcast(scale, scale.grid.per(scale.grid.block.finest(ROW))))
     whole = _of_packed(scaled, stored) if scaled else _value_by_value(codes, type, unit)
-    pays = unscaled.zero and scale.grid.block.cols >= DEPTH and (not scaled or scaled.has_rest)
-    if pays and not product.rounds_weights:
-        return whole, replace(_of_packed(unscaled, stored), period=DEPTH, scale=scale)
-    return whole, None
+    bare = unscaled.summable(graph.constant(scale.grid, 1.0))
+    if product.rounds_weights or (scaled and scaled.instructions <= bare.instructions + 4):
+        return whole, None
+    return whole, replace(_of_packed(bare, stored), period=min(scale.grid.block.cols, DEPTH), scale=scale)
 
 
 @cache
@@ -184,17 +184,21 @@ def _value_by_value(codes: Node, type: Number, unit: Unit) -> Decoding:
     return Decoding(type, codes, nodes, handed, _stageable(nodes), columns=columns)
 
 
-def _fuse_exact_product(_: Node, node: Node) -> Node:
+def _fuse_exact_product(original: Node, node: Node) -> Node:
     """Makes one instruction of a product and a sum, where the product is never rounded."""
-    match node:
-        case Apply(op=Op.ADD | Op.SUBTRACT as op, args=(Apply(op=Op.MULTIPLY, args=(a, b)), addend)):
-            exact = digits(a).times(digits(b))
-            if (
-                exact.fit_float32
-                and exact.largest <= F32.largest
-                and is_coarse(addend)
-                and not is_coarse(node)
-            ):
-                addend = addend if op is Op.ADD else graph.apply(Op.NEGATE, addend)
-                return MultiplyAdd(node.grid, (a, b, addend), label=node.label)
+    if not (isinstance(node, Apply) and node.op in (Op.ADD, Op.SUBTRACT)):
+        return node
+    for side, (product, before) in enumerate(zip(node.args, original.args, strict=True)):
+        if not (isinstance(product, Apply) and product.op is Op.MULTIPLY):
+            continue
+        exact = digits(before.args[0]).times(digits(before.args[1]))
+        if exact.fit_float32 and exact.largest <= F32.largest:
+            terms = [*sorted(product.args, key=is_coarse), node.args[1 - side]]
+            if node.op is Op.SUBTRACT:
+                terms[2 - side] = _negated(terms[2 - side])
+            return MultiplyAdd(node.grid, tuple(terms), label=node.label)
     return node
+
+
+def _negated(node: Node) -> Node:
+    return replace(node, value=-node.value) if isinstance(node, Constant) else graph.apply(Op.NEGATE, node)

@@ -137,7 +137,7 @@ class _Kernel:
         tokens, x_bytes = self._tokens, self._x.type.bits // 8
         stride = self._size(
             "x_stride",
-            lambda call: call.strides["x"].row * x_bytes,
+            lambda call: DEPTH if product.column_groups else call.strides["x"].row * x_bytes,
             round_up(self._shape[COLS] * x_bytes, VECTOR_BYTES),
         )
         height = self._of_tokens(
@@ -156,7 +156,9 @@ class _Kernel:
                 SCRATCH, builder.fresh(f"{name}_ptr"), VECTOR_BYTES, index(0), (), buffers.reserve(nbytes)
             )
             pointers[name] = builder.pointer(buffer, written=True)
-        if product.grouped:
+        if product.column_groups:
+            numbers["experts"] = buffers.size("groups", lambda call: call.column_groups)
+        if product.grouped or product.column_groups:
             pointers["offsets"] = builder.pointer(buffers.shared_by_all(OFFSETS))
         if product.codes:
             pointers["x_scales"] = builder.pointer(buffers.shared_by_all(X_SCALES))
@@ -173,7 +175,8 @@ class _Kernel:
         builder.emit(ir.BlankLine(), ir.variable("Gemm::Problem", "problem", "{}"))
         fields = [ir.Assign(f"problem.{name}", value) for name, value in (pointers | shape | numbers).items()]
         builder.emit(*(ir.Together(fields[first : first + 3]) for first in range(0, len(fields), 3)))
-        return {"x_map": ("x", [stride, tokens, index(128), height])} if has_map else {}
+        x_rows = tokens * (self._shape[COLS] // DEPTH) if product.column_groups else tokens
+        return {"x_map": ("x", [stride, x_rows, index(128), height])} if has_map else {}
 
     def _size(self, name: str, find: Callable[[Call], int], in_c: Index | int) -> Index:
         size = self._buffers.size(name, find)
@@ -197,7 +200,8 @@ class _Kernel:
             self._builder.target,
         )
         assert self._x.type
-        shift = decoding.packed.shift if decoding.packed and decoding.period else 0
+        shift = decoding.packed.shift if decoding.packed and not decoding.packed.factor else 0
+        sharing = decoding.scale.grid.block.rows if decoding.scale else 1  # the rows that share a scale
         settings = {
             "TOKENS": config.tokens,
             "WARPS": config.warps,
@@ -216,7 +220,10 @@ class _Kernel:
             "COPIES_BY_LANES": by_lanes or not target.warpgroups,
             "PERIOD": decoding.period,
             "SUM_FACTOR": literal(2.0**shift),
-            "ROW_SCALES": not decoding.scale or decoding.scale.grid.block.rows < _LANE_ROWS,
+            "ROW_SCALES": sharing < _LANE_ROWS,
+            "SCALES_MERGED": sharing >= config.rows
+            and min(product.block, DEPTH) == decoding.period
+            and product.block < WHOLE,
             "TAKES_TURNS": bool(decoding.period)
             and config.in_warpgroups
             and config.warps == 8
@@ -225,6 +232,7 @@ class _Kernel:
             "TOKEN_SCALES": bool(product.codes) and product.block == WHOLE,
             "MARKS": self._tiling.has_marks,
             "GROUPED": product.grouped,
+            "COLUMN_GROUPS": product.column_groups,
             "SEGMENTED": config.segmented,
             "RAGGED_K": self._shape[COLS].multiple % DEPTH != 0,
             "ODD_N": self._shape[ROWS].multiple % 2 != 0,

@@ -31,7 +31,7 @@ def fastest_layouts(recipe: Recipe, target: Target) -> dict[str, str] | None:
     return {
         name: _coarse(codes.grid, codes in picked)
         if codes.grid.block.cols >= COARSE_COLS
-        else _fine(codes.grid, codes.type.bits, target)
+        else fine_layout(codes.grid, codes.type.bits, target)
         for name, codes in along_rows.items()
     }
 
@@ -46,7 +46,7 @@ def _coarse(grid: Grid, is_picked: bool) -> str:
     return f"(N r:{_PRODUCER_ROWS}) (K k:{cells}) -> K (N r k)"
 
 
-def _fine(grid: Grid, bits: int, target: Target) -> str:
+def fine_layout(grid: Grid, bits: int, target: Target) -> str:
     """A fine field's layout: one copy brings a stage's codes in, and a lane's own are whole vectors.
 
     Two codes that share a register lie at the same bit of a word's halves, so one mask takes both.

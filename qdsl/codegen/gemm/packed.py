@@ -82,6 +82,11 @@ class Packed:
             has_marks=not fits,
         )
 
+    def summable(self, one: Node) -> "Packed":
+        """The decode whose sums a scale may multiply. Small floats are raised, lest products underflow."""
+        raised = None if self.zero else self.scaled(one)
+        return replace(raised, has_marks=False) if raised else self
+
     @property
     def _digits(self) -> tuple[float, float]:
         """A bound on the elements' significands, as integers, and their grain."""
