@@ -19,7 +19,7 @@ DEVICE float decode_f32(u32 code) {
 
 // new_residual, scale, data: tiles of 1x8192, 256 threads of 32 values
 KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
-    const u8* x_ptr, const u8* residual_ptr, const u8* weight_ptr, u8* new_residual_ptr, u8* scale_ptr,
+    const u8* x_ptr, const u8* residual_ptr, u8* new_residual_ptr, const u8* weight_ptr, u8* scale_ptr,
     u8* data_ptr, u64 x_row_stride, u64 residual_row_stride, u64 rows, u64 cols) {
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
@@ -33,8 +33,6 @@ KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
   u32 residual_words[4][4] = {};
   UNROLL for (int i = 0; i < 4; i++)
     load<16, 16>(residual_words[i], residual_ptr + residual_row_stride * row * 2 + col * 2 + i * 512);
-  u32 weight_words[4][4] = {};
-  UNROLL for (int i = 0; i < 4; i++) load<16, 16>(weight_words[i], weight_ptr + col * 2 + i * 512);
   float x[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 4], i % 4), x + i * 2);
   float residual[32];
@@ -65,6 +63,8 @@ KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
   const float sum = fold<SUM, 8>(sum_terms);
   const float value = float(cols);
   const float r = 1.0f / square_root(sum / value + 1e-06f);
+  u32 weight_words[4][4] = {};
+  UNROLL for (int i = 0; i < 4; i++) load<16, 16>(weight_words[i], weight_ptr + col * 2 + i * 512);
   float weight[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(weight_words[i / 4], i % 4), weight + i * 2);
   float halves[32];
@@ -93,24 +93,27 @@ KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
   deposit<32>(scale_words[0], 0, scale_code);
   if (own_col % 128 == 0) store<4, 4>(scale_ptr + cols / 32 * own_row + own_col / 128 * 4, scale_words[0]);
   const float scale = decode_f32(scale_code);
-  float all_scale[4];
-  UNROLL for (int i = 0; i < 4; i++) all_scale[i] = from_lane(scale, (thread & 28) + i);
-  const float reciprocal = 1.0f / scale;
-  float all_reciprocal[4];
-  UNROLL for (int i = 0; i < 4; i++) all_reciprocal[i] = from_lane(reciprocal, (thread & 28) + i);
-  bool tame = true;
-  UNROLL for (int i = 0; i < 4; i++) tame &= is_tame_divisor(all_scale[i]);
-  UNROLL for (int i = 0; i < 4; i++) tame &= is_tame_dividend(amax[i]);
-  float ratio[32];
-  if (tame) {
-    UNROLL for (int i = 0; i < 32; i++)
-      ratio[i] = quotient(value2[i], all_scale[i / 8], all_reciprocal[i / 8]);
-  } else {
-    UNROLL for (int i = 0; i < 32; i++) ratio[i] = value2[i] / all_scale[i / 8];
-  }
+  const float factor = rescaling(scale);
+  float all_factor[4];
+  UNROLL for (int i = 0; i < 4; i++) all_factor[i] = from_lane(factor, (thread & 28) + i);
+  u32 scaled_pairs[1][16] = {};
+  UNROLL for (int i = 0; i < 16; i++)
+    deposit<32>(scaled_pairs[0], i, scale_bf16_pair(extract<32>(value_pairs[0], i), all_factor[i / 4]));
+  float scaled[32];
+  UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(scaled_pairs[0], i), scaled + i * 2);
+  const float high = reciprocal_high(rescaled(scale));
+  float all_high[4];
+  UNROLL for (int i = 0; i < 4; i++) all_high[i] = from_lane(high, (thread & 28) + i);
+  const float low = reciprocal_low(rescaled(scale));
+  float all_low[4];
+  UNROLL for (int i = 0; i < 4; i++) all_low[i] = from_lane(low, (thread & 28) + i);
 
   // data: e4m3
+  float data_unrounded[32];
+  UNROLL for (int i = 0; i < 32; i++)
+    data_unrounded[i] = split_quotient(scaled[i], all_high[i / 8], all_low[i / 8]);
   u32 data_words[4][2] = {};
-  UNROLL for (int i = 0; i < 8; i++) deposit<32>(data_words[i / 2], i % 2, pack_e4m3(ratio + i * 4));
+  UNROLL for (int i = 0; i < 8; i++)
+    deposit<32>(data_words[i / 2], i % 2, pack_e4m3(data_unrounded + i * 4));
   UNROLL for (int i = 0; i < 4; i++) store<8, 8>(data_ptr + cols * row + col + i * 256, data_words[i]);
 }

@@ -46,19 +46,20 @@ KERNEL(256) void quantize_fp8_per_token(
   deposit<32>(scale_words[0], 0, scale_code);
   if (col == 0) store<4, 4>(scale_ptr + row * 4, scale_words[0]);
   const float scale = decode_f32(scale_code);
-  const float reciprocal = 1.0f / scale;
-  bool tame = true;
-  tame &= is_tame_divisor(scale);
-  tame &= is_tame_dividend(amax_x);
-  float ratio[32];
-  if (tame) {
-    UNROLL for (int i = 0; i < 32; i++) ratio[i] = quotient(x[i], scale, reciprocal);
-  } else {
-    UNROLL for (int i = 0; i < 32; i++) ratio[i] = x[i] / scale;
-  }
+  const float factor = rescaling(scale);
+  u32 scaled_pairs[1][16] = {};
+  UNROLL for (int i = 0; i < 16; i++)
+    deposit<32>(scaled_pairs[0], i, scale_bf16_pair(extract<32>(x_words[i / 8], i % 8), factor));
+  float scaled[32];
+  UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(scaled_pairs[0], i), scaled + i * 2);
+  const float high = reciprocal_high(rescaled(scale));
+  const float low = reciprocal_low(rescaled(scale));
 
   // data: e4m3
+  float data_unrounded[32];
+  UNROLL for (int i = 0; i < 32; i++) data_unrounded[i] = split_quotient(scaled[i], high, low);
   u32 data_words[2][4] = {};
-  UNROLL for (int i = 0; i < 8; i++) deposit<32>(data_words[i / 4], i % 4, pack_e4m3(ratio + i * 4));
+  UNROLL for (int i = 0; i < 8; i++)
+    deposit<32>(data_words[i / 4], i % 4, pack_e4m3(data_unrounded + i * 4));
   UNROLL for (int i = 0; i < 2; i++) store<16, 16>(data_ptr + cols * row + col + i * 512, data_words[i]);
 }

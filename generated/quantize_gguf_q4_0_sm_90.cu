@@ -9,11 +9,6 @@ DEVICE u32 encode_f16(float v) {
   return pack_f16(group) & 0xffff;
 }
 
-DEVICE u32 encode_u4_zero(float v) {
-  const float clamped = min_number(max_number(v, 0.0f), 15.0f);
-  return u32(clamped);
-}
-
 // scale, data: tiles of 1x4096, 128 threads of 32 values
 KERNEL(128) void quantize_gguf_q4_0(
     const u8* x_ptr, u8* blocks_ptr, u64 x_row_stride, u64 rows, u64 cols) {
@@ -49,9 +44,12 @@ KERNEL(128) void quantize_gguf_q4_0(
   UNROLL for (int i = 0; i < 2; i++) all_where[i] = from_lane(where, (thread & 30) + i);
 
   // data: u4 round zero
-  u32 data_words[2][2] = {};
+  float data_unrounded[32];
   UNROLL for (int i = 0; i < 32; i++)
-    deposit<4>(data_words[i / 16], i % 16, encode_u4_zero(x[i % 2 * 8 + i / 2 % 8 + i / 16 * 16] * all_where[i / 16] + 8.5f));
+    data_unrounded[i] = x[i % 2 * 8 + i / 2 % 8 + i / 16 * 16] * all_where[i / 16] + 8.5f;
+  u32 data_words[2][2] = {};
+  UNROLL for (int i = 0; i < 4; i++)
+    deposit<32>(data_words[i / 2], i % 2, pack_integers<4, false, truncated_int>(data_unrounded + i * 8));
   UNROLL for (int i = 0; i < 2; i++)
     copy_out<8, 2>(blocks_strip + thread / 2 % 16 * 18 + thread / 32 * 576 + thread % 2 * 8 + i * 288 + 2, data_words[i]);
 

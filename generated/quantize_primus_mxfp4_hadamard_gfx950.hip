@@ -4,24 +4,22 @@
 #include <amd.h>
 #include <kernel.h>
 
-DEVICE u32 encode_e2m1_zero(float v) {
-  const bool negative = as_bits(v) >> 31;
-  const u32 bits = as_bits(min_number(max_number(magnitude(v), 0.0f), 6.0f));
-  i32 exponent = bits < 0x800000 ? 1 : bits >> 23;
-  u32 significand = bits - ((exponent - 1) << 23);
-  const i32 binade = exponent + -126;
-  const i32 dropped = 22 + clamp_int(1 - binade, 0, 33);
-  const u64 wide = u64(significand) << 32;
-  const u32 fraction = u32(wide >> dropped) | (dropped > 32 && significand);
-  const u32 below = (binade > 1 ? (binade - 1) << 1 : 0) + u32(wide >> dropped >> 32);
-  const u32 code = rounded<ZERO>(below, fraction, negative, 0);
-  return sign_bit(v) << 3 | code;
+DEVICE u32 encode_e2m1(float v) {
+  const float group[8] = {v};
+  return pack_e2m1(group) & 0xf;
 }
 
 DEVICE float decode_e2m1(u32 code) {
   float group[8];
   unpack_e2m1(code, group);
   return group[0];
+}
+
+DEVICE u32 encode_e2m1_zero(float v) {
+  const u32 code = encode_e2m1(v);
+  const float nearest = magnitude(decode_e2m1(code));
+  if (truncates<ZERO>(as_bits(v) >> 31)) return code - (nearest > magnitude(v));
+  return code + (nearest < magnitude(v) && nearest < 6.0f);
 }
 
 DEVICE u32 encode_e8m0_down(float v) {

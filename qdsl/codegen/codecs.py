@@ -8,7 +8,12 @@ import numpy as np
 from qdsl.codegen.names import Names
 from qdsl.codegen.targets import Family, Target
 from qdsl.codegen.templates import render
-from qdsl.model.numbers import BF16, F32, TYPES, Exponent, Float, Integer, Mode, Number, Specials, Table
+from qdsl.model.numbers import BF16, F16, F32, TYPES, Exponent, Float, Integer, Mode, Number, Specials, Table
+
+# The widths of the integers that one of NVIDIA's instructions saturates and packs.
+SATURATED_BITS = 8, 4, 2
+# Most targets convert several values to these types, and back, with one instruction.
+_CAST_BY_CODE = BF16, F16, TYPES["e4m3"], TYPES["e5m2"]
 
 
 def group_size(type: Number) -> int:
@@ -23,6 +28,7 @@ class Codecs:
         self.definitions: list[str] = []
         self._native = {type: type.name for type in target.native}
         self.has_halves = target.family is Family.CUDA and bool(target.native)
+        self.has_fp8 = self.has_halves and TYPES["e4m3"] in target.native
         self._names = names
         self._functions: dict[tuple[str, Number, Mode | Number], str] = {}
 
@@ -30,24 +36,20 @@ class Codecs:
         """`u32 f(const float* group)`, if the type is native."""
         return f"pack_{self._native[type]}" if mode is Mode.EVEN and type in self._native else None
 
-    def group_encoder(self, type: Number, few_digits: bool = False, is_whole: bool = False) -> str | None:
-        """A function like `packer`'s, for any type whose nearest codes cost less in groups than singly.
+    def group_encoder(self, type: Number, mode: Mode = Mode.EVEN, few_digits: bool = False) -> str | None:
+        """A function like `packer`'s, for any type whose codes cost less in groups than singly.
 
-        With `few_digits` the values have at most 11 significant bits, and with `is_whole` no fraction.
+        With `few_digits` the values have at most 11 significant bits.
         """
         if type in self._native or not self.has_halves:
-            return self.packer(type, Mode.EVEN)
-        has_fp8 = TYPES["e4m3"] in self._native
-        match type:
-            case Integer(bits=8 | 4 | 2 as bits, signed=signed) if signed or bits == 8 or not is_whole:
-                return f"pack_integers<{bits}, {str(signed).lower()}>"
-            case Float() if type == TYPES["e2m1"]:
-                return f"pack_e2m1_by_halves<{str(few_digits).lower()}>"
-            case Float() if type == TYPES["e4m3fnuz"] and has_fp8:
-                return "pack_e4m3fnuz_by_fp8"
-            case Float(bits=5 | 6 | 7, man=2 | 3, signed=True, specials=Specials.NONE) if _is_moderate(type):
-                return f"pack_by_fp8<{type.bits}, {type.man}, {type.bias}>" if has_fp8 else None
-        return None
+            return self.packer(type, mode)
+        if isinstance(type, Integer):
+            return _integer_packer(type, mode)
+        if mode is Mode.EVEN and type == TYPES["e2m1"]:
+            return f"pack_e2m1_by_halves<{str(few_digits).lower()}>"
+        return (
+            _packer_by_fp8(type) if mode is Mode.EVEN and isinstance(type, Float) and self.has_fp8 else None
+        )
 
     def search(self, type: Table) -> tuple[str, str | None]:
         """The constant arrays of a table's midpoints, and of its codes unless they are in order."""
@@ -58,12 +60,13 @@ class Codecs:
         """`void f(u32 word, float* group)`, if the type is native."""
         return f"unpack_{self._native[type]}" if type in self._native else None
 
-    def encoder(self, type: Number, mode: Mode, is_whole: bool = False) -> str:
+    def encoder(self, type: Number, mode: Mode) -> str:
         """`u32 f(float v)`, with a further `u32 random` if the mode is stochastic."""
-        if is_whole and isinstance(type, Integer) and not type.signed and mode is Mode.EVEN:
-            return self._define("clamp", "saturate", type, mode, None)
         if rounds_by_untying(type, mode):
             return self._define("encode", "untied", type, mode, self.encoder(type, Mode.EVEN))
+        if type in self._native and _is_next_to_nearest(type, mode):
+            nearest, value = self.encoder(type, Mode.EVEN), self.decoder(type)
+            return self._define("encode", "nudged", type, mode, nearest, decode=value)
         pack = self.packer(type, mode)
         return self._define("encode", "native" if pack else _encoding(type, mode), type, mode, pack)
 
@@ -74,27 +77,72 @@ class Codecs:
 
     def rounder(self, type: Number, mode: Mode) -> str:
         """`float f(float v)`, for a type and a mode that `rounds_without_codes`."""
-        if type != BF16:
+        if type not in _CAST_BY_CODE:
             return self._define("round", "adder", type, mode, None)
-        pack = self.packer(type, Mode.EVEN)
-        call = pack or self.encoder(type, Mode.EVEN)
-        return self._define("round", "native" if pack else "by_code", type, Mode.EVEN, call)
+        if type == BF16 and (pack := self.packer(type, mode)):
+            return self._define("round", "native", type, mode, pack)
+        return self._define(
+            "round", "by_code", type, mode, self.encoder(type, mode), decode=self.decoder(type)
+        )
 
-    def _define(self, verb: str, method: str, type: Number, mode: Mode, call: str | None) -> str:
+    def _define(
+        self, verb: str, method: str, type: Number, mode: Mode, call: str | None, **calls: str
+    ) -> str:
         if (verb, type, mode) not in self._functions:
             name = self._names.fresh(f"{verb}_{type}" + ("" if mode is Mode.EVEN else f"_{mode}"))
             self._functions[verb, type, mode] = name
-            facts = _facts(type) | {"call": call, "group": group_size(type)}
+            facts = _facts(type) | {"call": call, "group": group_size(type), **calls}
             text = render(f"{verb}.j2", method=method, name=name, type=type, mode=mode, **facts)
             self.definitions.append(text.strip())
         return self._functions[verb, type, mode]
 
 
+def _integer_packer(type: Integer, mode: Mode) -> str | None:
+    rounding = {Mode.EVEN: "nearest_int", Mode.ZERO: "truncated_int"}.get(mode)
+    if not (rounding and 2 <= type.bits <= 8):
+        return None
+    parameters = f"{type.bits}, {str(type.signed).lower()}, {rounding}"
+    if type.bits in SATURATED_BITS:
+        return f"pack_integers<{parameters}>"
+    return f"pack_from_bytes<{type.bits}, integers_in_bytes<{parameters}>>"
+
+
+def _packer_by_fp8(type: Float) -> str | None:
+    if type == TYPES["e4m3fnuz"]:
+        return "pack_e4m3fnuz_by_fp8"
+    if not (type.signed and type.specials is Specials.NONE and _is_moderate(type)):
+        return None
+    if type.exp <= 1 and 3 <= type.bits <= 8 and type.man:
+        return f"pack_from_bytes<{type.bits}, steps_in_bytes<{type.bits}, {1 - type.bias - type.man}>>"
+    if 5 <= type.bits <= 7 and type.man in (2, 3):
+        return f"pack_from_bytes<{type.bits}, floats_in_bytes<{type.bits}, {type.man}, {type.bias}>>"
+    return None
+
+
+def is_counted(type: Number, mode: Mode) -> bool:
+    """Whether a code is what `count_from` gives, once that is saturated."""
+    return isinstance(type, Integer) and not type.signed and mode is Mode.EVEN
+
+
+def carries_at_random(type: Number, mode: Mode) -> bool:
+    """Whether a stochastic code and 24 bits of its fraction fit a word."""
+    is_small = (
+        isinstance(type, Float) and type.signed and type.bits <= 8 and type.saturates and _is_moderate(type)
+    )
+    return is_small and mode is Mode.STOCHASTIC
+
+
+def _is_next_to_nearest(type: Number, mode: Mode) -> bool:
+    """Whether a mode's code is the nearest or its neighbour, on the side that comparing the values shows."""
+    has_two_zeros = isinstance(type, Float) and type.signed and type.specials is not Specials.FNUZ
+    return has_two_zeros and mode in (Mode.UP, Mode.DOWN, Mode.ZERO)
+
+
 def rounds_without_codes(type: Number, mode: Mode) -> bool:
-    """Whether a value has a shorter way to the type's nearest than through its code."""
+    """Whether a value has a shorter way to the type's nearest than through a code of its own."""
     if isinstance(type, Float) and type.signed and type.man and type.specials is Specials.NONE:
         return mode in (Mode.EVEN, Mode.AWAY, Mode.TOWARD) and _is_moderate(type)
-    return type == BF16 and mode is Mode.EVEN
+    return type in _CAST_BY_CODE and mode is Mode.EVEN
 
 
 def rounds_by_untying(type: Number, mode: Mode) -> bool:
@@ -113,7 +161,7 @@ def _encoding(type: Number, mode: Mode) -> str:
         case Table():
             return "search"
         case Integer():
-            return "integer"
+            return "count" if is_counted(type, mode) else "integer"
         case Exponent():
             return "exponent"
     if type == F32:
@@ -122,7 +170,7 @@ def _encoding(type: Number, mode: Mode) -> str:
         return "carry"
     if mode is Mode.EVEN and type.man and type.saturates and _is_moderate(type):
         return "ramps" if type.exp <= 2 and type.specials is Specials.NONE else "adder"
-    return "shift"
+    return "fixed" if carries_at_random(type, mode) else "shift"
 
 
 def _decoding(type: Number) -> str:

@@ -12,11 +12,13 @@ from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import Index, greater, index, symbol, total
 from qdsl.codegen.nodes import (
     DecodeMinusZero,
+    EncodePlusZero,
     Gather,
     Invert,
     Join,
     LaunchedTurn,
     MultiplyAdd,
+    OnePlusExp,
     Ordinal,
     Read,
     Round,
@@ -36,7 +38,7 @@ from qdsl.codegen.text import (
     guarded,
     literal,
 )
-from qdsl.codegen.value_ranges import integer_bound
+from qdsl.codegen.value_ranges import is_even
 from qdsl.model import graph
 from qdsl.model.calls import SEED, Stacking
 from qdsl.model.graph import Node, Op
@@ -88,10 +90,13 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
             return call("as_float", builder.number(name))
         case graph.Apply(op=op):
             return _operation(op, args)
+        case OnePlusExp():
+            return call("one_plus_exponential", *args)
+        case EncodePlusZero(type=type):
+            return call(f"at_most<{type.largest}>", count(node, args))
         case graph.Encode(type=type, mode=mode):
-            random = [_random(node, place, builder)] if mode is Mode.STOCHASTIC else []
-            is_whole = integer_bound(node.args[0]) is not None
-            return call(codecs.encoder(type, mode, is_whole), *args, *random)
+            random = [random_bits(node, place, builder)] if mode is Mode.STOCHASTIC else []
+            return call(codecs.encoder(type, mode), *args, *random)
         case graph.Decode(type=type):
             return call(codecs.decoder(type), *args)
         case graph.Broadcast() | graph.Transpose() | graph.Reinterpret():
@@ -103,7 +108,7 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
         case Round(type=type, mode=mode):
             return call(codecs.rounder(type, mode), *args)
         case DecodeMinusZero(type=type):
-            return _operation(Op.SUBTRACT, [call(codecs.decoder(type), args[0]), args[1]])
+            return call(f"integer_minus<{type.lowest}>", *args)
         case Widen():
             return call("float", f"i64(u64({args[1]}) << 32 | {args[0].within(ATOM)})")
         case MultiplyAdd():
@@ -129,6 +134,13 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
     raise AssertionError(f"{node} was not lowered")
 
 
+def count(node: graph.Encode, args: Sequence[Text]) -> Text:
+    """The code of a node that `is_counted`, before it saturates at the type's largest."""
+    if not isinstance(node, EncodePlusZero):
+        return call("count_from_even", *args, "0.0f")
+    return call("count_from_even" if is_even(node.args[1]) else "count_from", *args)
+
+
 def _operation(op: Op, args: Sequence[Text]) -> Text:
     if op is Op.WHERE:
         return guarded([args[0].within(EITHER)], args[1], args[2].text)
@@ -140,7 +152,7 @@ def _operation(op: Op, args: Sequence[Text]) -> Text:
     return Text(f"{args[0].within(rank)} {sign} {args[1].within(rank + 1)}", rank)
 
 
-def _random(node: graph.Encode, place: Coordinates, builder: Builder) -> Text:
+def random_bits(node: graph.Encode, place: Coordinates, builder: Builder) -> Text:
     """The bits with which a cell is rounded stochastically."""
     if builder.unit.variant.seed_by_value:
         seed = builder.number(SEED)

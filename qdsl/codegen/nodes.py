@@ -77,6 +77,16 @@ class DecodeMinusZero(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class EncodePlusZero(Encode):
+    """The unsigned codes of the first argument's nearest integers plus the second, a small integer."""
+
+
+@dataclass(frozen=True, eq=False)
+class OnePlusExp(Node):
+    """1 + exp of the argument."""
+
+
+@dataclass(frozen=True, eq=False)
 class Ordinal(Node):
     """A value as an index among the cells that `source` has in the surrounding `block`."""
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from math import frexp
+from math import copysign, frexp
 
-from qdsl.codegen.codecs import rounds_without_codes
-from qdsl.codegen.nodes import DecodeMinusZero, Invert, Round
+from qdsl.codegen.codecs import is_counted, rounds_without_codes
+from qdsl.codegen.nodes import DecodeMinusZero, EncodePlusZero, Invert, OnePlusExp, Round
 from qdsl.codegen.value_ranges import is_integer_within
+from qdsl.codegen.variant import Variant
 from qdsl.model.folding import fold_constants
 from qdsl.model.graph import (
     Apply,
+    Broadcast,
     Concat,
     Constant,
     Decode,
@@ -22,10 +24,12 @@ from qdsl.model.graph import (
     Reinterpret,
     Slice,
     apply,
+    broadcast,
+    constant,
     rebuild,
 )
-from qdsl.model.grids import WHOLE, Block
-from qdsl.model.numbers import Exponent, Integer
+from qdsl.model.grids import COLS, WHOLE, Block
+from qdsl.model.numbers import Exponent, Float, Integer, Mode, Specials
 
 ORDERED = Reduction.SUM, Reduction.PEAK, Reduction.SUM_IN_ORDER
 
@@ -59,6 +63,26 @@ def round_without_codes(node: Node) -> Node:
     return node
 
 
+def round_once(node: Node) -> Node:
+    """Rounds `TYPE(v, MODE) + 0` once if it is stored in that type, after clearing what would round to -0."""
+    match node:
+        case Encode(
+            type=Float(specials=Specials.NONE) as type, mode=Mode.EVEN, args=(Apply(op=Op.ADD) as total,)
+        ):
+            match total.args:
+                case Round(args=(value,)) as cast, Constant(value=0) as zero if (
+                    cast.type == type and _is_plus(zero)
+                ):
+                    test = Op.LESS if cast.mode is Mode.AWAY else Op.AT_MOST
+                    vanishes = apply(test, apply(Op.ABS, value), replace(zero, value=type.smallest / 2))
+                    return replace(node, args=(apply(Op.WHERE, vanishes, zero, value),), mode=cast.mode)
+    return node
+
+
+def _is_plus(zero: Constant) -> bool:
+    return copysign(1, zero.value) > 0
+
+
 def keep_codes(node: Node) -> Node:
     """Drops the way from codes to whole numbers and back, as in `value(e2m1, data)`."""
     match node:
@@ -78,6 +102,43 @@ def subtract_while_decoding(node: Node) -> Node:
     return node
 
 
+def add_while_encoding(node: Node) -> Node:
+    """Merges `rint` and a zero point into the rounding that encodes an unsigned integer."""
+    match node:
+        case Encode(args=(Apply(op=Op.ADD, args=terms),)) if is_counted(node.type, node.mode):
+            for whole, zero in (terms, terms[::-1]):
+                if isinstance(whole, Apply) and whole.op is Op.RINT and is_integer_within(zero, 1 << 17):
+                    return EncodePlusZero(node.grid, (*whole.args, zero), node.type, label=node.label)
+    return node
+
+
+def drop_zero_term(node: Node) -> Node:
+    """Drops the `+ 0` before an integer's encoding, to which the sign of a zero means nothing."""
+    match node:
+        case Encode(type=Integer(), args=(Apply(op=Op.ADD, args=(value, Constant(value=0))),)):
+            return replace(node, args=(value,)) if value.grid == node.args[0].grid else node
+    return node
+
+
+def decode_constant(node: Node) -> Node:
+    """Reads a field that holds one positive integer as that number."""
+    match node:
+        case Decode(type=Integer() as type, args=(Encode(mode=Mode.EVEN, args=(source,)) as codes,)):
+            source = source.args[0] if isinstance(source, Broadcast) else source
+            if isinstance(source, Constant) and source.value in range(1, min(type.largest, 256) + 1):
+                return broadcast(source, node.grid) if codes.type == type else node
+    return node
+
+
+def add_one_to_exp(node: Node) -> Node:
+    """Merges the sum in a sigmoid into its `exp`."""
+    match node:
+        case Apply(op=Op.ADD, args=(Constant(value=1), power) | (power, Constant(value=1))):
+            if isinstance(power, Apply) and power.op is Op.EXP:
+                return OnePlusExp(node.grid, power.args, label=node.label)
+    return node
+
+
 def slice_of_concat(node: Node) -> Node:
     """Gives a range what a stage yielded for the same range."""
     match node:
@@ -92,6 +153,16 @@ def first_position(node: Node) -> Node:
         case Reduce(kind=Reduction.LOWEST, args=(Position(period=period),)):
             if WHOLE not in node.grid.block and period % node.grid.block.cols == 0:
                 return Position(node.grid, (), period, label=node.label)
+    return node
+
+
+def last_position(node: Node, variant: Variant) -> Node:
+    """Turns the greatest `pos` of a block into a number, if no block is cut short."""
+    match node:
+        case Reduce(kind=Reduction.HIGHEST, args=(Position(period=period) as position,)):
+            is_whole = node.grid.frame.shape(*variant.live)[COLS].multiple % period == 0
+            if is_whole and position.grid.block.cols == 1 and node.grid.block == (1, period):
+                return broadcast(constant(node.grid, period - 1.0), node.grid)
     return node
 
 
@@ -117,8 +188,13 @@ _REWRITES = (
     multiply_by_exact_reciprocal,
     drop_unit_factor,
     round_without_codes,
+    round_once,
     keep_codes,
     subtract_while_decoding,
+    add_while_encoding,
+    drop_zero_term,
+    decode_constant,
+    add_one_to_exp,
     slice_of_concat,
     first_position,
     reduce_rows_first,

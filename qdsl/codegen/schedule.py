@@ -24,7 +24,7 @@ from qdsl.codegen.nodes import (
     operands,
 )
 from qdsl.codegen.program import Repeat
-from qdsl.codegen.rewrites import ORDERED, drop_trivial_reduction, simplify
+from qdsl.codegen.rewrites import ORDERED, drop_trivial_reduction, last_position, simplify
 from qdsl.model.graph import (
     Butterfly,
     Codes,
@@ -82,7 +82,7 @@ class Pass:
 def schedule(job: Job, buffers: BufferTable, limits: TileLimits) -> tuple[list[Pass], Job]:
     """The passes that must come first, and the job as the last pass computes it."""
     cutter = _Cutter(buffers, limits)
-    roots = simplify(job.roots)
+    roots = rebuild(simplify(job.roots), lambda _, node: last_position(node, buffers.variant))
     if limits.butterflies:
         roots = rebuild(roots, lambda _, node: as_exchange(node, buffers.variant))
     lowered = job.with_roots(cutter.lowered(roots, {}))

@@ -1,10 +1,10 @@
 """What is known of a node's values before any input is seen."""
 
-from math import inf
+from math import inf, nan
 
 from qdsl.codegen.nodes import DecodeMinusZero, Round
-from qdsl.model.graph import Apply, Constant, Decode, Node, Op, Pick, Resize, Transpose, Turn
-from qdsl.model.numbers import Exponent, Float, Integer
+from qdsl.model.graph import Apply, Broadcast, Constant, Decode, Node, Op, Pick, Resize, Transpose, Turn
+from qdsl.model.numbers import F16, F32, Exponent, Float, Integer
 
 _DEPTH = 3  # of the sums that are followed, which keeps a large graph quick
 
@@ -20,6 +20,8 @@ def integer_bound(node: Node, depth: int = _DEPTH) -> float | None:
             return inf
         case Apply(op=Op.RINT | Op.FLOOR | Op.CEIL | Op.TRUNC):
             return inf
+        case Broadcast(args=(source,)):
+            return integer_bound(source, depth)
         case Pick(args=(choices, _)) if depth:
             return integer_bound(choices, depth - 1)
         case DecodeMinusZero(type=type, args=(_, zero)) if depth:
@@ -38,17 +40,39 @@ def is_integer_within(node: Node, most: int) -> bool:
     return bound is not None and bound <= most
 
 
-def has_few_digits(node: Node) -> bool:
-    """Whether the values have at most f16's 11 significant bits."""
+def is_even(node: Node) -> bool:
+    """Whether the values are known to be one even number."""
+    return _constant(node) % 2 == 0
+
+
+def _constant(node: Node, depth: int = _DEPTH) -> float:
+    """The one value of a sum of small integers, or NaN."""
+    match node:
+        case Constant(value=value) if is_integer_within(node, 1 << 16):
+            return value
+        case Broadcast() | Apply(op=Op.ADD) if depth:
+            return sum(_constant(arg, depth - 1) for arg in node.args)
+    return nan
+
+
+def digits(node: Node) -> int:
+    """The most significant bits that a value has."""
     while True:
         match node:
             case Decode(type=Float(man=man)) | Round(type=Float(man=man)):
-                return man <= 10
+                return man + 1
             case Apply(op=Op.MULTIPLY, args=(value, Decode(type=Exponent()))):
                 node = value
             case Apply(op=Op.ADD, args=(value, Constant(value=0))):
                 node = value
+            case Apply(op=Op.WHERE, args=(_, Constant(value=0), value)):
+                node = value
             case Transpose(args=(value,)) | Resize(args=(value,)):
                 node = value
             case _:
-                return False
+                return F32.man + 1
+
+
+def has_few_digits(node: Node) -> bool:
+    """Whether the values have at most f16's 11 significant bits."""
+    return digits(node) <= F16.man + 1

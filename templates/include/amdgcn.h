@@ -59,8 +59,9 @@ DEVICE float round_zero(float v) { return __builtin_truncf(v); }
 
 // Within a unit in the last place, unless it or `v` is subnormal.
 DEVICE float rough_reciprocal(float v) { return __builtin_amdgcn_rcpf(v); }
-// To the nearest even integer, saturating; NaN gives 0. A cast would be undefined out of range.
-DEVICE i32 nearest_int(float v) { i32 r; asm("v_cvt_i32_f32 %0, %1" : "=v"(r) : "v"(round_even(v))); return r; }
+// Toward zero or to the nearest even integer, saturating; NaN gives 0. A cast would be undefined out of range.
+DEVICE i32 truncated_int(float v) { i32 r; asm("v_cvt_i32_f32 %0, %1" : "=v"(r) : "v"(v)); return r; }
+DEVICE i32 nearest_int(float v) { return truncated_int(round_even(v)); }
 
 // In all four -0 < +0. The first two pass over a NaN, once it is quiet, and the others return one of any sign.
 DEVICE float quieted(float v) { return __builtin_canonicalizef(v); }

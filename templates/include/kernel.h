@@ -9,5 +9,6 @@ DEVICE i32 clamp_int(i32 v, i32 low, i32 high) { return v < low ? low : v > high
 
 #include <access.h>
 #include <arithmetic.h>
+#include <division.h>
 #include <reductions.h>
 #include <unpacking.h>

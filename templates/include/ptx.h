@@ -33,6 +33,9 @@ DEVICE u32 funnel_left(u32 high, u32 low, int count) { return __funnelshift_l(lo
 // A digit of 8 or more repeats its byte's sign. __byte_perm would spend an instruction on ruling that out.
 DEVICE u32 prmt(u32 low, u32 high, u32 selector) { asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector)); return low; }
 
+// The compiler merges this into the conversion that makes the low half.
+DEVICE u32 join_halves(u16 low, u16 high) { u32 r; asm("mov.b32 %0, {%1, %2};" : "=r"(r) : "h"(low), "h"(high)); return r; }
+
 // One instruction, where the compiler would spend two on the two constants.
 DEVICE u32 and_xor(u32 v, u32 mask, u32 bits) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(v) : "r"(mask), "r"(bits)); return v; }
 
@@ -50,6 +53,8 @@ DEVICE float rough_reciprocal(float v) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"
 DEVICE float saturate(float v) { return __saturatef(v); }
 // To the nearest even integer, saturating; NaN gives 0.
 DEVICE i32 nearest_int(float v) { return __float2int_rn(v); }
+// The same toward zero.
+DEVICE i32 truncated_int(float v) { return __float2int_rz(v); }
 
 // In all four -0 < +0. The first two pass over a NaN, and the others return it. Of two constant zeros, a compiler may
 // fold the first two to their first argument.
@@ -65,7 +70,6 @@ DEVICE u32 fma_abs_sat_f16x2(u32 a, u32 b, u32 c) {
   asm("{.reg .b32 t; abs.f16x2 t, %0; fma.rn.sat.f16x2 %0, t, %1, %2;}" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
-DEVICE u32 min_f16x2(u32 a, u32 b) { asm("min.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
 
 // The greater or the lesser of each half, or NaN. Of the third only the magnitudes count.
 #define EXTREME(name, text) DEVICE u32 name(u32 a, u32 b) { asm(text " %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
@@ -87,6 +91,10 @@ template <int BITS, bool SIGNED> DEVICE u32 cvt_pack(i32 low, i32 high, u32 word
 #undef AS
   return word;
 }
+
+// Adds the products of the two halves of `weights` with the low two bytes, or the high two.
+DEVICE u32 dot_low_bytes(u32 weights, u32 bytes, u32 sum) { asm("dp2a.lo.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(weights), "r"(bytes)); return sum; }
+DEVICE u32 dot_high_bytes(u32 weights, u32 bytes, u32 sum) { asm("dp2a.hi.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(weights), "r"(bytes)); return sum; }
 
 // Two values to two codes, the first in the low bits. Six-bit codes take a byte each.
 #define NARROW(name, result, constraint, text) \

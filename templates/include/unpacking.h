@@ -9,3 +9,9 @@ template <int BITS, int LOWEST> DEVICE float extract_integer(const u32* words, i
   const u32 origin = (150 - shift) << 23 | -LOWEST << shift;
   return as_float(and_xor(half, ((1 << BITS) - 1) << shift, origin)) - (as_float(origin) + zero);
 }
+
+// The same for a code that is in a word of its own.
+template <int LOWEST> DEVICE float integer_minus(u32 code, float zero) {
+  constexpr u32 ORIGIN = 150 << 23 | -LOWEST;
+  return as_float(code ^ ORIGIN) - (as_float(ORIGIN) + zero);
+}

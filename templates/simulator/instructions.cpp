@@ -85,11 +85,6 @@ u32 fma_abs_sat_f16x2(u32 a, u32 b, u32 c) {
   return narrow(NVIDIA, F16, 16, saturated(widen(F16, pair)), saturated(widen(F16, pair >> 16)));
 }
 
-u32 min_f16x2(u32 a, u32 b) {
-  const auto least = [=](int shift) { return extreme(false, widen(F16, a >> shift), widen(F16, b >> shift)); };
-  return narrow(NVIDIA, F16, 16, least(0), least(16));
-}
-
 i32 nearest_int(float v) { return v != v ? 0 : i32(fmin(fmax(rint(double(v)), -0x1p31), 0x1p31 - 1)); }
 
 // A digit of 8 or more takes the byte's sign, eight times over.

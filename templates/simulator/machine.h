@@ -32,7 +32,6 @@ u32 prmt(u32 low, u32 high, u32 selector);
 u32 fma_bf16x2(u32 a, u32 b, u32 c);
 u32 fma_f16x2(u32 a, u32 b, u32 c);
 u32 fma_abs_sat_f16x2(u32 a, u32 b, u32 c);
-u32 min_f16x2(u32 a, u32 b);
 u32 dpp_source(int control, u32 lane);
 
 // matrices.cpp

@@ -34,6 +34,7 @@ DEVICE float round_even(float v) { return __builtin_rintf(v); }
 DEVICE float round_down(float v) { return __builtin_floorf(v); }
 DEVICE float round_up(float v) { return __builtin_ceilf(v); }
 DEVICE float round_zero(float v) { return __builtin_truncf(v); }
+DEVICE i32 truncated_int(float v) { return nearest_int(round_zero(v)); }
 
 // Always a unit off, above or below, so that no kernel comes to rely on more than the manuals promise.
 DEVICE float rough_reciprocal(float v) {

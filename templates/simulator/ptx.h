@@ -8,9 +8,12 @@
 DEVICE u32 shfl_bfly(u32 v, int mask) { return Simulator::exchange(v, (thread_index() ^ mask) % 32); }
 DEVICE u32 shuffle(u32 v, u32 lane) { return Simulator::exchange(v, lane % 32); }
 
+DEVICE u32 join_halves(u16 low, u16 high) { return low | u32(high) << 16; }
+DEVICE u32 dot_low_bytes(u32 weights, u32 bytes, u32 sum) { return sum + (weights & 0xffff) * (bytes & 0xff) + (weights >> 16) * (bytes >> 8 & 0xff); }
+DEVICE u32 dot_high_bytes(u32 weights, u32 bytes, u32 sum) { return dot_low_bytes(weights, bytes >> 16, sum); }
 DEVICE u32 and_xor(u32 v, u32 mask, u32 bits) { return (v & mask) ^ bits; }
 
-using Simulator::fma_bf16x2, Simulator::fma_f16x2, Simulator::fma_abs_sat_f16x2, Simulator::min_f16x2;
+using Simulator::fma_bf16x2, Simulator::fma_f16x2, Simulator::fma_abs_sat_f16x2;
 
 DEVICE float maximum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : max_number(a, b); }
 DEVICE float minimum(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : min_number(a, b); }

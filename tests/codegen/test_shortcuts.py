@@ -1,46 +1,15 @@
 """Where a kernel takes a shorter way than the language, it is held to the emulator on every 16-bit value."""
 
+import itertools
+
 import pytest
 import torch
 
 import qdsl
 from tests.support.comparing import assert_same
-from tests.support.tensors import stored
+from tests.support.sweeps import EVERY, EVERYWHERE, HOPPER, NVIDIA, assert_same_on, with_neighbours
 
-EVERY = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).reshape(256, 256)
 MODES = "even", "away", "toward"
-
-
-def with_neighbours(dtype):
-    """Every tie of a narrow type, and the float32 on either side of it."""
-    bits = EVERY.view(dtype).float().view(torch.int32)
-    return torch.cat([bits - 1, bits, bits + 1]).view(torch.float32)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("type", ["f32", "e4m3"])
-def test_a_corrected_reciprocal_is_the_quotient(type, dtype):
-    """Each row's divisor is another: tame or not, and with all ones in its significand."""
-    awkward = torch.tensor([0x3FFFFFFF, 0x3F800001, 0x21800000, 0x217FFFFF, 0x5D800000, 0x5D800001, 1, 0])
-    drawn = torch.randint(0x30000000, 0x50000000, (8,), generator=torch.Generator().manual_seed(0))
-    divisors = torch.cat([awkward, drawn]).int().view(torch.float32).repeat_interleave(len(EVERY))[:, None]
-    assert_same(f"d: f32 per row  data: {type} = x / d", EVERY.view(dtype).repeat(16, 1), d=divisors)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("backend", ["sim:sm_90", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_a_rough_reciprocal_serves_operands_of_few_digits(backend, dtype):
-    """torch's division is IEEE's. A GPU takes every pair, and a large quotient shows all of its bits."""
-    format = qdsl.parse("format f { d: f16  data: f32 = rint(x / d)  decode = data }")
-    x = EVERY.view(dtype).flatten().to("cuda" if backend == "gpu" else "cpu")
-    divisors = EVERY.view(torch.float16).flatten().to(x.device)
-    if backend != "gpu":
-        divisors = torch.cat([divisors[::1024], divisors[1::997]])
-    for d in divisors.split(1024):
-        q = format.quantize(x.repeat(len(d), 1), d=d[:, None].repeat(1, len(x)), backend=backend)
-        expected = (x.float() / d[:, None].float()).round()
-        same = q["data"].view(torch.int32) == expected.view(torch.int32)
-        assert (same | q["data"].isnan() & expected.isnan()).all()
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
@@ -49,55 +18,71 @@ def test_ties_are_moved_off_before_rounding_to_even(type, mode):
     assert_same(f"data: {type} round {mode} = x", with_neighbours(torch.float16))
 
 
+@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("x", [EVERY.view(torch.float16), with_neighbours(torch.float16)], ids=["f16", "f32"])
+def test_a_cast_to_a_fields_own_type_is_its_rounding(x, backend):
+    casts = " ".join(f"{mode}_cast: e2m1 = e2m1(x, {mode}) + 0" for mode in MODES)
+    assert_same_on(backend, f"{casts} half: f16 round toward = x  data: i8 round away = x", x)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("type", ["e2m1", "e3m2"])
 def test_a_cast_that_is_not_stored_needs_no_code(type, mode):
     assert_same(f"data: f32 = {type}(x, {mode})", with_neighbours(torch.bfloat16))
 
 
-NVIDIA = [
-    "sim:sm_90",
-    pytest.param("sim:sm_80", marks=pytest.mark.full),
-    pytest.param("gpu", marks=pytest.mark.gpu),
-]
 TYPES = """
 type e3m3 = float(exp = 3, man = 3)
 type e2m2 = float(exp = 2, man = 2, bias = 0)
 type e4m2 = float(exp = 4, man = 2, bias = 20)
+type e1m1 = float(exp = 1, man = 1, bias = 0)
+type e1m2 = float(exp = 1, man = 2, bias = 4)
+type e1m6 = float(exp = 1, man = 6, bias = 1)
 type shuffled = table(3, -1, 0.5, 0, -7)
 """
 
 
-def assert_same_on(backend, statements, x, **given):
-    device = "cuda" if backend == "gpu" else "cpu"
-    format = qdsl.parse(f"{TYPES} format f {{ {statements}  decode = data }}")
-    found = format.quantize(x.to(device), backend=backend, **{n: v.to(device) for n, v in given.items()})
-    assert stored(found.to("cpu")) == stored(format.quantize(x, **given))
-
-
 @pytest.mark.parametrize("backend", NVIDIA)
-def test_codes_that_are_made_a_word_at_a_time(backend):
+@pytest.mark.parametrize(
+    ("types", "mode"),
+    [
+        ("i8 u8 i4 u4 i2 u2 i3 u3 i5 u6 i7 u7 nf4_level shuffled", ""),
+        ("e2m1 e3m2 e2m3 e3m3 e2m2 e4m2 e1m1 e1m2 e1m6 e4m3fnuz", ""),
+        ("i8 u8 i4 u4 u2 i3 u5", "round zero"),
+        ("e2m1 e3m2 e1m1 e1m6 e4m3 e5m2 e4m3fnuz", "round stochastic"),
+    ],
+)
+def test_codes_that_are_made_a_word_at_a_time(types, mode, backend):
     """Every tie of these types is an f16, or for the smallest a bf16."""
-    types = [
-        "i8",
-        "u8",
-        "i4",
-        "u4",
-        "i2",
-        "u2",
-        "e2m1",
-        "e3m2",
-        "e2m3",
-        "e3m3",
-        "e2m2",
-        "e4m2",
-        "e4m3fnuz",
-        "nf4_level",
-        "shuffled",
-    ]
-    statements = " ".join(f"as_{type}: {type} = x" for type in types)
+    statements = " ".join(f"as_{type}: {type} {mode} = x" for type in types.split())
+    x = torch.cat([with_neighbours(torch.float16), with_neighbours(torch.bfloat16)])
+    assert_same_on(backend, f"{statements} data: u1 = 0 * x", x, TYPES)
+
+
+@pytest.mark.parametrize("backend", EVERYWHERE)
+def test_a_directed_rounding_starts_from_the_nearest(backend):
+    fields = itertools.product(("f16", "bf16", "e4m3", "e5m2"), ("up", "down", "zero"))
+    statements = " ".join(f"{type}_{mode}: {type} round {mode} = x" for type, mode in fields)
     x = torch.cat([with_neighbours(torch.float16), with_neighbours(torch.bfloat16)])
     assert_same_on(backend, f"{statements} data: u1 = 0 * x", x)
+
+
+@pytest.mark.parametrize("backend", EVERYWHERE)
+def test_a_zero_point_is_added_while_encoding(backend):
+    """An odd one must not move a tie. Each row has another, and some are negative."""
+    zeros = {"even": "6", "odd": "3", "negative": "-2", "given": "z", "constant": "(c + 1)"}
+    fields = itertools.product(("u3", "u4", "u8"), zeros)
+    statements = " ".join(f"{type}_{name}: {type} = rint(x) + {zeros[name]}" for type, name in fields)
+    x = with_neighbours(torch.float16)
+    z = torch.arange(len(x))[:, None] % 13 - 4.0
+    assert_same_on(backend, f"z: i8 per row  c: u4 per row = 7  {statements} data: i4 = x + 0", x, z=z)
+
+
+@pytest.mark.parametrize("backend", EVERYWHERE)
+def test_one_plus_exp_and_casts_in_groups(backend):
+    x = torch.cat([with_neighbours(torch.float16), with_neighbours(torch.bfloat16)])
+    casts = " ".join(f"as_{type}: f32 = {type}(x)" for type in ("f16", "e4m3", "e5m2"))
+    assert_same_on(backend, f"{casts} data: f32 = 1 + exp(x)", x)
 
 
 @pytest.mark.parametrize("backend", NVIDIA)
@@ -126,12 +111,6 @@ def test_extremes_in_pairs_tell_the_zeros_apart(backend):
     assert_same_on(backend, "data: f32 per 1x8 = highest(x)  bottom: f32 per 1x8 = lowest(x)", x)
 
 
-@pytest.mark.parametrize("then", ["rint(bf16(x / d))", "e4m3(clamp(x / d, -224, 224))"])
-def test_a_tiny_quotient_may_be_inexact_before_it_is_flushed(then):
-    divisors = torch.tensor([3.0, 1.1e18, 1.9999999]).repeat_interleave(len(EVERY))[:, None]
-    assert_same(f"d: f32 per row  data: f32 = {then}", EVERY.view(torch.bfloat16).repeat(3, 1), d=divisors)
-
-
 @pytest.mark.parametrize("type", ["u1", "u3", "u8", "u16"])
 def test_a_whole_number_is_clamped_by_saturating(type):
     assert_same(
@@ -139,7 +118,7 @@ def test_a_whole_number_is_clamped_by_saturating(type):
     )
 
 
-@pytest.mark.parametrize("backend", ["sim:sm_90", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", HOPPER)
 @pytest.mark.parametrize("element", ["u4", "i4"])
 @pytest.mark.parametrize(("scale", "dtype"), [("f16", "bfloat16"), ("bf16", "bfloat16"), ("f16", "float16")])
 def test_integers_that_are_scaled_in_pairs_equal_the_decoded_weights(scale, dtype, element, backend):

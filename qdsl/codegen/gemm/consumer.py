@@ -12,7 +12,7 @@ from qdsl.codegen.gemm.packed import Handed, gathered
 from qdsl.codegen.gemm.staging import Reader, Window
 from qdsl.codegen.index import index, symbol
 from qdsl.codegen.layout import LOOP, THREAD, Order
-from qdsl.codegen.nodes import DecodeMinusZero, MultiplyAdd, Round, c_type, name_of, operands
+from qdsl.codegen.nodes import DecodeMinusZero, MultiplyAdd, OnePlusExp, Round, c_type, name_of, operands
 from qdsl.codegen.text import Text, call, literal
 from qdsl.codegen.tiled.access import reads_of
 from qdsl.codegen.tiled.cursor import Cursor
@@ -163,6 +163,6 @@ def _is_arithmetic(node: Node) -> bool:
     if isinstance(node, Encode | Lookup):
         return node.mode is not Mode.STOCHASTIC if isinstance(node, Encode) else node.array.values is not None
     return (
-        isinstance(node, Apply | Decode | DecodeMinusZero | MultiplyAdd | Reinterpret | Round)
+        isinstance(node, Apply | Decode | DecodeMinusZero | MultiplyAdd | OnePlusExp | Reinterpret | Round)
         and not node.loops
     )

@@ -3,9 +3,10 @@
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.layout import Fragment, LinearLayout, Order
 from qdsl.codegen.nodes import Round, name_of
-from qdsl.codegen.text import Text, call
+from qdsl.codegen.text import PRODUCT, Text, call
+from qdsl.codegen.tiled.fast_dequant import natively
 from qdsl.codegen.values import Value, Words, arrange, pack, run_of
-from qdsl.model.graph import Apply, Decode, Encode, Node, Op
+from qdsl.model.graph import Apply, Decode, Encode, Node, Op, Resize
 from qdsl.model.numbers import BF16, F16, Mode, Number
 
 # Float32 has over twice the digits of either type, so rounding these twice is as good as rounding them once.
@@ -14,6 +15,7 @@ _FUNCTIONS = {Op.ADD: "add_halves", Op.SUBTRACT: "subtract_halves", Op.MULTIPLY:
 
 def type_of(node: Node) -> Number | None:
     """The 16-bit float type that the node's values come from, if any."""
+    node = node.args[0] if isinstance(node, Resize) else node
     return node.type if isinstance(node, Decode | Round) and node.type in (BF16, F16) else None
 
 
@@ -37,6 +39,22 @@ def operate(builder: Builder, fragment: Fragment, node: Encode | Round, *operand
     words = Words(builder.fresh(f"{name_of(node)}_pairs"), 16, order, len(order.bits))
     pack(builder, words, lambda _: call(f"{_FUNCTIONS[exact.op]}<{flag(node.type)}>", a, b), group_bits=1)
     return words
+
+
+def scaled(builder: Builder, fragment: Fragment, values: Value, pairs: Words | None, factor: Value) -> Value:
+    """Values times powers of two. If `pairs` holds them as bf16, the products are rounded to that."""
+    order = Order(fragment.among({*values.order.bits, *factor.order.bits}).bits)
+    if not (pairs and order.bits and has_pairs(pairs, order) and order.bits[0] not in factor.order.bits):
+        return Value(
+            order, lambda loop: Text(f"{values.at(loop).within(PRODUCT)} * {factor.at(loop)}", PRODUCT)
+        )
+    loop = order.split(1)[1]
+    words = Words(builder.fresh("scaled_pairs"), 16, order, len(order.bits))
+    product = call("scale_bf16_pair", pairs.extract(loop, group_bits=1), factor.at(loop))
+    pack(builder, words, lambda _: product, group_bits=1)
+    products = natively(builder, "scaled", BF16, words)
+    assert products
+    return products
 
 
 def unrounded(node: Node) -> Node:

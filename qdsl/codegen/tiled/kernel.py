@@ -43,7 +43,7 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> KernelBody:
         numbers = {"tile_row": f"workgroup / u32({across})", "tile_col": f"workgroup % u32({across})"}
         builder.emit(ir.Define("u64", numbers))
     cursor = Cursor.locate(builder, tile, tile.corner(TILE_ROW, 0 if across == 1 else TILE_COL), bounds)
-    lowering = Lowering(builder, cursor, nodes, reads)
+    lowering = Lowering(builder, cursor, nodes, reads, ends_in_codes=True)
     _compute_and_store(builder, lowering, targets, tuning.staged, _tolerated_waste(accesses, tuning))
 
     tile = replace(tile, idle_threads=0) if builder.needs_every_warp else tile

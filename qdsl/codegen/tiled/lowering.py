@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from functools import partial
 
 from qdsl.codegen import heuristics, ir
 from qdsl.codegen.builder import Builder
@@ -29,7 +30,8 @@ from qdsl.codegen.tiled.scale_lanes import Registers
 from qdsl.codegen.values import Value, Words, arrange, define, pack, run_of
 from qdsl.model import graph
 from qdsl.model.graph import Node, Op, Reduction
-from qdsl.model.numbers import Float, Mode
+from qdsl.model.grids import ROW, WHOLE
+from qdsl.model.numbers import BF16, Float, Mode
 
 # An expression longer than this gets a name.
 _INLINE_CHARACTERS = 64
@@ -38,7 +40,8 @@ _INLINE_CHARACTERS = 64
 class Lowering:
     """Computes some nodes for the elements at a cursor. `reads` are those that may load vectors.
 
-    The `known` nodes have been computed, and some of them lie in `words`.
+    The `known` nodes have been computed, and some of them lie in `words`. If the work `ends_in_codes`,
+    nothing but the nodes sees a value, so one may be inexact where their roundings hide that.
     """
 
     def __init__(
@@ -49,7 +52,9 @@ class Lowering:
         reads: Mapping[Node, Access],
         known: Mapping[Node, Value] | None = None,
         words: Mapping[Node, Words] | None = None,
+        ends_in_codes: bool = False,
     ) -> None:
+        self._ends_in_codes = ends_in_codes
         self._builder = builder
         self._nodes = [node for node in nodes if node not in (known or ())]
         self._reads = reads
@@ -67,15 +72,26 @@ class Lowering:
         """Yields each node once it is computed. The loads come first, so that all are in flight together."""
         self._builder.emit(ir.BlankLine())
         outside_loops = (node for node in self._nodes if not node.loops)
-        for node in sorted(outside_loops, key=lambda node: not isinstance(node, Read)):
+        for node in sorted(outside_loops, key=lambda node: not self._is_loaded_first(node)):
             self.values.compute(node, self._value)
             yield node
+
+    def _is_loaded_first(self, node: Node) -> bool:
+        """What all rows share is in the cache. It would only take up registers while a row is reduced."""
+        if not isinstance(node, Read):
+            return False
+        is_shared = node.grid.block == (WHOLE, 1) and not self._builder.unit.variant.small
+        return not (
+            is_shared and any(isinstance(n, graph.Reduce) and n.grid.block == ROW for n in self._nodes)
+        )
 
     def _value(self, node: Node) -> Value:
         builder, cursor = self._builder, self.values.cursor
         if isinstance(node, graph.Loop):
             self._finals[node] = self._repeat(node)
             return Value(Order(), lambda _: Text(""))
+        if self._ends_in_codes and (method := division.split_method(node, cursor.fragment, self._users)):
+            return self._by_reciprocal(node, method)
         args = [self.values[arg] for arg in operands(node)]
         match node:
             case Read() | Gather() if node in self._reads:
@@ -91,6 +107,9 @@ class Lowering:
                 node, builder, cursor.fragment
             ):
                 return self._in_halves(node)
+            case Round(mode=Mode.EVEN):
+                if rounded := fast_encode.cast(builder, name_of(node), node.type, args[0]):
+                    return rounded
             case graph.Encode():
                 if codes := fast_encode.by_lanes(builder, node, args[0]):
                     return codes
@@ -117,15 +136,27 @@ class Lowering:
                 if 1 << len(sharing) >= heuristics.VALUES_FOR_A_RECIPROCAL:
                     name, bounds = node.label or "ratio", self._bounds(dividend) or args[:1]
                     inverse = self.values.derived(divisor, "reciprocal", division.reciprocal)
+                    unsigned = self._ends_in_codes and division.ignores_signs_of_zeros(node, self._users)
                     return division.divide_by_one(
-                        builder, cursor.fragment, name, (*args, inverse), bounds, flushed
+                        builder, cursor.fragment, name, (*args, inverse), bounds, flushed, unsigned
                     )
                 if flushed and division.is_short(dividend, divisor):
                     return self._named(node, division.divide_each(cursor.fragment, *args))
         return self._named(node, self._cellwise(node, args))
 
+    def _by_reciprocal(self, node: Node, method: division.Method) -> Value:
+        dividend, divisor = node.args
+        parts = partial(self.values.derived, divisor)
+        pairs = self._pairs_of(dividend) if halves.type_of(dividend) == BF16 else None
+        fragment, values = self.values.cursor.fragment, self.values[dividend]
+        return self._named(
+            node, division.by_reciprocal(self._builder, fragment, method, values, pairs, parts)
+        )
+
     def _pairs_of(self, node: Node) -> Words | None:
         """The words in which a node's values lie as 16-bit floats, if the target can work on those."""
+        if isinstance(node, graph.Resize):
+            return self._pairs_of(node.args[0]) if _is_zero_outside(node.args[0]) else None
         if not (halves.type_of(node) and self._builder.codecs.has_halves and self.values.is_whole):
             return None
         return self._words.get(node if isinstance(node, Round) else node.args[0])
@@ -224,11 +255,13 @@ class Lowering:
             together = (bit for bit in packed.order.bits[:group] if bit.axis ^ grid.frame.flipped in padded)
             fits = not part and packed.bits == node.type.bits and packed.vector_bits >= group
             fits = fits and all(bit.never_crosses(grid, shape, odd) for bit in together)
-            if fits and (found := fast_encode.in_groups(builder, node, self.values[node.args[0]])):
-                packer, unrounded = found
-                name = f"{packed.name.removesuffix('_words')}_unrounded"
-                values = arrange(builder, name, unrounded, packed.order)
-                word = call(packer, run_of(values, packed.order.split(group)[1], 1 << group))
+            args = [self.values[arg] for arg in node.args] if fits else []
+            if args and (packing := fast_encode.in_groups(builder, self.values.cursor, node, args)):
+                name, loop = f"{packed.name.removesuffix('_words')}_unrounded", packed.order.split(group)[1]
+                arrays = (
+                    arrange(builder, name, each, packed.order, type) for type, each in packing.arrays.items()
+                )
+                word = call(packing.function, *(run_of(array, loop, 1 << group) for array in arrays))
                 pack(builder, packed, lambda _: word, live(group), group)
                 return
         codes = self.values[node]

@@ -12,14 +12,14 @@ from qdsl.codegen import heuristics
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.conversion import convert
 from qdsl.codegen.layout import Fragment, Order
-from qdsl.codegen.nodes import DecodeMinusZero, Invert, Round, c_type, name_of
+from qdsl.codegen.nodes import DecodeMinusZero, Invert, OnePlusExp, Round, c_type, name_of
 from qdsl.codegen.text import Text
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.values import Value, define
 from qdsl.model.graph import Apply, Decode, Encode, Lookup, Node, Reduce, Reinterpret
 from qdsl.model.grids import Grid
 
-_CELLWISE = Apply | Encode | Decode | Reinterpret | Lookup | Invert | DecodeMinusZero | Round
+_CELLWISE = Apply | Encode | Decode | Reinterpret | Lookup | Invert | DecodeMinusZero | OnePlusExp | Round
 
 
 class ScaleLanes:
