@@ -68,7 +68,7 @@ def start(number, engine, layers):
         enable_prefix_caching=False,
         attention_backend="TRITON_ATTN",
         gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=layers << 27,
+        kv_cache_memory_bytes=layers << 26,
         compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
     )
     llm.apply_model(randomize_codes)

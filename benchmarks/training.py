@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
+from random import Random
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from torch.nn import functional
 import qdsl.nn
 
 BYTES, HEAD_WIDTH, POINTS, HELD_OUT_BATCHES = 256, 32, 10, 8
-TIMED, TIMED_TOKENS, TIMED_ROUNDS, TIMED_STEPS = ("bf16", "torchao", "hybrid"), 8192, 7, 5
+TIMED, TIMED_TOKENS, TIMED_ROUNDS, TIMED_STEPS = ("bf16", "torchao", "hybrid"), 8192, 3, 16
 
 
 class Size(NamedTuple):
@@ -166,18 +167,25 @@ def warm_step(name: str, compiled: bool) -> Callable[[], object]:
     return step
 
 
+def step_ms(step: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(TIMED_STEPS):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / TIMED_STEPS * 1e3
+
+
 def compare_times(steps: dict[tuple[str, bool], Callable[[], object]]) -> None:
-    """The steps take turns, so that a GPU that slows as it warms favours none."""
-    times = {key: [] for key in steps}
+    """The steps take turns, in a new order each round.
+
+    A GPU at its power limit lowers its clock, so each first runs until that follows from its own load.
+    """
+    times, random = {key: [] for key in steps}, Random(0)
     for _ in range(TIMED_ROUNDS):
-        for key, step in steps.items():
-            step()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(TIMED_STEPS):
-                step()
-            torch.cuda.synchronize()
-            times[key].append((time.perf_counter() - start) / TIMED_STEPS * 1e3)
+        for key in random.sample(list(steps), len(steps)):
+            step_ms(steps[key])
+            times[key].append(step_ms(steps[key]))
     print(f"\nForward and backward of a gated MLP on {TIMED_TOKENS} tokens, median ms, eager and compiled")
     for name in TIMED:
         print(
