@@ -23,12 +23,13 @@ from qdsl.model.graph import (
     Reduction,
     Reinterpret,
     Slice,
+    Transpose,
     apply,
     broadcast,
     constant,
     rebuild,
 )
-from qdsl.model.grids import COLS, WHOLE, Block
+from qdsl.model.grids import COLS, TENSOR, WHOLE, Block
 from qdsl.model.numbers import Exponent, Float, Integer, Mode, Specials
 
 ORDERED = Reduction.SUM, Reduction.PEAK, Reduction.SUM_IN_ORDER
@@ -176,6 +177,16 @@ def reduce_rows_first(node: Node) -> Node:
     return node
 
 
+def reduce_before_transposing(node: Node) -> Node:
+    """Takes a tensor's extreme from the untransposed values, so that both halves of a dual share it."""
+    match node:
+        case Reduce(kind=kind, args=(Transpose(args=(values,)),)):
+            if node.grid.block == TENSOR and kind not in ORDERED:
+                extreme = Reduce(values.grid.per(TENSOR), (values,), kind, label=node.label)
+                return Transpose(node.grid, (extreme,))
+    return node
+
+
 def drop_trivial_reduction(node: Node) -> Node:
     """Removes a reduction of single values."""
     if isinstance(node, Reduce) and node.grid == node.args[0].grid:
@@ -198,6 +209,7 @@ _REWRITES = (
     slice_of_concat,
     first_position,
     reduce_rows_first,
+    reduce_before_transposing,
     drop_trivial_reduction,
 )
 

@@ -51,6 +51,12 @@ def test_a_serving_format_takes_one_launch(spec):
     assert len(program_of(job_of(spec)).summary) == 1
 
 
+@pytest.mark.parametrize("spec", ["fp8_per_tensor", "nvfp4"])
+def test_the_halves_of_a_dual_share_the_tensors_maximum(spec):
+    single, dual = (program_of(job_of(spec, verb)).host.launches for verb in ("quantize", "dual"))
+    assert len(dual) == len(single)
+
+
 def test_the_check_before_a_repack_is_tiled():
     source, target = (definition(name).recipe(BF16) for name in ("gptq_int4", "marlin_int4"))
     assert program_of(repacking(source, target).proof).general_because is None
