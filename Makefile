@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
+RARELY_IMPORTED := /(tests?|pip|mypyc?|fontTools|pygments|setuptools|torchao/prototype|testing/_internal|_vendor)/
+RARELY_IMPORTED := $(RARELY_IMPORTED)|/sympy/(physics|combinatorics|parsing|stats)/|/transformers/models/(?!auto/)
 
 # The tests start Python many times, and without bytecode each would compile qdsl again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -34,7 +36,7 @@ generated: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
-	-$(BIN)/python -m compileall -qq -j0 -x '/tests/|/testing/_internal/|/transformers/models/(?!auto/)' .venv/lib
+	-$(BIN)/python -m compileall -qq -j0 -x '$(RARELY_IMPORTED)' .venv/lib
 	touch $@
 
 # The simulator needs a C++ compiler, and the AMD targets a clang that knows them.
