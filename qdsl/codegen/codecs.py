@@ -110,13 +110,13 @@ def _integer_packer(type: Integer, mode: Mode) -> str | None:
 def _packer_by_fp8(type: Float) -> str | None:
     if type == TYPES["e4m3fnuz"]:
         return "pack_e4m3fnuz_by_fp8"
-    if not (type.signed and type.specials is Specials.NONE and _is_moderate(type)):
+    bits, man = type.bits, type.man
+    if not (type.signed and type.specials is Specials.NONE and man and 3 <= bits <= 8 and _is_moderate(type)):
         return None
-    if type.exp <= 1 and 3 <= type.bits <= 8 and type.man:
-        return f"pack_from_bytes<{type.bits}, steps_in_bytes<{type.bits}, {1 - type.bias - type.man}>>"
-    if 5 <= type.bits <= 7 and type.man in (2, 3):
-        return f"pack_from_bytes<{type.bits}, floats_in_bytes<{type.bits}, {type.man}, {type.bias}>>"
-    return None
+    if type.exp <= 1:
+        return f"pack_from_bytes<{bits}, steps_in_bytes<{bits}, {1 - type.bias - man}>>"
+    method = "floats_in_bytes" if bits <= 7 and man in (2, 3) else "sums_in_bytes"
+    return f"pack_from_bytes<{bits}, {method}<{bits}, {man}, {type.bias}>>"
 
 
 def is_counted(type: Number, mode: Mode) -> bool:

@@ -9,6 +9,11 @@ DEVICE u32 top_bits(u32 bytes) { return prmt(bytes, 0, 0xba98); }
 // The same for each byte that is at least LEAST, where none is over 127.
 template <u32 LEAST> DEVICE u32 bytes_from(u32 bytes) { return LEAST > 127 ? 0 : top_bits(bytes + (0x80 - LEAST) * EACH_BYTE); }
 
+template <int BYTE> DEVICE u32 byte_of_each(const u32* four) {
+  constexpr u32 BOTH = 0x40 + BYTE * 0x11;
+  return prmt(prmt(four[0], four[1], BOTH), prmt(four[2], four[3], BOTH), 0x5410);
+}
+
 // Four bytes that hold codes of BITS, without the gaps between those.
 template <int BITS> DEVICE u32 close_gaps(u32 bytes) {
   constexpr u32 WEIGHTS = 1 | 1 << (16 + BITS);
@@ -97,11 +102,26 @@ template <int BITS, int STEP> DEVICE u32 steps_in_bytes(const float* v) {
   return with_signs<BITS>(pack_integers<8, true, nearest_int>(steps), pack_e4m3(v));
 }
 
+// Four floats with no NaN and any mantissa. Added to a large multiple of its binade, a magnitude is rounded, and its steps
+// are counted in the low byte. The multiple's last bits take the least binade's steps away again.
+template <int BITS, int MANTISSA, int BIAS> DEVICE u32 sums_in_bytes(const float* v) {
+  constexpr u32 LEAST = 128 - BIAS, LARGEST = ((LEAST - 1) << MANTISSA) + (1 << (BITS - 1)) - 1;
+  const float large = as_float((150 - MANTISSA) << 23 | (-LEAST << MANTISSA & 0xff));
+  u32 codes[4];
+  UNROLL for (int i = 0; i < 4; i++) {
+    const float a = min_number(magnitude(v[i]), as_float(LARGEST << (23 - MANTISSA)));
+    const u32 binade = as_bits(max_number(a, as_float(LEAST << 23))) & 0x7f800000;
+    codes[i] = as_bits(fused(as_float(binade), large, a)) + (binade >> (23 - MANTISSA));
+  }
+  const u32 fp8 = pack_e4m3(v), sizes = byte_of_each<0>(codes) & ~bytes_from<0x7f>(fp8 & 0x7f * EACH_BYTE);
+  return and_xor(fp8 >> (8 - BITS), EACH_BYTE << (BITS - 1), sizes);
+}
+
 // A group of floats with no NaN, from their values and the words whose top bytes are the codes of their magnitudes.
 template <int BITS> DEVICE u32 pack_top_bytes(const float* v, const u32* words) {
   u32 word = 0;
   UNROLL for (int i = 0; i < (BITS > 4 ? 4 : 8); i += 4) {
-    const u32 sizes = prmt(prmt(words[i], words[i + 1], 0x73), prmt(words[i + 2], words[i + 3], 0x73), 0x5410);
+    const u32 sizes = byte_of_each<3>(words + i);
     word += close_gaps<BITS>(and_xor(pack_e4m3(v + i) >> (8 - BITS), EACH_BYTE << (BITS - 1), sizes)) << i * BITS;
   }
   return word;

@@ -38,6 +38,10 @@ type e4m2 = float(exp = 4, man = 2, bias = 20)
 type e1m1 = float(exp = 1, man = 1, bias = 0)
 type e1m2 = float(exp = 1, man = 2, bias = 4)
 type e1m6 = float(exp = 1, man = 6, bias = 1)
+type e3m4 = float(exp = 3, man = 4)
+type e3m1 = float(exp = 3, man = 1, bias = 6)
+type e5m2n = float(exp = 5, man = 2)
+type e2m5 = float(exp = 2, man = 5, bias = 0)
 type shuffled = table(3, -1, 0.5, 0, -7)
 """
 
@@ -48,6 +52,7 @@ type shuffled = table(3, -1, 0.5, 0, -7)
     [
         ("i8 u8 i4 u4 i2 u2 i3 u3 i5 u6 i7 u7 nf4_level shuffled", ""),
         ("e2m1 e3m2 e2m3 e3m3 e2m2 e4m2 e1m1 e1m2 e1m6 e4m3fnuz", ""),
+        ("e3m4 e3m1 e5m2n e2m5", ""),
         ("i8 u8 i4 u4 u2 i3 u5", "round zero"),
         ("e2m1 e3m2 e1m1 e1m6 e4m3 e5m2 e4m3fnuz", "round stochastic"),
     ],
