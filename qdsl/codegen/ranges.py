@@ -125,12 +125,9 @@ class _Move:
             case Ordinal():
                 return replace(node, grid=grid, args=args, source=Grid(self._frame, node.source.block))
             case Position(period=period) if self._shift % period:
-                shift, period_node = (graph.constant(grid, float(n)) for n in (self._shift % period, period))
-                place = apply(Op.ADD, replace(node, grid=grid), shift)
-                return apply(
-                    Op.WHERE,
-                    apply(Op.LESS, place, period_node),
-                    place,
-                    apply(Op.SUBTRACT, place, period_node),
-                )
+                # Wrapped only after the sum, a long period would take float32 beyond its whole numbers.
+                place, steps = replace(node, grid=grid), self._shift % period
+                shift, rest = (graph.constant(grid, float(n)) for n in (steps, period - steps))
+                wraps = apply(Op.AT_LEAST, place, rest)
+                return apply(Op.WHERE, wraps, apply(Op.SUBTRACT, place, rest), apply(Op.ADD, place, shift))
         return replace(node, grid=grid, args=args)

@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 import torch
 
+import qdsl
 from tests.support.comparing import assert_same
 
 # The statements before `decode`, and x.
@@ -51,3 +52,14 @@ def test_the_compiler_encodes_constants_as_the_gpu_would(type):
     cases = enumerate(product(["even", "toward", "up"], values))
     fields = " ".join(f"c{i}: {type} round {mode} per 1x5 = {value}" for i, (mode, value) in cases)
     assert_same(f"{fields}  data: f16 = x", torch.ones(2, 10, device="cuda"), backend="gpu", types=types)
+
+
+def test_ranges_that_part_at_an_odd_column_inside_a_later_stages_range():
+    format = qdsl.parse("""
+      stage first { columns[0:61] { yield -x } columns[61:96] { yield x } }
+      stage second { columns[0:48] { yield x } columns[48:96] { yield 2 * x } }
+      format plain { data: f32 = x  decode = data }
+      format both = first | second | plain
+    """)
+    found = format.quantize(torch.ones(1, 96), backend="sim:sm_90")["data"]
+    assert found[0].tolist() == [-1] * 48 + [-2] * 13 + [2] * 35
