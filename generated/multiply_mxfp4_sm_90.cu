@@ -90,7 +90,7 @@ KERNEL(192, 4) void multiply_mxfp4(
             copy_in<16, 16>(data_words + i * 4, stage + i / 2 * 64 + (data_words_at ^ (batch * 32 + i % 2 * 16)));
           u32 operands[16];
           UNROLL for (int i = 0; i < 16; i++)
-            operands[i] = Gemm::floats_as<Gemm::Bf16, 2, 1>(Gemm::pair_at<4, 0, 1>(data_words, data_words_own, i % 2 * 256 + i / 2 * 32, i % 2 * 256 + i / 2 * 32 + 4));
+            operands[i] = Gemm::floats_as<Gemm::Bf16, 2, 1>(Gemm::pair_at<4, 0, 6>(data_words, data_words_own, i % 2 * 256 + i / 2 * 32, i % 2 * 256 + i / 2 * 32 + 4));
           if (is_usual) {
             UNROLL for (int i = 0; i < 16; i++)
               operands[i] = Gemm::Exponents<126>::times(operands[i], scale_words2[i % 2 + i / 8 * 2 + batch * 4]);

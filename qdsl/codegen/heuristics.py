@@ -103,18 +103,17 @@ CLEARING_BLOCKS = 128
 
 # The GEMM. costs.py has the model by which a call chooses among its kernels.
 
-# The tokens of the tiles, for one, two and three sets of sums in registers.
+# The tokens of the tiles, for one and two sets of sums in registers.
 WARPGROUP_TOKENS = {
     1: (8, 16, 32, 64, 96, 128, 192, 256),
     2: (8, 16, 32, 48, 64, 96, 128, 144),
-    3: (8, 16, 32, 48, 64, 96),
 }
 # The sizes of groups scatter around a power of two, so a few of these tiles hold a little more than one.
-EXPERT_TOKENS = WARPGROUP_TOKENS | {
+EXPERT_TOKENS = {
     1: (8, 16, 32, 48, 80, 144, 176, 208),
     2: (8, 16, 32, 48, 80, 96, 128, 144),
 }
-WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64), 3: (8, 16, 32, 64)}
+WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64)}
 # Where a warp holds each operand twice, more would spill.
 TOKENS_WHEN_COPIED = 16, 32
 # With more of the producer's instructions for each operand, tiles of up to so many tokens take mma.sync.

@@ -29,18 +29,22 @@ template <int BITS> DEVICE u32 word_with(const u32* words, int place, bool moves
   return place % 32 + BITS > 32 ? funnel_left(words[word + 1], words[word], 32 - shift) : words[word] >> shift;
 }
 
-// Two codes alone in the low bytes of a word's halves, at these bits.
-struct Pair { u32 word; int low, high; };
+// Two codes in a word's halves, at these bits: alone, and with anything around them.
+struct Pair { u32 word, unmasked; int low, high; };
 
-// FLIPPED is XORed into each. If they must be LEVEL, they come at the same bit.
-template <int BITS, u32 FLIPPED, bool LEVEL, class Own> DEVICE Pair pair_at(const u32* words, Own own, int first, int second) {
-  const bool differ = LEVEL && first % 8 != second % 8, straddles = first % 8 + BITS > 8 || second % 8 + BITS > 8;
-  const bool moves = differ || straddles, is_one_word = first / 32 == second / 32 && !moves;
-  const int a = first / 8 % 4, b = second / 8 % 4 + 4 * !is_one_word, low = moves ? 0 : first % 8, high = moves ? 0 : second % 8;
-  const u32 selector = a == 0 && b == 2 && sizeof(Own) == sizeof(Nothing) ? 0x3210 : a * 0x11 + b * 0x1100;
-  const u32 both = pick_bytes(word_with<BITS>(words, first, moves), word_with<BITS>(words, second, moves), selector, own);
+// FLIPPED is XORed into each. With a HIGHEST bit they come at the same one, and may reach into the next byte from there.
+template <int BITS, u32 FLIPPED, int HIGHEST, class Own> DEVICE Pair pair_at(const u32* words, Own own, int first, int second) {
+  const bool is_level = first % 8 == second % 8, is_fixed = sizeof(Own) == sizeof(Nothing);
+  const bool straddles = first % 8 + BITS > 8 || second % 8 + BITS > 8;
+  // Then two bytes of each are picked, and one shift serves both.
+  const bool is_wide = straddles && is_level && is_fixed && first % 32 + BITS <= 32 && second % 32 + BITS <= 32;
+  const bool moves = !is_wide && (straddles || (HIGHEST && !is_level)), is_one_word = first / 32 == second / 32 && !moves;
+  const int a = first / 8 % 4, b = second / 8 % 4 + 4 * !is_one_word, shift = is_wide && first % 8 > HIGHEST ? first % 8 : 0;
+  const u32 selector = a == 0 && b == 2 && is_fixed ? 0x3210 : a * 0x11 + b * 0x1100 + is_wide * 0x1010;
+  const u32 both = pick_bytes(word_with<BITS>(words, first, moves), word_with<BITS>(words, second, moves), selector, own) >> shift;
+  const int low = moves ? 0 : first % 8 - shift, high = moves ? 0 : second % 8 - shift;
   const u32 ones = 1 << low | 0x10000 << high, mask = ((1 << BITS) - 1) * ones;
-  return {FLIPPED ? and_xor(both, mask, FLIPPED * ones) : both & mask, low, high};
+  return {FLIPPED ? and_xor(both, mask, FLIPPED * ones) : both & mask, both, low, high};
 }
 
 // Four codes alone at the bottom of a word's bytes, with FLIPPED XORed into each.
@@ -67,13 +71,14 @@ template <int BITS, u32 FLIPPED, class Own> DEVICE u32 quad_at(const u32* words,
 
 // Small floats in the fields of wider ones, where they are off only by the bias. `place` is that of the codes in each
 // part of the word, and the wider type has BITS of which MANTISSA are that.
-template <int EXP, int MAN, int BITS, int MANTISSA> DEVICE u32 widen_floats(u32 codes, int place) {
+template <int EXP, int MAN, int BITS, int MANTISSA> DEVICE u32 widen_floats(u32 codes, int place, u32 unmasked) {
   constexpr u32 EACH = BITS == 16 ? 0x10001 : 0x01010101, SIGNS = EACH << (BITS - 1);
   constexpr u32 MAGNITUDES = ((1 << (EXP + MAN)) - 1 << (MANTISSA - MAN)) * EACH;
   const int to_sign = BITS - 1 - EXP - MAN - place, to_magnitude = MANTISSA - MAN - place;
   if (to_sign - to_magnitude > EXP + MAN) return codes * ((1u << to_sign) + (1u << to_magnitude)) & (SIGNS | MAGNITUDES);
-  return and_xor(codes << to_sign, SIGNS, codes << to_magnitude & MAGNITUDES);
+  return and_xor(unmasked << to_sign, SIGNS, unmasked << to_magnitude & MAGNITUDES);
 }
+template <int EXP, int MAN> DEVICE u32 floats_as_e4m3(u32 codes) { return widen_floats<EXP, MAN, 8, 3>(codes, 0, codes); }
 
 // Codes less a zero point, as int8. `offset` is 128 less the zero point, times 0x01010101.
 DEVICE u32 integers_as_i8(u32 codes, u32 offset) { return (codes + offset) ^ 0x80808080; }
@@ -102,7 +107,7 @@ template <class T> DEVICE u32 offset_of(float zero) { return T::pack(zero / -(1 
 template <class T> DEVICE u32 integers_as(Pair codes, u32 offset) {
   return T::fma(codes.word, power_of_two<T>(T::BIAS - codes.low) | power_of_two<T>(T::BIAS - codes.high) << 16, offset);
 }
-template <class T, int EXP, int MAN> DEVICE u32 floats_as(Pair codes) { return widen_floats<EXP, MAN, 16, T::MANTISSA>(codes.word, codes.low); }
+template <class T, int EXP, int MAN> DEVICE u32 floats_as(Pair codes) { return widen_floats<EXP, MAN, 16, T::MANTISSA>(codes.word, codes.low, codes.unmasked); }
 
 // A factor is a word for values that are too small by 2^SHIFT. Its upper half is their scale times that power. Where
 // that does not fit, the factor is unusual, and holds the scale in a way that takes longer to use.

@@ -139,15 +139,40 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
 // the first piece to find something else puts there, and the last piece takes away.
 constexpr u64 COUNTING = 0xb5ad4eceda1ce200;
 
+// A slot of scratch memory holds a tile's sums, in vectors of four for each lane.
+constexpr int VECTORS = STRIPS * SUMS / 4, VECTOR = 4 * LANES, SLOT = WARPS * VECTORS * VECTOR;
+DEVICE float* own_slots(const Problem& p, const Job& job, u32 warp, u32 lane) {
+  return reinterpret_cast<float*>(p.partials) + u64(job.first_slot) * SLOT + kept(warp * VECTORS * VECTOR + lane * 4);
+}
+DEVICE void publish_sums(float* slot, const Sums& sums) {
+  UNROLL for (int v = 0; v < VECTORS; v++) publish(slot + v * VECTOR, &sums[4 * v / SUMS][4 * v % SUMS]);
+}
+
+// Adds a segment to its tile's earlier ones. Those are kept in `total`, or in L2 if periods take its registers.
+DEVICE void add_segment(const Problem& p, const Job& job, Sums& sums, Sums& total, u32 warp, u32 lane) {
+#if PERIOD
+  float* const slot = own_slots(p, job, warp, lane);
+  if (uniform(job.pieces == 1 && job.place.chunk)) {
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      float earlier[4];
+      collect(earlier, slot + v * VECTOR);
+      UNROLL for (int i = 0; i < 4; i++) sums[4 * v / SUMS][4 * v % SUMS + i] += earlier[i];
+    }
+  }
+  if (uniform(job.goes_on)) publish_sums(slot, sums);
+#else
+  EACH_SUM sums[s][i] += total[s][i], total[s][i] = job.goes_on ? sums[s][i] : 0;
+#endif
+}
+
 // A warp leaves its piece of a tile in L2. The last to do so adds them all in the order of K, and returns true.
 // `found` is what the counter held at any time since the kernel began.
 DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64* counter, u64 found, u32 warp, u32 lane) {
-  constexpr int VECTORS = STRIPS * SUMS / 4, VECTOR = 4 * LANES, SLOT = WARPS * VECTORS * VECTOR;
   // Up to eight loads are in flight: SPAN vectors of each of TOGETHER pieces.
   constexpr int SPAN = VECTORS % 8 == 0 ? 8 : VECTORS % 6 == 0 ? 6 : VECTORS % 5 == 0 ? 5 : VECTORS % 4 == 0 ? 4 : 2 - VECTORS % 2;
   constexpr int TOGETHER = 8 / SPAN;
-  float* const slots = reinterpret_cast<float*>(p.partials) + u64(job.first_slot) * SLOT + kept(warp * VECTORS * VECTOR + lane * 4);
-  UNROLL for (int v = 0; v < VECTORS; v++) publish(slots + job.piece * SLOT + v * VECTOR, &sums[4 * v / SUMS][4 * v % SUMS]);
+  float* const slots = own_slots(p, job, warp, lane);
+  publish_sums(slots + job.piece * SLOT, sums);
   sync_warp();
   u32 arrived = 0;
   if (lane == 0) {
@@ -224,11 +249,8 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
     Sums sums;
     multiply_stages(p, sums, place, stages, ring, decode, own);
     const Job job = announced;
-    if (SEGMENTED) {
-      EACH_SUM total[s][i] += sums[s][i];
-      if (uniform(job.goes_on)) continue;
-      EACH_SUM sums[s][i] = total[s][i], total[s][i] = 0;
-    }
+    if (SEGMENTED) add_segment(p, job, sums, total, warp, lane);
+    if (SEGMENTED && uniform(job.goes_on)) continue;
     if (COLUMN_GROUPS) EACH_SUM sums[s][i] = job.pieces ? sums[s][i] : 0;
     if (COLUMN_GROUPS || uniform(job.pieces) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, own.first_row, lane);
     sync_warp();

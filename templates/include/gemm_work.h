@@ -121,7 +121,8 @@ template <class Take> DEVICE void for_each_job(const Problem& p, u32 lane, const
       job.stages = least(left, SEGMENTED ? cut.share : depth - first), left -= job.stages, job.goes_on = SEGMENTED && left;
       const u32 first_part = divided(tile * cut.pitch, cut.share), last_part = divided(tile * cut.pitch + depth - 1, cut.share);
       job.tile = tile, job.piece = part - first_part, job.pieces = is_part ? last_part - first_part + 1 : 1;
-      job.first_slot = tile + first_part, job.place.chunk = first;
+      job.first_slot = !SEGMENTED ? tile + first_part : is_part ? block_count() + tile + first_part : workgroup_x();
+      job.place.chunk = first;
       locate(p, job, token_tiles, before);
       take(job);
       first = SEGMENTED ? first + job.stages : 0, tile += !SEGMENTED;

@@ -190,6 +190,13 @@ def test_batch_invariance(kernels, spec, k):
         assert torch.equal(product_of(a[rows]), whole[rows])
 
 
+def test_scaled_sums_are_batch_invariant_whether_a_tile_is_cut_or_whole(nvidia):
+    x, w = varied(400, 8192, seed=1), quantized("int8_per_token", varied(16, 8192))
+    a, first, w = nvidia.move(quantized("int8_per_token", x), quantized("int8_per_token", x[:1]), w)
+    whole = check("fused", a, w, None, F32, nvidia.backend, batch_invariant=True)
+    assert torch.equal(qdsl.matmul(first, w, None, F32, nvidia.backend, batch_invariant=True), whole[:1])
+
+
 @pytest.mark.parametrize("backend", [None, "sim:sm_90"])
 def test_batch_invariance_of_experts(backend):
     a, w = normal(40, 1024), quantized("mxfp4", varied(3, 32, 1024), batched=True)

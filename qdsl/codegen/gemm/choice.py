@@ -100,7 +100,7 @@ def _models(series: _Series) -> list[Model]:
     block = job.product.block
     needs = Needs(block, job.product.grouped, series.segments > 1, series.is_wide, series.rows)
     whole, cheap = _decodings(job, series.variant, target)
-    if job.product.invariant:
+    if job.product.invariant and series.segments:
         whole, cheap = (cheap, cheap) if cheap and series.is_cheap else (whole, None)
     found = tilings(whole, cheap, target, needs)
     if models := [Model.of(tiling, block) for tiling in found]:
@@ -122,4 +122,5 @@ def _steadiest(job: Job, variant: Variant, target: Target, is_wide: bool, weight
     options = [
         _Series(job, variant, target, is_wide, count, None, kind) for kind in kinds for count in counts
     ]
-    return options[costs.steadiest([_chooser(series, weights, None) for series in options], weights)]
+    free = _chooser(_Series(job, variant, target, is_wide, 0), weights, None)
+    return options[costs.steadiest([_chooser(series, weights, None) for series in options], free, weights)]

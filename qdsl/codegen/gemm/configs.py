@@ -153,7 +153,7 @@ class Needs(NamedTuple):
 
 def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Needs) -> Iterator[Tiling]:
     """The tilings that fit the target, in the order of their tokens."""
-    sets = 1 + bool(whole.period) + needs.segmented  # of sums
+    sets = 1 + bool(whole.period or needs.segmented)  # of sums
     of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
     choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
@@ -177,7 +177,9 @@ def _preferred(
 
     def sums(strips: int) -> int:
         """The registers that a consumer's sums take."""
-        return tokens * 16 // target.wave * (strips * (1 + needs.segmented) + bool(decoding.period))
+        return (
+            tokens * 16 // target.wave * (strips + 1 if decoding.period else strips * (1 + needs.segmented))
+        )
 
     is_light = decoding.instructions <= heuristics.LIGHT_DECODING and not decoding.is_slow
     # A warpgroup waits for its slowest warp, which is the one that shares a scheduler with a busy producer.

@@ -44,6 +44,7 @@ class Model(NamedTuple):
     target: Target
     stage_us: float  # a multiprocessor's time for one thread block's stage
     weight_bytes: float  # of one weight
+    segment_stages: float  # the cost of adding a segment to a whole tile's earlier ones
 
     @classmethod
     def of(cls, tiling: Tiling, block: int) -> "Model":
@@ -51,16 +52,19 @@ class Model(NamedTuple):
         config, decoding = tiling.config, tiling.decoding
         x_bytes, periods = decoding.operand.bits // 8, decoding.period and DEPTH // decoding.period
         promoting = periods * (0.1 + 0.06 * (block != WHOLE)) / x_bytes
-        issue = 8.3 + 0.57 * decoding.instructions + config.tokens * (0.15 + 4 / config.rows + promoting)
+        issue = max(8.9, 5.5 + 0.85 * decoding.instructions) + config.tokens * (
+            0.15 + 4 / config.rows + promoting
+        )
         operand_ns = max(0.3 * (config.tokens + decoding.instructions), issue)
         # With 8-bit operands, loads from shared memory wait for the other warpgroup's wgmmas.
         operand_ns *= 1.15 if x_bytes == 1 and config.warps == 8 else 1
         stage_ns = max(operand_ns * x_bytes * config.rows / 16, tiling.stage_bytes(block) / 100)
-        return cls(config, tiling.target, stage_ns / 1000, tiling.weight_bytes / config.rows / DEPTH)
+        segment = 0.3 + bool(periods) * (400 + config.rows * config.tokens / 16) / stage_ns
+        return cls(config, tiling.target, stage_ns / 1000, tiling.weight_bytes / config.rows / DEPTH, segment)
 
     def wave_us(self, crowd: int) -> float:
         """The time for a stage of each of so many thread blocks. Lone warpgroups leave their latency bare."""
-        return crowd and crowd * self.stage_us + 0.08 / crowd * (self.config.warps < 8)
+        return crowd and crowd * self.stage_us + 0.1 / crowd * (self.config.warps < 8)
 
     def joining_us(self, pieces: int, rounds: int = 1, crowd: int = 0) -> float:
         """The time to leave pieces in L2, and for the last thread block to add them."""
@@ -133,7 +137,8 @@ class Chooser:
         blocks, tiles = sms * resident, dense * row_tiles * max(experts, 1)
         odd = min(tiles, blocks)
         parts = odd * splits if config.segmented else min(odd * splits, blocks)
-        return Cut(microseconds, splits, cost, blocks, shared, (odd + parts) * (splits > 1))
+        slots = (odd + parts + blocks * config.segmented) * (splits > 1)
+        return Cut(microseconds, splits, cost, blocks, shared, slots)
 
     def _policies(self, model: Model, tiles: int) -> Iterator[tuple[int, int]]:
         """Each number of splits and cost of one that is worth estimating."""
@@ -168,7 +173,7 @@ class Chooser:
             return count // blocks * model.wave_us(config.resident) + model.wave_us(last)
 
         streams = not config.segmented and pitch % share
-        work = waves_us(tiles - odd) * (depth + 0.3 * self._segments)
+        work = waves_us(tiles - odd) * (depth + max(self._segments - 1, 0) * model.segment_stages)
         work += waves_us(parts) * share * (1.08 if streams else 1)
         memory = min(experts or 1, token_tiles) * rows * cols * model.weight_bytes / 31_000 / sms
         rounds, crowd = 2 if streams else ceil_div(parts, blocks), min(config.resident, ceil_div(parts, sms))
@@ -181,12 +186,10 @@ def most_splits(weights: Weights) -> int:
     return max(1, min(MOST_SPLITS, ceil_div(weights.cols, DEPTH) // 2))
 
 
-def steadiest(choosers: Sequence[Chooser], weights: Weights) -> int:
-    """The number of the chooser whose worst loss to the others, over all batch sizes, is least."""
+def steadiest(choosers: Sequence[Chooser], free: Chooser, weights: Weights) -> int:
+    """The number of the chooser whose worst loss to the `free` one, over all batch sizes, is least."""
     sizes = [1 << power for power in range(3, 13 + weights.experts.bit_length())]
-    times = [[chooser.microseconds(tokens) for tokens in sizes] for chooser in choosers]
-    best = list(map(min, zip(*times, strict=True)))
-    losses = [max(own / least for own, least in zip(row, best, strict=True)) for row in times]
+    losses = [max(own.microseconds(n) / free.microseconds(n) for n in sizes) for own in choosers]
     return losses.index(min(losses))
 
 

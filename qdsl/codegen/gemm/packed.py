@@ -117,24 +117,30 @@ class Packed:
     def _elements(self, codes: Window, order: Order, zero: Text | None) -> Text:
         element, is_pair = self.element, self.operand.bits == 16
         flipped = -element.lowest if isinstance(element, Integer) and zero else 0
-        found = gathered(codes, order, self.operand.bits, flipped, isinstance(element, Float))
+        # A small float's fields move up to those of the wider one.
+        highest = (
+            self.operand.man - element.man
+            if isinstance(element, Float) and isinstance(self.operand, Float)
+            else 0
+        )
+        found = gathered(codes, order, self.operand.bits, flipped, highest)
         if zero:
             kind = f"<{self._arithmetic}>" if is_pair else "_i8" if self.operand == _I8 else "_e4m3"
             return call(f"Gemm::integers_as{kind}", found, zero)
         if element == self.operand:
             return found
-        assert isinstance(element, Float) and isinstance(self.operand, Float)
+        assert isinstance(element, Float)
         if is_pair:
             return call(f"Gemm::floats_as<{self._arithmetic}, {element.exp}, {element.man}>", found)
-        return call(f"Gemm::widen_floats<{element.exp}, {element.man}, 8, {self.operand.man}>", found, 0)
+        return call(f"Gemm::floats_as_e4m3<{element.exp}, {element.man}>", found)
 
 
-def gathered(codes: Window, order: Order, width: int, flipped: int = 0, level: bool = False) -> Text:
+def gathered(codes: Window, order: Order, width: int, flipped: int = 0, highest: int = 0) -> Text:
     """Word `i` of codes in that order, each in a field that is `width` wide."""
     together, loop = order.split(log2(32 // width))
     places = (codes.place((together, index(k)), (loop, LOOP)) for k in range(together.size))
     settings = f"{codes.bits}, {flipped}"
-    function = f"pair_at<{settings}, {int(level)}>" if width == 16 else f"quad_at<{settings}>"
+    function = f"pair_at<{settings}, {highest}>" if width == 16 else f"quad_at<{settings}>"
     return call(f"Gemm::{function}", codes.name, codes.own or "Gemm::Nothing()", *places)
 
 
