@@ -19,6 +19,7 @@ DEVICE float decode_f32(u32 code) {
 // out: tiles of 1x4096, 128 threads of 32 values
 KERNEL(128) void dequantize_nf4(
     const u8* data_ptr, const u8* absmax_ptr, u8* out_ptr, u64 rows, u64 cols) {
+  take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup / u32(cols / 4096), tile_col = workgroup % u32(cols / 4096);

@@ -21,11 +21,18 @@ DEVICE float decode_f32(u32 code) {
 KERNEL(256) void quantize_add_rms_norm_fp8_per_group(
     const u8* x_ptr, const u8* residual_ptr, u8* new_residual_ptr, const u8* weight_ptr, u8* scale_ptr,
     u8* data_ptr, u64 x_row_stride, u64 residual_row_stride, u64 rows, u64 cols) {
+  take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup;
   const u64 row = tile_row;
   const u64 col = thread % 32 * 8 + thread / 32 * 1024;
+  UNROLL for (int i = 0; i < 4; i++)
+    if (row + 65 < rows)
+      prefetch(x_ptr + row * x_row_stride * 2 + x_row_stride * 130 + col * 2 + i * 512);
+  UNROLL for (int i = 0; i < 4; i++)
+    if (row + 65 < rows)
+      prefetch(residual_ptr + residual_row_stride * row * 2 + residual_row_stride * 130 + col * 2 + i * 512);
 
   u32 x_words[4][4] = {};
   UNROLL for (int i = 0; i < 4; i++)

@@ -22,31 +22,31 @@ DEVICE u32 encode_e4m3(float v) {
   return v == v ? as_bits(v) >> 31 << 7 | code : 0x7f;
 }
 
-// scale, data: tiles of 128x128, 512 threads of 32 values
-KERNEL(512) void quantize_fp8_block(
+// scale, data: tiles of 128x128, 256 threads of 64 values
+KERNEL(256) void quantize_fp8_block(
     const u8* x_ptr, u8* scale_ptr, u8* data_ptr, u64 x_row_stride, u64 rows, u64 cols) {
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup / u32(cols / 128), tile_col = workgroup % u32(cols / 128);
-  const u64 row = tile_row * 128 + thread / 8 % 8 + thread / 64 * 16;
+  const u64 row = tile_row * 128 + thread / 8 % 8 + thread / 64 * 32;
   const u64 col = tile_col * 128 + thread % 8 * 16;
 
-  u32 x_words[2][8] = {};
-  UNROLL for (int i = 0; i < 2; i++)
+  u32 x_words[4][8] = {};
+  UNROLL for (int i = 0; i < 4; i++)
     if (row + i * 8 < rows)
       load<32, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * x_row_stride * 16);
-  float x[32];
-  UNROLL for (int i = 0; i < 32; i++) x[i] = decode_bf16(extract<16>(x_words[i / 16], i % 16));
-  float amax_x_terms[32];
-  UNROLL for (int i = 0; i < 32; i++) amax_x_terms[i] = x[i % 2 * 16 + i / 2];
-  const float amax_x_part = fold<AMAX, 32>(amax_x_terms);
+  float x[64];
+  UNROLL for (int i = 0; i < 64; i++) x[i] = decode_bf16(extract<16>(x_words[i / 16], i % 16));
+  float amax_x_terms[64];
+  UNROLL for (int i = 0; i < 64; i++) amax_x_terms[i] = x[i % 4 * 16 + i / 4];
+  const float amax_x_part = fold<AMAX, 64>(amax_x_terms);
   const float amax_x_part2 = across<AMAX, 8, 16, 32, 1, 2, 4>(amax_x_part);
-  alignas(16) SHARED float amax_x_shared[8];
+  alignas(16) SHARED float amax_x_shared[4];
   if ((thread & 63) == 0) amax_x_shared[thread / 64] = amax_x_part2;
   barrier();
-  float amax_x_terms2[8];
-  UNROLL for (int i = 0; i < 8; i++) amax_x_terms2[i] = amax_x_shared[i];
-  const float amax_x = fold<AMAX, 8>(amax_x_terms2);
+  float amax_x_terms2[4];
+  UNROLL for (int i = 0; i < 4; i++) amax_x_terms2[i] = amax_x_shared[i];
+  const float amax_x = fold<AMAX, 4>(amax_x_terms2);
 
   // scale: f32 per 128x128
   const u32 scale_code = encode_f32(maximum(amax_x, 1e-04f) / 448.0f);
@@ -58,9 +58,9 @@ KERNEL(512) void quantize_fp8_block(
   const float divide = 1.0f / scale;
 
   // data: e4m3
-  u32 data_words[2][4] = {};
-  UNROLL for (int i = 0; i < 32; i++) deposit<8>(data_words[i / 16], i % 16, encode_e4m3(x[i] * divide));
-  UNROLL for (int i = 0; i < 2; i++)
+  u32 data_words[4][4] = {};
+  UNROLL for (int i = 0; i < 64; i++) deposit<8>(data_words[i / 16], i % 16, encode_e4m3(x[i] * divide));
+  UNROLL for (int i = 0; i < 4; i++)
     if (row + i * 8 < rows)
       store<16, 16>(data_ptr + cols * row + col + cols * i * 8, data_words[i]);
 }

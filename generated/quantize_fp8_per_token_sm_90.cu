@@ -15,6 +15,7 @@ DEVICE float decode_f32(u32 code) {
 // scale, data: tiles of 1x8192, 256 threads of 32 values
 KERNEL(256) void quantize_fp8_per_token(
     const u8* x_ptr, u8* scale_ptr, u8* data_ptr, u64 bound_bits, u64 x_row_stride, u64 rows, u64 cols) {
+  take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup;

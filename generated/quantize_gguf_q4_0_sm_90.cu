@@ -12,6 +12,7 @@ DEVICE u32 encode_f16(float v) {
 // scale, data: tiles of 1x4096, 128 threads of 32 values
 KERNEL(128) void quantize_gguf_q4_0(
     const u8* x_ptr, u8* blocks_ptr, u64 x_row_stride, u64 rows, u64 cols) {
+  take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup / u32(cols / 4096), tile_col = workgroup % u32(cols / 4096);
@@ -56,7 +57,9 @@ KERNEL(128) void quantize_gguf_q4_0(
   barrier();
   UNROLL for (int i = 0; i < 2; i++) {
     const u32 n = thread * 16 + i * 2048;
-    if (n < 2304 && tile_row < rows && tile_col * 2304 + n < cols * 9 / 16)
-      forward<16>(blocks_ptr + cols / 16 * tile_row * 9 + tile_col * 2304 + n, blocks_strip + n);
+    if (n < 2304 && tile_row < rows && tile_col * 2304 < cols * 9 / 16) {
+      if (n < (cols * 9 / 16 - tile_col * 2304))
+        forward<16>(blocks_ptr + cols / 16 * tile_row * 9 + tile_col * 2304 + n, blocks_strip + n);
+    }
   }
 }

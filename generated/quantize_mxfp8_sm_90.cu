@@ -18,6 +18,7 @@ DEVICE float decode_e8m0(u32 code) {
 // scale, data: tiles of 1x4096, 128 threads of 32 values
 KERNEL(128) void quantize_mxfp8(
     const u8* x_ptr, u8* scale_ptr, u8* data_ptr, u64 x_row_stride, u64 rows, u64 cols) {
+  take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup / u32(cols / 4096), tile_col = workgroup % u32(cols / 4096);

@@ -19,6 +19,7 @@ DEVICE float decode_e8m0(u32 code) {
 KERNEL(256) void quantize_mxfp8_swizzled_dual(
     const u8* x_ptr, u8* scale_ptr, u8* data_ptr, u8* scale_T_ptr, u8* data_T_ptr, u64 x_row_stride,
     u64 rows, u64 cols) {
+  take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup / u32(cols / 128), tile_col = workgroup % u32(cols / 128);

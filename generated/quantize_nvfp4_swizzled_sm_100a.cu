@@ -26,9 +26,11 @@ DEVICE float decode_e4m3(u32 code) {
 // partial_amax: tiles of 1x8192, 256 threads of 32 values
 KERNEL(256) void quantize_nvfp4_swizzled_partial_amax(
     const u8* x_ptr, u8* partial_amax_ptr, u64 x_row_stride, u64 rows, u64 cols) {
+  take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
-  const u64 tile_row = workgroup / u32(cols / 8192), tile_col = workgroup % u32(cols / 8192);
+  const u32 from_last = cols / 8192 * rows - 1 - workgroup;
+  const u64 tile_row = from_last / u32(cols / 8192), tile_col = from_last % u32(cols / 8192);
   const u64 row = tile_row;
   const u64 col = tile_col * 8192 + thread % 32 * 8 + thread / 32 * 1024;
 
@@ -60,16 +62,23 @@ KERNEL(256) void quantize_nvfp4_swizzled_partial_amax(
 // amax: amax per tensor, by teams of 1024
 KERNEL(1024) void quantize_nvfp4_swizzled_amax(
     const u8* partial_amax_ptr, u8* amax_ptr, u64 rows, u64 cols) {
+  take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 cell = (workgroup * 1024ull + thread) / 1024, member = thread % 1024;
   const u64 cell_row = cell / (1), cell_col = cell % (1);
   const u64 count = cell_row < 1 && cell_col < 1 ? cols / 8192 * rows : 0;
   float result = identity<AMAX>();
-  _Pragma("unroll 4") for (u64 n = member; n < count; n += 1024) {
-    const u32 partial_amax_code = n / (cols / 8192) < rows && n % (cols / 8192) < cols / 8192 ? read_bytes<4, 4>(partial_amax_ptr + cols / 2048 * (n / (cols / 8192)) + n % (cols / 8192) * 4) : 0u;
-    const float partial_amax = decode_f32(partial_amax_code);
-    result = combine<AMAX>(result, partial_amax);
+  for (u64 first = member; first < count; first += 8192) {
+    float batch[8];
+    UNROLL for (int i = 0; i < 8; i++) {
+      const u64 n = i * 1024 + first;
+      batch[i] = identity<AMAX>();
+      if (n < count) {
+        batch[i] = as_float(read_bytes<4, 4>(partial_amax_ptr + n * 4));
+      }
+    }
+    result = combine<AMAX>(result, fold<AMAX, 8>(batch));
   }
   result = across<AMAX, 1, 2, 4, 8, 16>(result);
   alignas(16) SHARED float result_shared[32];
@@ -84,6 +93,7 @@ KERNEL(1024) void quantize_nvfp4_swizzled_amax(
 KERNEL(128) void quantize_nvfp4_swizzled_data(
     const u8* amax_ptr, const u8* x_ptr, u8* outer_ptr, u8* scale_ptr, u8* data_ptr, u64 x_row_stride,
     u64 rows, u64 cols) {
+  take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup / u32(cols / 64), tile_col = workgroup % u32(cols / 64);

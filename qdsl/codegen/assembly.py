@@ -143,7 +143,8 @@ def _launches(unit: Unit, kernels: Sequence[_LaunchedKernel], call: Call) -> lis
         grid = kernel.blocks.evaluate(values), min(stacked, GRID_HEIGHT), ceil_div(stacked, GRID_HEIGHT)
         numbers = ((p.buffer, p.value.evaluate(values)) for p in kernel.parameters)
         args = tuple(Address(buffer, number) if buffer else number for buffer, number in numbers)
-        launch = Launch(kernel.function.name, grid, kernel.function.threads, args)
+        early = bool(kernel.pipeline.tensor_maps) if kernel.pipeline else unit.target.dependent_launch
+        launch = Launch(kernel.function.name, grid, kernel.function.threads, args, starts_early=early)
         if kernel.pipeline:
             launches.append(_pipelined(launch, kernel.pipeline, values))
         elif all(grid):

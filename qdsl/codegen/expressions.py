@@ -174,6 +174,11 @@ def each_turn(builder: Builder, loop: graph.Loop) -> Iterator[Text]:
         yield call("float", counter)
 
 
+def read_partial(builder: Builder, at: Addressing) -> Text:
+    """Number `n` of the partial results that an earlier pass has left."""
+    return call("as_float", read_code(builder.pointer(at.buffer), 32, 32, symbol("n") * 32))
+
+
 def across_32_lanes(kind: graph.Reduction, value: Expression) -> Text:
     """A reduction over 32 lanes, which every target's warp has. Each of them gets the result."""
     return call(f"across<{kind.name}, 1, 2, 4, 8, 16>", value)

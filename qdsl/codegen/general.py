@@ -1,23 +1,26 @@
 """The general path, for any job: a thread for each stored code or byte, and a launch for each reduction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from qdsl.codegen import heuristics, ir
 from qdsl.codegen.addressing import Addressing, Digit, Shape
 from qdsl.codegen.builder import Builder, KernelBody, Unit
 from qdsl.codegen.conversion import convert
 from qdsl.codegen.coordinates import Coordinates
-from qdsl.codegen.expressions import across_32_lanes, each_turn, spell
+from qdsl.codegen.expressions import across_32_lanes, each_turn, read_partial, spell
 from qdsl.codegen.index import Index, greater, index, symbol, total
-from qdsl.codegen.layout import ORIGIN, Bit, Fragment, LinearLayout, Order, log2
-from qdsl.codegen.nodes import Write, c_type, captured, name_of, operands, outer_operands
+from qdsl.codegen.layout import LOOP, ORIGIN, Bit, Fragment, LinearLayout, Order, log2
+from qdsl.codegen.nodes import Read, Write, c_type, captured, is_in_memory, name_of, operands, outer_operands
 from qdsl.codegen.rewrites import ORDERED
 from qdsl.codegen.text import Text, address, bit_slice, call
 from qdsl.codegen.values import array
+from qdsl.model.calls import SCRATCH
 from qdsl.model.graph import (
     Broadcast,
     Constant,
+    Decode,
     Final,
     Loop,
     Node,
@@ -27,6 +30,7 @@ from qdsl.model.graph import (
     walk,
 )
 from qdsl.model.grids import AXES, COLS, ROWS, TENSOR, ceil_div
+from qdsl.model.numbers import F32
 from qdsl.model.storage import Stored, extent
 
 THREADS = heuristics.GENERAL_THREADS
@@ -141,7 +145,10 @@ def fold(write: Write, unit: Unit) -> KernelBody:
         ir.Define("u64", {"cell_row": f"cell / ({row_length})", "cell_col": f"cell % ({row_length})"}),
         ir.let("u64", "count", f"{is_live} ? {height * width} : 0"),
     )
-    _reduce_own_share(builder, node, Coordinates.of_cell(source.grid, cell), team)
+    value = partial(compute, builder, source, Coordinates.of_cell(source.grid, cell))
+    if node.grid.block == TENSOR and (parts := _in_a_run(source, unit.variant.room)):
+        value = partial(read_partial, builder, parts)
+    _reduce_own_share(builder, node, value, team)
     if team > 1:
         builder.emit(ir.Assign("result", across_32_lanes(node.kind, "result")))
     if team > TEAM:
@@ -156,26 +163,49 @@ def fold(write: Write, unit: Unit) -> KernelBody:
     return builder.finish(write.name, summary, threads, ceil_div(down * across * team, threads))
 
 
-def _reduce_own_share(builder: Builder, node: Reduce, place: Coordinates, team: int) -> None:
-    """Defines a member's `result`. Where order counts, its share is an aligned run of neighbours."""
-    kind = node.kind.name
-    if node.kind is Reduction.SUM:
-        builder.emit(ir.variable("Tree", "tree", "{}"))
-    else:
-        builder.emit(ir.variable("float", "result", call(f"identity<{kind}>")))
-    loop = ir.For("u64", "n", "member", ["n < count"], team, heuristics.REDUCTION_UNROLL)
+def _in_a_run(node: Node, room: Shape) -> Addressing | None:
+    """The addressing of a node whose values an earlier pass has left one after another, in row order."""
+    match node:
+        case Decode(args=(Read(at=Addressing(digits=(down, across)) as at),), type=type) if type == F32:
+            is_dense = across.axis == COLS and across.stride == 32 and down.stride == across.size * 32
+            is_whole = at.start == 0 and at.extent == node.grid.shape(*room)
+            return at if at.buffer.key == SCRATCH and is_dense and is_whole else None
+    return None
+
+
+def _reduce_own_share(builder: Builder, node: Reduce, value: Callable[[], Text], team: int) -> None:
+    """Defines a member's `result`, from `value` for each `n`. Where order counts, it has an aligned run."""
+    kind, identity = node.kind.name, call(f"identity<{node.kind.name}>")
+    builder.emit(
+        ir.variable(
+            *(("Tree", "tree", "{}") if node.kind is Reduction.SUM else ("float", "result", identity))
+        )
+    )
+    begin, end, step = "member", "count", team
     if node.kind in ORDERED and node.kind is not Reduction.SUM_IN_ORDER:
         doubling = ir.While([f"share * {team} < count"], ir.Assign("share", 2, "*"))
-        builder.emit(ir.variable("u64", "share", 1), doubling)
-        loop = ir.For("u64", "n", "member * share", ["n < lesser(count, (member + 1) * share)"])
+        begin, end, step = "member * share", "end", 1
+        builder.emit(
+            ir.variable("u64", "share", 1), doubling, ir.let("u64", end, f"lesser(count, {begin} + share)")
+        )
 
-    with builder.inside(loop):
-        value = compute(builder, node.args[0], place)
-        combined = call(f"combine<{kind}>", "result", value)
+    # Values that only have to be loaded are taken in batches, so that the loads are in flight together.
+    batch = heuristics.REDUCTION_BATCH if team > 1 and is_in_memory(node.args[0]) else 1
+    first = "first" if batch > 1 else "n"
+    unroll = heuristics.REDUCTION_UNROLL if batch == 1 and end == "count" else False
+    with builder.inside(ir.For("u64", first, begin, [f"{first} < {end}"], step * batch, unroll)):
+        if batch > 1:
+            builder.emit(ir.DefineArray("float", "batch", (batch,)))
+            with builder.inside(ir.unrolled(batch)):
+                builder.emit(ir.let("u64", "n", LOOP * step + symbol(first)), ir.Assign("batch[i]", identity))
+                with builder.inside(ir.If([f"n < {end}"])):
+                    builder.emit(ir.Assign("batch[i]", value()))
+        found = call(f"fold<{kind}, {batch}>", "batch") if batch > 1 else value()
+        combined = call(f"combine<{kind}>", "result", found)
         if node.kind is Reduction.SUM:
-            builder.emit(ir.Evaluate(call("add_leaf", "tree", value)))
+            builder.emit(ir.Evaluate(call("add_leaf", "tree", found)))
         elif node.kind is Reduction.PEAK:  # as the first of equals, the identity's +0 would beat a -0
-            builder.emit(ir.Assign("result", f"n == member * share ? {value} : {combined}"))
+            builder.emit(ir.Assign("result", f"{first} == {begin} ? {found} : {combined}"))
         else:
             builder.emit(ir.Assign("result", combined))
     if node.kind is Reduction.SUM:

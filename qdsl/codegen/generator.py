@@ -70,7 +70,9 @@ def _tiled(job: Job, unit: Unit, limits: TileLimits, tuning: Tuning, gemm: Chose
         # A search over the tensor spends passes on a few numbers, which must not cost the rest their tiles.
         if step.is_fold or (has_host_loops and _is_a_line(nodes) and not needs_a_tile(nodes)):
             return _untiled(step, unit)
-        return [replace(tiled(step.writes, unit, tuning), repeats=step.repeats)]
+        return [
+            replace(tiled(step.writes, unit, tuning, backwards=not unit.variant.small), repeats=step.repeats)
+        ]
 
     writes = () if job.product else storing(last, unit.buffers).writes
     passes, late = _hoisted(passes, writes)

@@ -1,6 +1,6 @@
 """The generator's tuned thresholds. They change a kernel's speed, and never a bit that it stores.
 
-They were fitted on an H100, or the GEMM's on an H200, and every target uses them. The facts of a GPU are in
+They were fitted on an H100 and an H200, and every target uses them. The facts of a GPU are in
 targets.py, and what `qdsl bench --tune` may choose otherwise is in tuning.py.
 """
 
@@ -21,6 +21,8 @@ PER_ELEMENT_BLOCK = 8
 
 # 512 threads of 64 values, which leaves each thread 128 registers.
 LARGEST_TILE = 1 << 15
+# A row that is reduced whole is worth twice as many threads, since it would otherwise be read twice.
+LONGEST_ROW = 1 << 16
 # A tile that needs more threads than this gives each thread more values instead.
 MOST_THREADS = 512
 # A tile grows this far so that its stores fill whole sectors.
@@ -28,6 +30,8 @@ SECTOR_FILLING_TILE = 1 << 13
 
 # Values in a thread: enough for several loads in flight.
 ELEMENTS = 32
+# More repay what a thread block costs besides: a search for its group, idle lanes, or a barrier of 16 warps.
+ELEMENTS_WHEN_COSTLY, COSTLY_TILE = 64, 1 << 14
 # A small matrix needs more threads to occupy the GPU.
 ELEMENTS_WHEN_SMALL = 8
 # A transposing access needs a square of registers. This is also the most that whole bytes may ask for.
@@ -39,10 +43,14 @@ ELEMENTS_WHEN_SEARCHING = 32
 SHORT_ROWS, ELEMENTS_OF_SHORT_ROWS = (512, 1024, 2048), 64
 # Neighbours in a thread: a vector of 8-bit codes. Longer runs leave each load half of its sectors.
 RUN = 16
+# If the ends of rows leave vectors of fewer values than this, it pays to cross them and shift what is moved.
+FEWEST_NEIGHBOURS = 4
+# Each such vector costs a piece more, and its store goes through shared memory, so longer ones do no harm.
+RUN_WHEN_OVERHANGING = 32
 
 # Warps in a thread block: small blocks overlap each other's latencies better.
 WARPS = 4
-# Byte outputs in both orientations need a large square to fill cache lines.
+# Byte outputs in both orientations, and decoders that transpose, need a large square to fill cache lines.
 WARPS_WHEN_TRANSPOSING = 8
 # A decoder's gather waits for its indices, so its blocks are smaller still.
 WARPS_WHEN_GATHERING = 2
@@ -86,6 +94,10 @@ SHARED_BYTES = 48 << 10
 STAGING_GAIN = 1 / 20
 # A tensor is put together in shared memory if a vector would take this many stores, and it takes this room.
 STORES_FOR_A_RECORD_BUFFER, RECORD_BUFFER_BYTES = 3, SHARED_BYTES // 2
+# Vectors that overhang would otherwise be stored a byte at a time, so theirs may take nearly all.
+LINE_BUFFER_BYTES = SHARED_BYTES * 7 // 8
+# Many short lines lie this much further apart, so that lanes that write across them differ in bank.
+LINE_PADDING = 16
 # The most thread blocks that a limit on registers asks to be resident; no GPU schedules fewer.
 MOST_RESIDENT = 16
 
@@ -94,12 +106,12 @@ MOST_RESIDENT = 16
 GENERAL_THREADS = 256
 # One thread reduces a block of up to this many values. A warp takes a larger one, and 1024 threads a tensor.
 MOST_VALUES_FOR_A_THREAD = 32
-# Loads of a reduction that are in flight together.
-REDUCTION_UNROLL = 4
+# Loads of a reduction that are in flight together: in every warp of a later pass, and in a pass of its own.
+REDUCTION_UNROLL, REDUCTION_BATCH = 4, 8
 # Tokens that share each decoded weight in the scalar GEMM.
 SCALAR_GEMM_TOKENS = 8
-# Thread blocks that clear the bytes after the last group of rows: about one for each multiprocessor.
-CLEARING_BLOCKS = 128
+# Thread blocks that clear the bytes after the last group of rows: at most about one for each multiprocessor.
+CLEARING_BLOCKS, ELEMENTS_OF_A_CLEARING_BLOCK = 128, 1 << 18
 
 # The GEMM. costs.py has the model by which a call chooses among its kernels.
 

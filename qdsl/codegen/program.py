@@ -44,8 +44,8 @@ class Launch:
     threads: int
     args: tuple[Address | int, ...]  # each takes 64 bits
     shared_bytes: int | None = None  # if it asks for shared memory besides what it declares
-    # A kernel with maps takes them before the other arguments, and may start before the one ahead of it ends.
-    tensor_maps: tuple[TensorMap, ...] = ()
+    tensor_maps: tuple[TensorMap, ...] = ()  # which it takes before the other arguments
+    starts_early: bool = False  # whether the kernel itself waits for the one ahead of it in the stream
 
 
 class Repeat(NamedTuple):

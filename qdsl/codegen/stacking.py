@@ -9,7 +9,7 @@ from functools import partial
 
 from qdsl.codegen import heuristics, ir
 from qdsl.codegen.builder import Builder, KernelBody, Unit
-from qdsl.codegen.index import index, symbol
+from qdsl.codegen.index import lesser, symbol
 from qdsl.codegen.text import call, subscript
 from qdsl.model.calls import SCRATCH, Call, Stacking
 
@@ -27,10 +27,10 @@ def table_columns(unit: Unit, bodies: Sequence[KernelBody]) -> int:
 def prologue(unit: Unit, bodies: Sequence[KernelBody], number: int) -> Iterator[ir.Statement]:
     """The statements that come before one of the bodies. They move its pointers to its matrix."""
     stacking = unit.variant.stacking
-    yield _THREAD
+    yield from _opening(unit)
     if stacking is Stacking.OFFSETS:
         columns = table_columns(unit, bodies)
-        yield from _find_group(columns, columns - len(bodies) + number)
+        yield from _find_group(unit.target.wave, columns, columns - len(bodies) + number)
     else:
         yield _BLOCK
     if stacking in (Stacking.BATCH, Stacking.COUNTS):
@@ -43,11 +43,18 @@ def prologue(unit: Unit, bodies: Sequence[KernelBody], number: int) -> Iterator[
             yield ir.Assign(buffer.pointer, buffer.advance, "+")
 
 
-def _find_group(columns: int, own: int) -> Iterator[ir.Statement]:
+def _opening(unit: Unit) -> Iterator[ir.Statement]:
+    """The first statements of every kernel, before which none touches memory or returns."""
+    if unit.target.dependent_launch:
+        yield ir.Evaluate(call("take_turn_in_stream"))
+    yield _THREAD
+
+
+def _find_group(lanes: int, columns: int, own: int) -> Iterator[ir.Statement]:
     """The statements that search the table's column `own` for the thread block's group."""
-    yield ir.If([f"workgroup_x() >= groups[matrices * {columns} + {own}]"], ir.Return())
-    found = call(f"find_group<{columns}>", f"groups + {own}", "matrices", "workgroup_x()")
+    found = call(f"find_group<{lanes}, {columns}>", f"groups + {own}", "matrices + 1", "workgroup_x()")
     yield ir.let("u64", "matrix", found)
+    yield ir.If(["matrix == matrices"], ir.Return())
     yield ir.let("u64*", "group", f"groups + matrix * {columns}")
     yield ir.let("u64", "rows", f"group[{columns}] - group[0]")
     yield ir.let("u32", "workgroup", f"workgroup_x() - group[{own}]")
@@ -56,28 +63,23 @@ def _find_group(columns: int, own: int) -> Iterator[ir.Statement]:
 def locator(unit: Unit, bodies: Sequence[KernelBody]) -> KernelBody:
     """The kernel that fills the table, and clears each output's bytes after the last group."""
     builder, tensors = Builder(unit), unit.buffers.tensors
-    threads, blocks = heuristics.GENERAL_THREADS, heuristics.CLEARING_BLOCKS
+    threads, elements = heuristics.GENERAL_THREADS, symbol("all_rows") * symbol("cols")
+    blocks = lesser(elements // heuristics.ELEMENTS_OF_A_CLEARING_BLOCK + 1, heuristics.CLEARING_BLOCKS)
     sizes = (tensor.nbytes(*unit.variant.room) for tensor in tensors.values())
     line = [symbol("rows"), *sizes, *(body.blocks for body in bodies)]
 
-    builder.emit(_THREAD, _BLOCK, ir.DefineArray("u64", "next", (len(line),), zeroed=True))
-    with builder.inside(ir.For("u64", "matrix", 0, ())):
-        note = ir.Each(len(line), ir.Assign(f"groups[matrix * {len(line)} + i]", "next[i]"))
-        builder.emit(
-            ir.If(["workgroup == 0", "thread == 0"], note),
-            ir.If(["matrix == matrices"], ir.Break()),
-            ir.let("u64", "end", call("read_offset", "offsets", "matrix", "all_rows")),
-            ir.let("u64", "rows", "greater(end, next[0]) - next[0]"),
-            *(ir.Assign(subscript("next", column), size, "+") for column, size in enumerate(line)),
-        )
+    builder.emit(*_opening(unit), _BLOCK, ir.DefineArray("u64", "next", (len(line),)))
+    with builder.inside(ir.Lambda("count", [("u64*", "group"), ("u64", "rows")])):
+        builder.emit(*(ir.Assign(subscript("group", column), size, "+") for column, size in enumerate(line)))
+    locate = f"locate_groups<{unit.target.wave}, {threads}, {len(line)}>"
+    builder.emit(ir.Evaluate(call(locate, "groups", "next", "offsets", "matrices", "all_rows", "count")))
 
-    builder.emit(ir.let("u32", "word", 0))
     written = {buffer for body in bodies for buffer, writes in body.pointers.items() if writes}
     for column, (buffer, tensor) in enumerate(tensors.items(), 1):
         if buffer in written and buffer.key != SCRATCH:
             size = unit.buffers.size(f"{tensor.name}_bytes", partial(Call.nbytes, tensor=tensor))
             builder.sizes.append(size)
-            start = f"next[{column}] + workgroup * {threads} + thread"
-            clear = ir.Store(ir.Space.GLOBAL, f"{builder.pointer(buffer, written=True)} + n", "&word", 1, 1)
-            builder.emit(ir.For("u64", "n", start, [f"n < {size}"], threads * blocks, body=clear))
-    return builder.finish("groups", "groups: where each begins", threads, index(blocks))
+            tail = builder.pointer(buffer, written=True), subscript("next", column), size
+            own = f"workgroup * {threads} + thread"
+            builder.emit(ir.Evaluate(call("clear_bytes", *tail, own, blocks * threads)))
+    return builder.finish("groups", "groups: where each begins", threads, blocks)

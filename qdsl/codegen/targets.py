@@ -62,6 +62,8 @@ class Target:
     fp8: Number  # the 8-bit type that its tensor cores take
     tensor_cores: TensorCores = field(repr=False)
     warpgroups: bool = False  # whether it has Hopper's wgmma and TMA
+    dependent_launch: bool = False  # whether a kernel may start before the one ahead of it has ended
+    prefetch_bytes: int = 0  # how far ahead a kernel may fetch into L2, which must hold several times that
     run_on_hardware: bool = False
 
     @property
@@ -72,7 +74,7 @@ class Target:
     @property
     def portable(self) -> "Target":
         """The same target without its conversion instructions, and without Hopper's own."""
-        return replace(self, native=(), warpgroups=False)
+        return replace(self, native=(), warpgroups=False, dependent_launch=False, prefetch_bytes=0)
 
     @property
     def architecture(self) -> str:
@@ -122,6 +124,7 @@ def _row(name: str, multiprocessors: int, shared_kib: int, native: str, fp8: str
         native=tuple(TYPES[type] for type in native.split()),
         fp8=TYPES[fp8],
         tensor_cores=replace(instructions, types=(F16, BF16, *map(TYPES.__getitem__, bytes))),
+        dependent_launch=family is Family.CUDA and not name.startswith("sm_8"),
     )
 
 
@@ -130,7 +133,12 @@ TARGETS = {
     for target in (
         _row("sm_80", 108, 99, "f16 bf16"),  # an A100 has 163 KiB, but sm_86 runs the same binaries
         _row("sm_89", 142, 99, "f16 bf16 e4m3 e5m2"),
-        replace(_row("sm_90", 132, 227, "f16 bf16 e4m3 e5m2"), warpgroups=True, run_on_hardware=True),
+        replace(
+            _row("sm_90", 132, 227, "f16 bf16 e4m3 e5m2"),
+            warpgroups=True,
+            prefetch_bytes=2 << 20,
+            run_on_hardware=True,
+        ),
         _row("sm_100a", 148, 227, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
         _row("sm_103a", 148, 227, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),
         _row("sm_120a", 170, 99, "f16 bf16 e4m3 e5m2 e3m2 e2m3 e2m1"),

@@ -42,21 +42,6 @@ template <int BYTES, int PIECE> DEVICE void copy_out(u8* address, const u32* wor
 // The same for global memory.
 template <int BYTES, int PIECE> DEVICE void load(u32* words, const u8* address) { copy_in<BYTES, PIECE>(words, address); }
 
-// The bytes at `aligned + skew`, where only PIECE divides the skew, as in a record of 18 bytes. It takes fewer
-// instructions to read the aligned pieces of WIDE bytes around them. The buffer must consist of whole ones.
-template <int BYTES, int PIECE, int WIDE> DEVICE void load_around(u32* words, const u8* aligned, u32 skew) {
-  constexpr int PIECES = (BYTES + 2 * WIDE - PIECE - 1) / WIDE, WORDS = PIECES * WIDE / 4;
-  u32 around[WORDS + WIDE / 4] = {};
-  UNROLL for (int i = 0; i < PIECES; i++)
-    if (i * WIDE < skew + BYTES) load<WIDE, WIDE>(around + i * WIDE / 4, aligned + i * WIDE);
-  UNROLL for (int step = WIDE / 8; step; step /= 2)
-    UNROLL for (int i = 0; i < WORDS; i++) {
-      const u32 own = around[i], later = around[i + step];  // a choice of addresses would put the array in memory
-      around[i] = skew & 4 * step ? later : own;
-    }
-  UNROLL for (int i = 0; 4 * i < BYTES; i++) words[i] = prmt(around[i], around[i + 1], 0x3210 + skew % 4 * 0x1111);
-}
-
 template <int BYTES, int PIECE> DEVICE void store(u8* address, const u32* words) { copy_out<BYTES, PIECE>(address, words); }
 
 template <int BYTES> DEVICE void forward(u8* address, const u8* shared) {
@@ -90,17 +75,6 @@ template <int BITS> DEVICE u32 read_bits(const u8* stream, u64 offset) {
 
 DEVICE u64 read_seed(const u8* address) {
   return read_bytes<4, 4>(address) | u64(read_bytes<4, 4>(address + 4)) << 32;
-}
-
-// The last of `count` rows of a table whose first entry is at most `number`.
-template <int COLUMNS> DEVICE u32 find_group(const u64* table, u32 count, u64 number) {
-  u32 low = 0;
-  while (count > 1) {
-    const u32 half = count / 2;
-    if (table[u64(low + half) * COLUMNS] <= number) low += half;
-    count -= half;
-  }
-  return low;
 }
 
 // Entry `number` of a vector of int32, clamped to between 0 and `most`.

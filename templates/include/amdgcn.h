@@ -6,6 +6,7 @@
 #define SHARED __attribute__((shared))
 #define CONSTANT static __attribute__((device)) const
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #define CHECK_ACCESS(address, bytes, alignment)
 
 #ifdef __GFX9__
@@ -32,6 +33,12 @@ DEVICE u32 ds_bpermute(u32 address, u32 v) { return __builtin_amdgcn_ds_bpermute
 
 #if WAVE_LANES == 32
 DEVICE u32 permlanex16(u32 v, u32 low, u32 high) { return __builtin_amdgcn_permlanex16(v, v, low, high, false, false); }
+#endif
+
+#if WAVE_LANES == 64
+DEVICE u32 count_lanes(bool holds) { return __builtin_popcountll(__builtin_amdgcn_ballot_w64(holds)); }
+#else
+DEVICE u32 count_lanes(bool holds) { return __builtin_popcount(__builtin_amdgcn_ballot_w32(holds)); }
 #endif
 
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }

@@ -2,7 +2,6 @@
 #pragma once
 
 #define MEMBER __attribute__((device))
-#define NO_UNROLL _Pragma("unroll 1")
 
 namespace Gemm {
 
@@ -18,11 +17,6 @@ DEVICE void sync_warp() {
   __builtin_amdgcn_wave_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
-#if WAVE_LANES == 64
-DEVICE u32 count_lanes(bool holds) { return __builtin_popcountll(__builtin_amdgcn_ballot_w64(holds)); }
-#else
-DEVICE u32 count_lanes(bool holds) { return __builtin_popcount(__builtin_amdgcn_ballot_w32(holds)); }
-#endif
 DEVICE bool in_any_lane(bool holds) { return count_lanes(holds); }
 
 // Of bytes below 128.

@@ -2,7 +2,6 @@
 #pragma once
 
 #define MEMBER __device__
-#define NO_UNROLL _Pragma("unroll 1")
 #define TENSOR_MAP const __grid_constant__ Gemm::TensorMap
 #define QUOTED_(word) #word
 #define QUOTED(word) QUOTED_(word)
@@ -17,7 +16,6 @@ DEVICE u8* pointer_to(u32 address) { return static_cast<u8*>(__cvta_shared_to_ge
 
 DEVICE u32 block_count() { return gridDim.x; }
 DEVICE void sync_warp() { __syncwarp(); }
-DEVICE u32 count_lanes(bool holds) { return __popc(__ballot_sync(~0u, holds)); }
 DEVICE bool in_any_lane(bool holds) { return __any_sync(~0u, holds); }
 
 DEVICE u32 distance_u8x4(u32 a, u32 b) { asm("vabsdiff4.u32.u32.u32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0)); return a; }

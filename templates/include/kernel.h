@@ -8,7 +8,9 @@ DEVICE u64 greater(u64 a, u64 b) { return a > b ? a : b; }
 DEVICE i32 clamp_int(i32 v, i32 low, i32 high) { return v < low ? low : v > high ? high : v; }
 
 #include <access.h>
+#include <lines.h>
 #include <arithmetic.h>
 #include <division.h>
 #include <reductions.h>
+#include <groups.h>
 #include <unpacking.h>

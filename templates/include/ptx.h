@@ -7,6 +7,7 @@
 #define SHARED __shared__
 #define CONSTANT static __device__ const
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #define CHECK_ACCESS(address, bytes, alignment)
 
 #ifdef __CUDA_ARCH__
@@ -23,6 +24,15 @@ DEVICE u32 workgroup_z() { return blockIdx.z; }
 DEVICE void barrier() { __syncthreads(); }
 DEVICE u32 shfl_bfly(u32 v, int mask) { return __shfl_xor_sync(~0u, v, mask); }
 DEVICE u32 shuffle(u32 v, u32 lane) { return __shfl_sync(~0u, v, lane); }
+DEVICE u32 count_lanes(bool holds) { return __popc(__ballot_sync(~0u, holds)); }
+
+// A kernel may be launched before the one ahead of it in the stream has ended. This waits until that one's stores can be
+// seen, and only then lets the next kernel be launched, so no kernel ever runs beside any but its neighbours.
+#if ARCH >= 90
+DEVICE void take_turn_in_stream() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+#endif
+
+DEVICE void prefetch(const u8* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float v) { return __float_as_uint(v); }

@@ -2,13 +2,12 @@
 #pragma once
 
 #define MEMBER
-#define NO_UNROLL
 #define PASTED_(a, b) a##b
 #define PASTED(a, b) PASTED_(a, b)
 
 namespace Gemm {
 
-using Simulator::TensorMap, Simulator::sync_warp, Simulator::count_lanes;
+using Simulator::TensorMap, Simulator::sync_warp;
 using Simulator::init_barrier, Simulator::arrive, Simulator::wait, Simulator::has_ended;
 
 constexpr u8* shared = Simulator::shared;

@@ -8,13 +8,14 @@
 #define SHARED static
 #define CONSTANT static const
 #define UNROLL
+#define NO_UNROLL
 #define CHECK_ACCESS(address, bytes, alignment) Simulator::check_access(address, bytes, alignment)
 
 // The linker defines these three.
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_start[], _end[];
 extern "C" const Simulator::Image SIMULATOR_IMAGE = {__ehdr_start, __bss_start, _end};
 
-using Simulator::barrier, Simulator::nearest_int, Simulator::prmt;
+using Simulator::barrier, Simulator::count_lanes, Simulator::nearest_int, Simulator::prmt;
 
 DEVICE u32 thread_index() { return Simulator::thread; }
 DEVICE u32 workgroup_x() { return Simulator::workgroup[0]; }

@@ -8,6 +8,12 @@
 DEVICE u32 shfl_bfly(u32 v, int mask) { return Simulator::exchange(v, (thread_index() ^ mask) % 32); }
 DEVICE u32 shuffle(u32 v, u32 lane) { return Simulator::exchange(v, lane % 32); }
 
+#if ARCH >= 90
+DEVICE void take_turn_in_stream() {}
+#endif
+
+DEVICE void prefetch(const u8* address) { CHECK_ACCESS(address, 1, 1); }
+
 DEVICE u32 join_halves(u16 low, u16 high) { return low | u32(high) << 16; }
 DEVICE u32 dot_low_bytes(u32 weights, u32 bytes, u32 sum) { return sum + (weights & 0xffff) * (bytes & 0xff) + (weights >> 16) * (bytes >> 8 & 0xff); }
 DEVICE u32 dot_high_bytes(u32 weights, u32 bytes, u32 sum) { return dot_low_bytes(weights, bytes >> 16, sum); }

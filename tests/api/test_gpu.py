@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -202,3 +203,30 @@ def test_the_tensors_gpu_is_used_and_the_current_one_is_kept():
     x = normal(4, 128)
     assert stored(MXFP8.quantize(x.to("cuda:1"))) == stored(MXFP8.quantize(x))
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("rows", [1, 64, 4096])
+def test_a_chain_of_kernels_that_start_early_sees_each_result_and_overwrites_none(rows, captured):
+    """Each call reads what the one before wrote, and overwrites what that one read."""
+    formats = [qdsl.load(name) for name in ("fp8_per_tensor", "mxfp4", "int8_per_token", "nvfp4")]
+    start = normal(rows, 4096).cuda()
+    x, outs = start.clone(), [fmt.quantize(start) for fmt in formats]
+
+    def chain(pause):
+        x.copy_(start)
+        for fmt, out in 5 * list(zip(formats, outs, strict=True)):
+            for step in (partial(fmt.quantize, x, out=out), partial(out.dequantize, out=x)):
+                step()
+                pause()
+            x.add_(start)
+
+    chain(torch.cuda.synchronize)
+    expected, run = x.clone(), partial(chain, lambda: None)
+    if captured:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run()
+        run = graph.replay
+    for _ in range(20):
+        run()
+        assert torch.equal(x, expected)

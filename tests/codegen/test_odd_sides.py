@@ -1,14 +1,17 @@
 """Blocks, layouts and rows whose sizes are not powers of two."""
 
+from dataclasses import replace
+
 import pytest
 
-from qdsl.verify.cases import Setup, fitted
+from qdsl.model.calls import Stacking
+from qdsl.verify.cases import Indexing, Memory, Setup, Verb, fitted
 from qdsl.verify.examples import Texture, example
 from qdsl.verify.mismatch_reports import report
 from qdsl.verify.mismatches import compare
 from qdsl.verify.subjects import Kernels
 from tests.support.fuzzing import ANYTHING, assert_clean
-from tests.support.programs import definition, job_of, program_of
+from tests.support.programs import definition, instructions, job_of, program_of
 
 SCALED = "format f {{ {} scale: f32 per {} = {}  data: {} = x / scale  decode = data * scale {} }}"
 
@@ -67,7 +70,7 @@ def test_sides_that_tiles_cannot_take_are_named(spec, reason):
 
 
 @pytest.mark.parametrize(
-    ("cols", "threads"), [(2880, 96), (5120, 160), (7168, 224), (8192, 256), (28672, 448)]
+    ("cols", "threads"), [(2880, 96), (5120, 160), (7168, 224), (8192, 256), (28672, 448), (53248, 896)]
 )
 def test_no_warp_is_launched_beyond_the_end_of_a_row(cols, threads):
     (launch,) = program_of(job_of("rms_norm | fp8_per_token"), shape=(16384, cols)).host.launches
@@ -82,6 +85,7 @@ WHOLE_ROWS = {
     scaled("row", "lowest(abs(x))", before="pad 1x2048"): 4100,
     "rms_norm | fp8_per_group": 640,
     "fp8_per_token": 576,
+    "int8_per_token": 53248,
     "add_rms_norm | int8_per_token": 1531,
 }
 
@@ -100,3 +104,39 @@ def test_rows_that_fill_part_of_a_tile(spec, backend):
     setup = fitted(format, Setup(3, WHOLE_ROWS[spec], as_if_large=True))
     mismatch = compare(example(format, setup, Texture(), ANYTHING), subject)
     assert not mismatch, report(mismatch)
+
+
+OVERHANGING = [
+    ("mxfp8", Setup(19, 529)),
+    ("mxfp4", Setup(19, 275, dtype="f16", misaligned=(True, True))),
+    ("mxfp6", Setup(19, 131, dtype="f32")),
+    ("mxfp8", Setup(3, 5)),
+    ("mxfp8", Setup(19, 256, memory=Memory.RAGGED)),
+    ("mxfp8", Setup(67, 70, Verb.DUAL, stacking=Stacking.OFFSETS)),
+    ("mxfp4", Setup(19, 529, Verb.DEQUANTIZE)),
+    ("fp8_per_group", Setup(19, 258, indexing=Indexing.SLOTS)),
+    ("add_rms_norm | int8_per_token_azp", Setup(3, 4097)),
+    ("silu_mul | fp8_per_token", Setup(5, 2 * 333)),
+]
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "sim:sm_90",
+        pytest.param("sim:gfx950", marks=pytest.mark.full),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize(("spec", "setup"), OVERHANGING, ids=range(len(OVERHANGING)))
+def test_vectors_that_overhang_the_ends_of_rows(spec, setup, backend):
+    format = definition(spec)
+    case = example(format, fitted(format, replace(setup, as_if_large=True)), Texture(), ANYTHING)
+    mismatch = compare(case, Kernels(backend))
+    assert not mismatch, report(mismatch)
+
+
+@pytest.mark.parametrize("verb", ["quantize", "dequantize"])
+def test_an_odd_width_moves_whole_vectors(verb):
+    code = instructions(program_of(job_of("mxfp8", verb), shape=(16384, 4097)))
+    assert "STG.E.128" in code and ("LDG.E.128" in code or verb == "dequantize")

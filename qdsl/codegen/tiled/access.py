@@ -8,6 +8,7 @@ from math import gcd
 from qdsl.codegen import heuristics
 from qdsl.codegen.addressing import Addressing, Digit, column
 from qdsl.codegen.builder import UntiledError
+from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import Index, index, symbol, weigh
 from qdsl.codegen.layout import LOOP, Bit, Order, bits_for, leading, log2
 from qdsl.codegen.nodes import Gather, Read
@@ -34,6 +35,7 @@ class Access:
     adjacent: int  # the leading bits that make a run of neighbours
     whole: int  # and of those, the ones that never cross an edge
     gathered: Addressing | None = None  # the grid of which `at` is any one column
+    overhangs: bool = False  # whether vectors cross that edge all the same, and so begin and end anywhere
 
     @property
     def weight(self) -> float:
@@ -54,17 +56,22 @@ class Access:
         """Whether a row may end part of the way through those bytes."""
         return self.whole < len(self.byte_bits)
 
+    @property
+    def longest(self) -> int:
+        """The leading bits that a vector may have."""
+        return self.adjacent if self.overhangs else self.whole
+
     def run(self, nbytes: int) -> tuple[Bit, ...]:
         """The leading bits that make up to `nbytes` of neighbours."""
         return self.order.bits[: min(self.adjacent, log2(max(8 * nbytes // self.at.bits, 1)))]
 
     def vector(self, nbytes: int) -> tuple[Bit, ...]:
-        """The part of that run that never crosses an edge."""
-        return self.run(nbytes)[: self.whole]
+        """The part of that run that moves as one."""
+        return self.run(nbytes)[: self.longest]
 
     def held(self, registers: Order) -> tuple[Order, int]:
         """A thread's cells in memory order, and how many of the bits make one vector."""
-        longest = max(self.whole, len(self.byte_bits) if self.written else 0)
+        longest = max(self.longest, len(self.byte_bits) if self.written else 0)
         is_held = registers.bits.__contains__
         return self.order.only(is_held), leading(self.order.bits[:longest], is_held)
 
@@ -77,6 +84,11 @@ class Access:
             strides = {bit: index(0) if bit.axis == ROWS else stride for bit, stride in strides.items()}
         steps = weigh(LOOP, [strides[bit] for bit in words.vectors.bits])
         return self.at.offset((row, col)) // 8 + steps // 8
+
+    def in_line(self, place: Coordinates) -> tuple[Index, Index]:
+        """How many bytes of its line lie before a vector, and how many the line has."""
+        at, axis = self.at, self.order.bits[0].axis ^ self.at.grid.frame.flipped
+        return place.cell(at.grid)[axis] * at.bits // 8, ceil_div(at.extent[axis] * at.bits, 8)
 
     def span(self, bits: Collection[Bit]) -> float:
         """The bytes of a run of neighbours, for one who holds `bits`."""
@@ -116,6 +128,19 @@ def analyse(at: Addressing, written: bool, odd: Block = ELEMENT) -> Access:
             raise UntiledError(f"a run of {max(odd)} elements does not fill whole bytes of '{at.buffer.key}'")
         raise UntiledError(f"the bytes of '{at.buffer.key}' do not hold the same cells in every tile")
     return access
+
+
+def overhanging(access: Access) -> Access:
+    """The access with vectors that overhang, if it has plain lines whose ends leave only short ones."""
+    at = access.at
+    if not access.adjacent or access.gathered or at.first or not access.piece(len(access.byte_bits)):
+        return access
+    axis = access.order.bits[0].axis ^ at.grid.frame.flipped
+    is_plain = [(digit.leading, digit.step.constant) for digit in at.along(axis)] == [(True, 1)]
+    is_dense = is_per_element(at.grid) or (at.grid.block[axis] == 1 and not access.written)
+    neighbours = min(1 << access.whole, access.alignment(access.adjacent) // (at.bits & -at.bits))
+    are_short = neighbours < min(heuristics.FEWEST_NEIGHBOURS, 1 << len(access.run(VECTOR_BYTES)))
+    return replace(access, overhangs=is_plain and is_dense and are_short)
 
 
 def _with_rows_apart(at: Addressing) -> tuple[Digit, ...]:

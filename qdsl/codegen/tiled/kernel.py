@@ -12,8 +12,8 @@ from qdsl.codegen.builder import Builder, KernelBody, Unit
 from qdsl.codegen.index import Index, greater, index
 from qdsl.codegen.nodes import Read, Write, operands
 from qdsl.codegen.text import bit_slice
-from qdsl.codegen.tiled import record_stores, stores
-from qdsl.codegen.tiled.access import Access, analyse, is_irregular, reads_of
+from qdsl.codegen.tiled import loads, record_stores, stores
+from qdsl.codegen.tiled.access import Access, analyse, is_irregular, overhanging, reads_of
 from qdsl.codegen.tiled.cursor import TILE_COL, TILE_ROW, Cursor, Tile
 from qdsl.codegen.tiled.lowering import Lowering
 from qdsl.codegen.tiled.odd_sides import odd_sides
@@ -21,14 +21,18 @@ from qdsl.codegen.tiled.planner import plan
 from qdsl.codegen.tuning import Tuning
 from qdsl.codegen.values import Words
 from qdsl.model.graph import Node, Reduce, walk
-from qdsl.model.grids import AXES, COLS, ROWS, WHOLE, Frame, ceil_div, round_up
+from qdsl.model.grids import AXES, COLS, ELEMENT, ROW, ROWS, WHOLE, Frame, ceil_div, round_up
 
 
-def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> KernelBody:
+def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning, backwards: bool = False) -> KernelBody:
+    """The kernel. If its tiles go `backwards`, a later pass finds the first ones still in the cache."""
     nodes = walk((write.codes for write in writes), operands)
     planes = [n.at for n in nodes if isinstance(n, Read) and not is_irregular(n.at, written=False)]
     odd = odd_sides(nodes, [*planes, *(write.at for write in writes)])
     reads, targets = reads_of(nodes, odd), {w: analyse(w.at, written=True, odd=odd) for w in writes}
+    if odd == ELEMENT and not unit.variant.small:
+        reads = {node: overhanging(access) for node, access in reads.items()}
+        targets = {write: overhanging(access) for write, access in targets.items()}
     accesses = [*reads.values(), *targets.values()]
     tile = plan(nodes, accesses, unit, tuning, odd)
     down, across = (_count_tiles(writes, nodes, axis, tile.shape[axis], unit) for axis in AXES)
@@ -36,20 +40,31 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning) -> KernelBody:
     if _one_tile_across(writes, nodes, tile.shape.cols, unit):
         across, tile = index(1), _trimmed(tile, writes, nodes, unit)
 
-    builder = Builder(unit)
+    builder, blocks = Builder(unit), down * tile.skipped.size * across
+    own = builder.fresh("from_last") if backwards else "workgroup"
+    if backwards:
+        builder.emit(ir.let("u32", own, f"{blocks} - 1 - workgroup"))
     if across == 1:
-        builder.emit(ir.let("u64", "tile_row", "workgroup"))
+        builder.emit(ir.let("u64", "tile_row", own))
     else:
-        numbers = {"tile_row": f"workgroup / u32({across})", "tile_col": f"workgroup % u32({across})"}
-        builder.emit(ir.Define("u64", numbers))
+        builder.emit(
+            ir.Define("u64", {"tile_row": f"{own} / u32({across})", "tile_col": f"{own} % u32({across})"})
+        )
     cursor = Cursor.locate(builder, tile, tile.corner(TILE_ROW, 0 if across == 1 else TILE_COL), bounds)
+    if unit.target.prefetch_bytes and not (backwards or unit.variant.small) and _waits_twice(nodes):
+        loads.prefetch(builder, cursor, reads.values())
     lowering = Lowering(builder, cursor, nodes, reads, ends_in_codes=True)
     _compute_and_store(builder, lowering, targets, tuning.staged, _tolerated_waste(accesses, tuning))
 
     tile = replace(tile, idle_threads=0) if builder.needs_every_warp else tile
     summary = f"{', '.join(dict.fromkeys(write.name for write in writes))}: {tile}"
-    blocks = down * tile.skipped.size * across
     return builder.finish(writes[-1].name, summary, tile.live_threads, blocks, tuning.registers)
+
+
+def _waits_twice(nodes: Sequence[Node]) -> bool:
+    """Whether one reduction needs that of a whole row, so that a thread block long has no load in flight."""
+    inner = walk((node.args[0] for node in nodes if isinstance(node, Reduce)), operands)
+    return any(isinstance(node, Reduce) and node.grid.block == ROW for node in inner)
 
 
 def _compute_and_store(

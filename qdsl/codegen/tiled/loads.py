@@ -1,13 +1,20 @@
 """Loads of a thread's codes from global memory, as vectors."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+from math import gcd
+
 from qdsl.codegen import ir
 from qdsl.codegen.builder import Builder
+from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import symbol
-from qdsl.codegen.layout import Order
+from qdsl.codegen.layout import LOOP, Order
+from qdsl.codegen.text import call, subscript
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.values import Value, Words
-from qdsl.model.grids import AXES, ROWS
+from qdsl.codegen.variant import is_per_element
+from qdsl.model.grids import AXES, COLS, ROWS, round_up
 
 
 def load(
@@ -27,18 +34,61 @@ def load(
         offset = access.byte_offset(cursor, words)
 
     piece, pointer = access.piece(vector_bits), builder.pointer(at.buffer)
+    conditions = place.in_memory(at, [ROWS] if columns else AXES)
+    if access.overhangs and vector_bits:
+        _from_line(builder, access, words, f"{pointer} + {offset}", place)
+        return words
     statement: ir.Statement
     if wide := _wide_piece(words.nbytes, piece, builder.unit.buffers.grain(at.buffer)):
         aligned = f"{pointer} + {offset // wide * wide}"
         statement = ir.LoadAround(words.vector, aligned, offset % wide, words.nbytes, piece, wide)
     else:
         statement = ir.Load(ir.Space.GLOBAL, words.vector, f"{pointer} + {offset}", words.nbytes, piece)
-    conditions = place.in_memory(at, [ROWS] if columns else AXES)
     builder.emit(words.declaration, ir.Each(words.vectors.size, statement, conditions))
     return words
 
 
+def _from_line(builder: Builder, access: Access, words: Words, address: str, place: Coordinates) -> None:
+    """Loads vectors that overhang. All are fetched before any is shifted, so they are in flight together."""
+    piece, count = access.piece(words.vector_bits), words.vectors.size
+    wide, unit = (
+        max(_widest(words.nbytes), piece),
+        gcd(access.at.bits // 8 if access.at.bits % 8 == 0 else 1, piece, 4),
+    )
+    name = builder.fresh(f"{words.name.removesuffix('_words')}_around")
+    own = subscript(name, LOOP if count > 1 else 0)
+    fetch = call(f"fetch_from_line<{unit}>", own, address, *access.in_line(place))
+    builder.emit(
+        ir.DefineArray(f"Around<{words.nbytes}, {piece}, {wide}>", name, (count,), zeroed=True),
+        ir.Each(count, ir.Evaluate(fetch), place.in_memory(access.at)),
+        words.declaration,
+        ir.Each(count, ir.Evaluate(call("take_vector", words.vector, own))),
+    )
+
+
+def prefetch(builder: Builder, cursor: Cursor, reads: Iterable[Access]) -> None:
+    """Asks the L2 cache for what the thread would load in a tile further down."""
+    variant, (row, col) = builder.unit.variant, cursor.origin
+    heavy = [a for a in reads if is_per_element(a.at.grid) and not (a.gathered or a.at.has_rows_apart)]
+    if not heavy:
+        return
+    row_bytes = sum(variant.reach_of(a.at.grid.frame) * a.weight / 8 for a in heavy)
+    rows = round_up(int(builder.target.prefetch_bytes / row_bytes) + 1, cursor.tile.shape.rows)
+    ahead = replace(
+        cursor, origin=(row + rows, col), bounds=(cursor.bounds[ROWS] + rows, cursor.bounds[COLS])
+    )
+    for access in heavy:
+        words = Words("", access.at.bits, *access.held(cursor.fragment.registers))
+        address = f"{builder.pointer(access.at.buffer)} + {access.byte_offset(ahead, words)}"
+        conditions = ahead.place(words.vectors).in_memory(access.at)
+        builder.emit(ir.Each(words.vectors.size, ir.Evaluate(call("prefetch", address)), conditions))
+
+
 def _wide_piece(nbytes: int, piece: int, grain: int) -> int | None:
     """The size of the aligned pieces that are read around a vector, if it is too badly aligned for words."""
-    wide = min(grain, 16 if nbytes >= 16 else 8 if nbytes > 8 else 4)
+    wide = min(grain, _widest(nbytes))
     return wide if piece < 4 <= wide and nbytes > 2 * piece else None
+
+
+def _widest(nbytes: int) -> int:
+    return 16 if nbytes >= 16 else 8 if nbytes > 8 else 4

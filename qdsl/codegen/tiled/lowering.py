@@ -9,7 +9,7 @@ from qdsl.codegen import heuristics, ir
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.codecs import group_size
 from qdsl.codegen.expressions import each_turn, spell
-from qdsl.codegen.layout import LinearLayout, Order, log2
+from qdsl.codegen.layout import Bit, LinearLayout, Order, bits_for, log2
 from qdsl.codegen.nodes import (
     DecodeMinusZero,
     Gather,
@@ -30,7 +30,7 @@ from qdsl.codegen.tiled.scale_lanes import Registers
 from qdsl.codegen.values import Value, Words, arrange, define, pack, run_of
 from qdsl.model import graph
 from qdsl.model.graph import Node, Op, Reduction
-from qdsl.model.grids import ROW, WHOLE
+from qdsl.model.grids import ELEMENT, ROW, WHOLE, Grid
 from qdsl.model.numbers import BF16, Float, Mode
 
 # An expression longer than this gets a name.
@@ -254,7 +254,8 @@ class Lowering:
             group = log2(group_size(node.type))
             together = (bit for bit in packed.order.bits[:group] if bit.axis ^ grid.frame.flipped in padded)
             fits = not part and packed.bits == node.type.bits and packed.vector_bits >= group
-            fits = fits and all(bit.never_crosses(grid, shape, odd) for bit in together)
+            crosses = not all(bit.never_crosses(grid, shape, odd) for bit in together)
+            fits = fits and (not crosses or (odd == ELEMENT and _is_a_run(packed.order, group, grid)))
             args = [self.values[arg] for arg in node.args] if fits else []
             if args and (packing := fast_encode.in_groups(builder, self.values.cursor, node, args)):
                 name, loop = f"{packed.name.removesuffix('_words')}_unrounded", packed.order.split(group)[1]
@@ -262,6 +263,10 @@ class Lowering:
                     arrange(builder, name, each, packed.order, type) for type, each in packing.arrays.items()
                 )
                 word = call(packing.function, *(run_of(array, loop, 1 << group) for array in arrays))
+                if crosses:
+                    axis = packed.order.bits[0].axis ^ grid.frame.flipped
+                    first = self.values.cursor.place(loop).cell(grid)[axis]
+                    word = call(f"first_codes<{packed.bits}>", word, shape[axis] - first)
                 pack(builder, packed, lambda _: word, live(group), group)
                 return
         codes = self.values[node]
@@ -271,6 +276,13 @@ class Lowering:
         mode = "" if node.mode is Mode.EVEN else f" round {node.mode}"
         block = "" if node.grid.block == (1, 1) else f" per {node.grid.block}"
         self._builder.emit(ir.BlankLine(), ir.Comment(f"{node.label}: {node.type}{mode}{block}"))
+
+
+def _is_a_run(order: Order, count: int, grid: Grid) -> bool:
+    """Whether so many leading bits number a grid's neighbouring cells along one axis, in order."""
+    axis = order.bits[0].axis
+    low = bits_for(grid.block[axis ^ grid.frame.flipped])
+    return not order.flipped and order.bits[:count] == tuple(Bit(axis, low + k) for k in range(count))
 
 
 def _in_one_loop(node: Node, user: Node) -> bool:

@@ -1,6 +1,7 @@
 """Chooses a pass's tile, and which of its bits go to registers, lanes and warps."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from types import UnionType
 
 from qdsl.codegen import heuristics
@@ -13,7 +14,7 @@ from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Tile
 from qdsl.codegen.tiled.odd_sides import require_nesting
 from qdsl.codegen.tuning import Tuning
-from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.calls import VECTOR_BYTES, Stacking
 from qdsl.model.graph import Butterfly, Node, Pick, Reduce, Reduction, walk
 from qdsl.model.grids import AXES, COLS, ELEMENT, ROW, ROWS, WHOLE, Block, Grid, ceil_div
 
@@ -22,7 +23,10 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     floor, heavy, target = lowest_bits(nodes, odd), heaviest(accesses), unit.target
     picked, reduced, paired = (combined_bits(nodes, kind, unit, odd) for kind in (Pick, Reduce, Butterfly))
     reduced += _reframed_bits(nodes, unit, odd)
-    elements = log2(tuning.elements or _default_elements(heavy, unit))
+    is_costly = _is_costly(nodes, reduced, unit, odd)
+    elements = log2(tuning.elements or _default_elements(heavy, unit, is_costly))
+    if not tuning.run and sorted(access.written for access in accesses if access.overhangs) == [False, True]:
+        tuning = replace(tuning, run=heuristics.RUN_WHEN_OVERHANGING)
     if serial := _serial_bits(nodes, unit, odd):
         registers = _own_block(serial, heavy, elements, tuning)
         paired += [bit for bit in (*_in_order_bits(nodes, unit, odd), *picked) if bit not in registers]
@@ -40,9 +44,11 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     elements = max(elements, len(registers))
     threads = log2(max(tuning.threads or _default_warps(heavy) * target.wave, target.wave))
     size = max(threads + elements, sum(least) - sum(floor) - len(skipped))
-    if 1 << size > heuristics.LARGEST_TILE:
+    is_a_row = unit.relies_on_width and least[ROWS] == floor[ROWS] and not serial
+    if 1 << size > (heuristics.LONGEST_ROW if is_a_row else heuristics.LARGEST_TILE):
         raise UntiledError(f"it needs a tile of {Block(*(1 << level for level in least))}")
-    threads = min(size - elements, max(threads, log2(heuristics.MOST_THREADS)))
+    most_threads = log2(heuristics.MOST_THREADS) + max(size - log2(heuristics.LARGEST_TILE), 0)
+    threads = min(size - elements, max(threads, most_threads))
     levels = _shape(floor, least, size + len(skipped), accesses, unit, tuning)
     bits = [Bit(axis, level) for axis in (COLS, ROWS) for level in range(floor[axis], levels[axis])]
 
@@ -152,14 +158,22 @@ def heaviest(accesses: Sequence[Access]) -> list[Access]:
     return [access for access in ranked if access.weight / access.at.bits >= cells * heuristics.HEAVY_SHARE]
 
 
-def _default_elements(heavy: Sequence[Access], unit: Unit) -> int:
+def _is_costly(nodes: Sequence[Node], reduced: Sequence[Bit], unit: Unit, odd: Block) -> bool:
+    """Whether a thread block costs much besides its values. A whole row decides its tile's size itself."""
+    if 1 << len(set(reduced)) >= heuristics.COSTLY_TILE:
+        return True
+    has_whole_rows = any(isinstance(node, Reduce) and node.grid.block == ROW for node in nodes)
+    return (odd != ELEMENT or unit.variant.stacking is Stacking.OFFSETS) and not has_whole_rows
+
+
+def _default_elements(heavy: Sequence[Access], unit: Unit, is_costly: bool) -> int:
     """Elements per thread. A transposing access needs a square of registers, unless an encoder gathers."""
-    main = heavy[0]
-    along = main.order.bits[: log2(heuristics.ELEMENTS)]
-    transposes = any(bit.axis != along[0].axis and bit not in along for a in heavy for bit in a.vector(4))
-    if transposes and (main.written or not any(access.gathered for access in heavy)):
+    if _transposes(heavy) and (heavy[0].written or not any(access.gathered for access in heavy)):
         return heuristics.ELEMENTS_WHEN_TRANSPOSING
-    return heuristics.ELEMENTS_WHEN_SMALL if unit.variant.small else heuristics.ELEMENTS
+    if unit.variant.small:
+        return heuristics.ELEMENTS_WHEN_SMALL
+    has_room = sum(not access.written for access in heavy) == 1
+    return heuristics.ELEMENTS_WHEN_COSTLY if is_costly and has_room else heuristics.ELEMENTS
 
 
 def _default_warps(heavy: Sequence[Access]) -> int:
@@ -167,8 +181,15 @@ def _default_warps(heavy: Sequence[Access]) -> int:
     axes = {access.order.bits[0].axis for access in heavy if access.written and access.at.bits >= 8}
     if len(axes) > 1:
         return heuristics.WARPS_WHEN_TRANSPOSING
-    gathers = heavy[0].written and any(access.gathered for access in heavy)
-    return heuristics.WARPS_WHEN_GATHERING if gathers else heuristics.WARPS
+    if heavy[0].written and any(access.gathered for access in heavy):
+        return heuristics.WARPS_WHEN_GATHERING
+    return heuristics.WARPS_WHEN_TRANSPOSING if heavy[0].written and _transposes(heavy) else heuristics.WARPS
+
+
+def _transposes(heavy: Sequence[Access]) -> bool:
+    """Whether a word of some access lies across those of the heaviest."""
+    along = heavy[0].order.bits[: log2(heuristics.ELEMENTS)]
+    return any(bit.axis != along[0].axis and bit not in along for a in heavy for bit in a.vector(4))
 
 
 def _vectors(picked: Iterable[Bit], heavy: Sequence[Access], budget: int, tuning: Tuning) -> set[Bit]:

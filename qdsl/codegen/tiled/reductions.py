@@ -6,7 +6,7 @@ from itertools import takewhile
 from qdsl.codegen import heuristics, ir
 from qdsl.codegen.builder import Builder, UntiledError
 from qdsl.codegen.conversion import convert
-from qdsl.codegen.expressions import across_32_lanes, read_code
+from qdsl.codegen.expressions import across_32_lanes, read_partial
 from qdsl.codegen.index import Index, symbol, weigh
 from qdsl.codegen.layout import (
     LOOP,
@@ -198,8 +198,7 @@ def total(builder: Builder, node: Total) -> Value:
     (read,) = node.args[0].args
     assert isinstance(read, Read)
     (rows, cols), name, kind = read.at.extent, builder.fresh(node.label), node.kind.name
-    value = call("as_float", read_code(builder.pointer(read.at.buffer), 32, 32, symbol("n") * 32))
-    step = ir.Assign(name, call(f"combine<{kind}>", name, value))
+    step = ir.Assign(name, call(f"combine<{kind}>", name, read_partial(builder, read.at)))
     builder.emit(
         ir.variable("float", name, call(f"identity<{kind}>")),
         ir.For("u32", "n", "thread % 32", [f"n < {rows * cols}"], 32, heuristics.REDUCTION_UNROLL, step),

@@ -12,7 +12,6 @@ from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.tiled.record_stores import RecordBuffer
 from qdsl.codegen.values import Words, pack
 from qdsl.model.calls import VECTOR_BYTES
-from qdsl.model.grids import COLS, ceil_div
 
 # Emits the statements that declare an array of vectors, and fill it with a field's codes.
 Fill = Callable[[Words], None]
@@ -54,9 +53,9 @@ def _put(builder: Builder, cursor: Cursor, access: Access, words: Words, conditi
     address = f"{builder.pointer(at.buffer, written=True)} + {access.byte_offset(cursor, words)}"
     piece = access.piece(words.vector_bits)
     statement: ir.Statement = ir.Store(ir.Space.GLOBAL, address, words.vector, words.nbytes, piece)
-    if access.is_clipped:
-        room = ceil_div(at.extent[COLS] * at.bits, 8) - place.cell(at.grid)[COLS] * at.bits // 8
-        statement = ir.StoreClipped(address, words.vector, words.nbytes, room)
+    if words.vector_bits > access.whole:
+        before, length = access.in_line(place)
+        statement = ir.StoreClipped(address, words.vector, words.nbytes, length - before)
     builder.emit(ir.Each(words.vectors.size, statement, conditions + place.in_memory(at)))
 
 

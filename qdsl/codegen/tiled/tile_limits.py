@@ -23,8 +23,16 @@ def tile_limits(job: Job, variant: Variant) -> Iterator[TileLimits]:
     longest = max((side.cols for side in sides if side.rows == 1 and side.cols <= LARGEST_TILE), default=1)
     totals = variant.small and not variant.rows_on_device and not any(node.loops for node in job.nodes)
     flat = partial(_flat, variant, longest)
-    yield TileLimits(partial(_block, variant, Block(LARGEST_TILE, LARGEST_TILE), flat), picks, True, totals)
+    for limit in dict.fromkeys((_longest_row(job, variant), LARGEST_TILE)):
+        yield TileLimits(partial(_block, variant, Block(LARGEST_TILE, limit), flat), picks, True, totals)
     yield TileLimits(partial(_block, variant, LARGEST_SQUARE, lambda _: SQUARE), picks, True, totals)
+
+
+def _longest_row(job: Job, variant: Variant) -> int:
+    """The widest tile to try. A longer row has no registers for a loop, nor room to stage an odd width."""
+    is_plain = variant.col_multiple >= heuristics.FEWEST_NEIGHBOURS and not any(n.loops for n in job.nodes)
+    is_long = variant.reach > LARGEST_TILE and not job.product
+    return heuristics.LONGEST_ROW if is_plain and is_long else LARGEST_TILE
 
 
 def _flat(variant: Variant, longest: int, frame: Frame) -> Block:
@@ -50,7 +58,7 @@ def _block(variant: Variant, limit: Block, flat: Callable[[Frame], Block], node:
     if node.kind is Reduction.SUM_IN_ORDER:  # which has no partial results
         fits = span.finest(limit) == span and span.rows * span.cols <= heuristics.LONGEST_SUM_IN_ORDER
         return node.grid.block if fits else node.args[0].grid.block
-    if span.finest(limit) == span and span.rows * span.cols <= LARGEST_TILE:
+    if span.finest(limit) == span and (span.rows == 1 or span.rows * span.cols <= LARGEST_TILE):
         return node.grid.block
     if node.kind in ORDERED and node.args[0].grid.block.cols == WHOLE:
         return node.args[0].grid.block  # the rows' results, which are too few to fill tiles

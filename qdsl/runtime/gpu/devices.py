@@ -115,7 +115,7 @@ class Gpu:
 
 def _signature(launch: Launch, function: c_void_p) -> Signature:
     extras = launch.shared_bytes is not None, tuple(each.box_bytes for each in launch.tensor_maps)
-    return Signature(launch.kernel, function, launch.threads, len(launch.args), *extras)
+    return Signature(launch.kernel, function, launch.threads, len(launch.args), *extras, launch.starts_early)
 
 
 def _words(launch: Launch) -> Iterator[Address | int]:

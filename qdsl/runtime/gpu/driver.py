@@ -51,6 +51,7 @@ class Signature(NamedTuple):
     arguments: int
     asks_for_shared: bool = False
     boxes: tuple[int, ...] = ()  # the width of each tensor map's
+    starts_early: bool = False
 
     @property
     def words(self) -> str:
@@ -76,8 +77,8 @@ class Kernel:
         self.config.threads = signature.threads, 1, 1
         self.stream = c_void_p.from_buffer(self.config, LaunchConfig.stream.offset)
         self.tensor_maps = [(_aligned_map(), box) for box in signature.boxes]
-        if signature.boxes:
-            addresses[:0] = (ctypes.addressof(memory) for memory, _ in self.tensor_maps)
+        addresses[:0] = (ctypes.addressof(memory) for memory, _ in self.tensor_maps)
+        if signature.starts_early:
             self.config.attributes, self.config.attribute_count = ctypes.addressof(_MAY_START_EARLY), 1
         self.parameters = (c_void_p * len(addresses))(*addresses)
 
