@@ -67,6 +67,14 @@ def test_packed_scales():
     assert q["scale"].stride() == (1, 12)
 
 
+def test_groups_by_the_reciprocal():
+    x = varied(130, 200, binades=40)
+    for name, top, encode in (("fp8", 448, fp8), ("int8", 127, lambda v: int8(v.trunc()))):
+        per_block, per_element = (a.clamp(min=1e-10) / top for a in block_amax(x, 1, 128))
+        q = quantize(f"{name}_per_group_reciprocal", x)
+        assert_tensors(q, scale=per_block, data=encode(x * over(1, per_element)))
+
+
 def test_tiles():
     x = varied(300, 200, binades=60)
     per_tile, per_element = (a.clamp(min=1e-4) / 448 for a in block_amax(x, 128, 128))

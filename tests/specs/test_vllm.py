@@ -1,4 +1,4 @@
-"""The serving presets against vLLM 0.22.0's own kernels.
+"""The serving presets against vLLM 0.33.0's own kernels.
 
 QDSL_VLLM_LIBRARY names vllm/_C_stable_libtorch.abi3.so from its wheel, which need not be installed.
 """
@@ -95,13 +95,13 @@ def static_int8(x, scale, zero=None):
 DYNAMIC = {
     "fp8_per_tensor": per_tensor,
     "fp8_per_token": per_token,
-    "fp8_per_group": per_group,
-    "fp8_per_group_column_major": lambda x: per_group(x, len(x)),
-    "fp8_per_group_tma": lambda x: per_group(x, aligned(x)),
+    "fp8_per_group_reciprocal": per_group,
+    "fp8_per_group_reciprocal(scale_layout = column_major)": lambda x: per_group(x, len(x)),
+    "fp8_per_group_reciprocal(scale_layout = tma_aligned)": lambda x: per_group(x, aligned(x)),
     "fp8_per_group_ue8m0": packed,
     "int8_per_token": int8_per_token,
     "int8_per_token_azp": lambda x: int8_per_token(x, azp=True),
-    "int8_per_group": int8_per_group,
+    "int8_per_group_reciprocal": int8_per_group,
 }
 
 
@@ -126,6 +126,16 @@ def test_dynamic(name, dtype):
     q, theirs = ours(name, x), DYNAMIC[name](x)
     assert_tensors(q, **theirs)
     assert q["scale"].stride() == theirs["scale"].stride()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["fp8_per_group", "int8_per_group"])
+def test_groups_that_divide_have_the_same_scales_and_codes_within_a_step(name, dtype):
+    x = activations(dtype)
+    q, theirs = ours(name, x), DYNAMIC[f"{name}_reciprocal"](x)
+    assert_same(q["scale"], theirs["scale"])
+    steps = (q["data"].view(torch.int8).int() - theirs["data"].view(torch.int8)).abs()
+    assert steps.max() <= 1 and steps.float().mean() < 0.005
 
 
 def test_an_upper_bound():
@@ -227,6 +237,7 @@ def test_fused_norms(group, residual):
 
 def test_fused_silu():
     x = (normal(32, 4096) / 4).cuda()
-    gated = x.new_empty((32, 2048), dtype=torch.float32)
-    vllm.silu_and_mul(gated, x.float())
-    assert_within_vllms_tolerances(ours("silu_mul | fp8_per_group", x), per_group(gated), 1e-5)
+    data, scale = outputs(x[:, :2048].contiguous(), FP8, 32, 16)
+    vllm.silu_and_mul_per_block_quant(data, x, scale, 128, None, False)
+    q = ours("silu_mul | fp8_per_token(block = 1x128)", x)
+    assert_within_vllms_tolerances(q, {"data": data, "scale": scale}, 1e-5)
