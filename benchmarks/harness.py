@@ -18,6 +18,7 @@ def warm(run, cases):
 
 def in_turns(prepare, measure, cases):
     """Each case's measurement. Processes prepare them side by side, and then measure one at a time."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     context, count = multiprocessing.get_context("spawn"), min(os.cpu_count(), 16)
     with context.Manager() as manager, context.Pool(count) as pool:
         waiting = manager.Queue()

@@ -93,7 +93,18 @@ def vllm_group(x, data, scale, _):
 
 
 def vllm_silu_group(x):
-    """Two kernels, since the library that is timed has no fused one for FP8."""
+    rows, cols = len(x), x.shape[1] // 2
+
+    def call(x):
+        data = torch.empty((rows, cols), device=x.device, dtype=FP8)
+        scale = torch.empty((rows, cols // 128), device=x.device, dtype=torch.float32)
+        vllm().silu_and_mul_per_block_quant(data, x, scale, 128, None, False)
+        return data, scale
+
+    return None if cols % 128 else call
+
+
+def vllm_silu_then_group(x):
     half = x[:, : x.shape[1] // 2]
     quantize = by_vllm(vllm_group, group=128)(half)
 
@@ -106,43 +117,62 @@ def vllm_silu_group(x):
 
 
 def triton(name, row_multiple=1):
+    """A kernel of torchao's. It has no loop to pipeline, so its tunings for more stages are left out."""
+
     def make(x):
         from torchao.prototype.blockwise_fp8_training import kernels
+        from triton.testing import do_bench
 
+        tuner = getattr(kernels, f"{name}_kernel")
+        tuner.configs = [config for config in tuner.configs if config.num_stages == 2]
+        tuner.do_bench = functools.partial(do_bench, warmup=1, rep=5)
         return None if x.shape[1] % 128 or x.shape[0] % row_multiple else getattr(kernels, name)
 
     return make
 
 
-def compiled(function):
-    """torchao's MX and NVFP4 casts refuse f16. Tunings are not cached: warming shares the GPU."""
-    options = {"autotune_local_cache": False}
+def compiled(cast, block=32, row_multiple=1):
+    """A cast of torchao's, which refuses f16. It is compiled and tuned once for each row count.
+
+    It takes the rows as blocks, whose number is an argument, so its kernels suit every width.
+    """
 
     def make(x):
-        torch.compiler.reset()
-        return (
-            torch.compile(function(x), dynamic=False, options=options) if x.dtype == torch.bfloat16 else None
-        )
+        if x.dtype != torch.bfloat16 or len(x) % row_multiple:
+            return None
+        function = torch.compile(cast, dynamic=False, fullgraph=True)
+        blocks, scale = x.view(len(x), -1, block), outer(x)
+        cast(blocks[:row_multiple], scale)  # torchao is imported before anything is traced
+        torch._dynamo.mark_dynamic(blocks, 1)
+        with torch._dynamo.config.patch(recompile_limit=64):
+            function(blocks, scale)
+        return lambda x: function(x.view(len(x), -1, block), scale)
 
     return make
 
 
-def to_mx(element):
+def to_mxfp8(blocks, _):
     from torchao.prototype.mx_formats.mx_tensor import to_mx
 
-    return lambda x: to_mx(x, element, 32)
+    return to_mx(blocks, FP8, 32)
 
 
-def to_nvfp4(x):
+def to_mxfp4(blocks, _):
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    return to_mx(blocks, torch.float4_e2m1fn_x2, 32)
+
+
+def to_nvfp4(blocks, scale):
     from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
 
-    scale = outer(x)
-    return lambda x: nvfp4_quantize(x, 16, scale)
+    return nvfp4_quantize(blocks, 16, scale)
 
 
-def to_mx_dual(_):
-    cast = to_mx(FP8)
-    return lambda x: (cast(x), cast(x.T.contiguous()))
+def to_mxfp8_dual(blocks, _):
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    return to_mx(blocks, FP8, 32), to_mx(blocks.flatten(1).T.contiguous(), FP8, 32)
 
 
 JOBS = {
@@ -182,12 +212,13 @@ JOBS = {
             )
         },
     ),
-    "SiLU, per group": Job(ours("silu_mul | fp8_per_group"), {"vLLM": vllm_silu_group}),
-    "MXFP8": Job(ours("mxfp8"), {"torch.compile": compiled(lambda _: to_mx(FP8))}),
-    "MXFP4": Job(ours("mxfp4"), {"torch.compile": compiled(lambda _: to_mx(torch.float4_e2m1fn_x2))}),
-    "NVFP4": Job(ours("nvfp4", outer=outer), {"torch.compile": compiled(to_nvfp4)}),
+    "SiLU, per group": Job(
+        ours("silu_mul | fp8_per_group"), {"vLLM": vllm_silu_group, "vLLM, two kernels": vllm_silu_then_group}
+    ),
+    "MXFP8": Job(ours("mxfp8"), {"torch.compile": compiled(to_mxfp8)}),
+    "MXFP4": Job(ours("mxfp4"), {"torch.compile": compiled(to_mxfp4)}),
+    "NVFP4": Job(ours("nvfp4", outer=outer), {"torch.compile": compiled(to_nvfp4, block=16)}),
     "MXFP8 dual": Job(
-        ours("mxfp8", "quantize_dual"),
-        {"torch.compile": lambda x: None if len(x) % 32 else compiled(to_mx_dual)(x)},
+        ours("mxfp8", "quantize_dual"), {"torch.compile": compiled(to_mxfp8_dual, row_multiple=32)}
     ),
 }

@@ -1,51 +1,53 @@
-"""qdsl beside vLLM 0.22.0, torchao 0.18.0 and torch.compile, in one run on one card.
+"""qdsl beside vLLM 0.33.0, torchao 0.18.0 and torch.compile, in one run on one card.
 
 vLLM need not be installed: QDSL_VLLM_LIBRARY names vllm/_C_stable_libtorch.abi3.so from its wheel.
 """
 
 import argparse
+import functools
 import itertools
 import re
 import statistics
-import sys
 
 import torch
-from harness import save, warm
+from harness import in_turns, save
 from peer_jobs import JOBS
 
-from qdsl.timing.clocks import device_us, host_us
+from qdsl.timing.clocks import device_us, host_us, rotations
 from qdsl.timing.workloads import activations
 
-ROWS, COLS = (1, 16, 128, 2048, 16384), (2880, 4096, 7168, 8192)
+ROWS, COLS = (1, 16, 128, 2048, 16384), (2880, 4096, 5120, 7168, 8192)
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 
 
-def contenders(name, x):
-    """qdsl's call, and that of each peer that takes the case."""
-    job = JOBS[name]
-    peers = {peer: call for peer, make in job.peers.items() if (call := make(x))}
-    return {"qdsl": job.ours(x), **peers} if peers else {}
+@functools.cache
+def contenders(name, dtype):
+    """For each shape that a peer takes, qdsl's call and theirs. Each has been compiled and tuned.
+
+    Most rows come first: Triton tunes torchao's 1x128 kernel once for a width, on the first tensor it sees.
+    """
+    job, found = JOBS[name], {}
+    for shape in itertools.product(reversed(ROWS), reversed(COLS)):
+        x = torch.randn(shape, dtype=DTYPES[dtype], device="cuda")
+        if peers := {peer: call for peer, make in job.peers.items() if (call := make(x))}:
+            found[shape] = {"qdsl": job.ours(x), **peers}
+            for call in found[shape].values():
+                call(x)
+    torch.cuda.empty_cache()
+    return found
 
 
-def run_once(name, cols):
-    """A job at one width, for which Triton tunes once in each process."""
-    for rows, dtype in itertools.product(ROWS, DTYPES.values()):
-        x = torch.randn(rows, cols, dtype=dtype, device="cuda")
-        for call in contenders(name, x).values():
-            call(x)
-
-
-def device_times(names):
-    """Most rows first: Triton tunes torchao's 1x128 kernel once for a width, on the first tensor it sees."""
-    for rows, cols, dtype in itertools.product(reversed(ROWS), COLS, DTYPES):
-        print(f"timing {dtype} [{rows}, {cols}]", file=sys.stderr)
-        xs = activations((rows, cols), DTYPES[dtype])
-        for name in names:
-            times = {who: device_us(call, xs) for who, call in contenders(name, xs[0]).items()}
-            if times:
-                ours, peer = times.pop("qdsl"), min(times, key=times.get)
-                case = {"job": name, "rows": rows, "cols": cols, "dtype": dtype}
-                yield case | {"us": ours, "peer": peer, "peer_us": times[peer]}
+def device_times(name, dtype):
+    values = torch.randn(4 * max(ROWS) * max(COLS), dtype=DTYPES[dtype], device="cuda")
+    cases = []
+    for (rows, cols), calls in contenders(name, dtype).items():
+        count = rotations(rows * cols * values.element_size())
+        xs = values[: count * rows * cols].view(count, rows, cols).unbind()
+        times = {who: device_us(call, xs, rounds=5) for who, call in calls.items()}
+        ours, peer = times.pop("qdsl"), min(times, key=times.get)
+        case = {"job": name, "rows": rows, "cols": cols, "dtype": dtype}
+        cases.append(case | {"us": ours, "peer": peer, "peer_us": times[peer]})
+    return cases
 
 
 def host_times(names):
@@ -72,8 +74,9 @@ def main():
     parser.add_argument("--json", help="a file for every figure")
     options = parser.parse_args()
     names = [name for name in JOBS if re.search(options.jobs, name)]
-    warm(run_once, itertools.product(reversed(names), COLS))  # the slowest to compile come first
-    hosts, cases = list(host_times(names)), list(device_times(names))
+    parts = list(itertools.product(names, DTYPES))
+    found = in_turns(contenders, device_times, parts[::-1])  # the slowest to compile come first
+    cases, hosts = [case for part in parts for case in found[part]], list(host_times(names))
     save(options.json, device=cases, host=hosts)
 
     print(f"{torch.cuda.get_device_name()}: times as fast as the fastest peer, by rows", *ROWS)
