@@ -35,8 +35,8 @@ FENCED = re.compile(r"^```(\w*) ?(\w*)\n(.*?)^```$", re.M | re.S)
 # A folder of this name holds a tiny model, so nothing is downloaded.
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# The fuzzer has tests of its own; here a few cases show that the command is right.
-FEW_CASES = "--examples", "11"
+# These commands have tests of their own; here a little of their work shows that they are spelled right.
+SHORTER = {"fuzz": ["--examples", "11"], "build": ["--no-matmul"]}
 CASES_AND_SECONDS = re.compile(r"\d+ (cases clean on \S+) \(.*\)")
 
 
@@ -117,7 +117,7 @@ class Reader:
             status = subprocess.run([sys.executable, "-m", "torch.distributed.run", *args]).returncode
         else:
             with pytest.raises(SystemExit) as exit:
-                main([*args, *FEW_CASES] if args[0] == "fuzz" else args)
+                main([*args, *SHORTER.get(args[0], ())])
             status = exit.value.code
         return status, "".join(self.capture.readouterr())
 

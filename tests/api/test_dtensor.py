@@ -1,4 +1,4 @@
-"""Shards over gloo must hold the codes of the whole tensor. Run as a script, this file is one rank."""
+"""Shards over gloo must hold the codes of the whole tensor. Run as a script, this file is the ranks."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Ranks over gloo must give the gradients of one. Run as a script, this file is one rank."""
+"""Ranks over gloo must give the gradients of one. Run as a script, this file is the ranks."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""Tests on several gloo ranks, each of which runs the test's own module as a script."""
+"""Tests on several gloo ranks, which the test's own module forks when it is run as a script."""
 
 import os
 import subprocess
@@ -13,16 +13,19 @@ import torch.distributed as dist
 def assert_ranks_pass(module, ranks, folder):
     command = [sys.executable, "-m", module, str(folder / "store"), str(ranks)]
     root, env = Path(__file__).parents[2], os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    workers = [subprocess.Popen([*command, str(rank)], cwd=root, env=env) for rank in range(ranks)]
-    assert [worker.wait() for worker in workers] == [0] * ranks
+    assert subprocess.run(command, cwd=root, env=env).returncode == 0
 
 
 @contextmanager
 def as_rank():
-    """Joins the group that `assert_ranks_pass` started this process for, and gives its size."""
-    ranks, rank = map(int, sys.argv[2:])
+    """Runs its body in each of the ranks that `assert_ranks_pass` asked for, and gives their number."""
+    import torch._dynamo  # noqa: F401, since each rank would otherwise spend seconds on it
+
+    ranks = int(sys.argv[2])
+    rank = next((rank for rank in range(1, ranks) if not os.fork()), 0)
     store = dist.FileStore(sys.argv[1], ranks)
     dist.init_process_group("gloo", store=store, world_size=ranks, rank=rank, timeout=timedelta(minutes=2))
     yield ranks
     dist.barrier()
     dist.destroy_process_group()
+    assert rank or not any(os.wait()[1] for _ in range(1, ranks))

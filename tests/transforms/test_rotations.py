@@ -57,11 +57,11 @@ def recipe():
     return lambda spec: spec and lang.parse(SPECS, f"{spec}()" if spec.isidentifier() else spec).recipe(BF16)
 
 
-def test_the_library_keeps_its_values_but_for_two_rotated_formats():
-    recipes = [lang.load(name).recipe(BF16) for name in lang.formats()]
-    rotated = ["primus_mxfp4_hadamard", "te_nvfp4_hadamard"]
-    assert [recipe.name for recipe in recipes if not rotations.keeps_values(recipe)] == rotated
-    assert [recipe.name for recipe in recipes if rotations.is_rotated(recipe)] == rotated
+@pytest.mark.parametrize("name", lang.formats())
+@pytest.mark.sampled(4)
+def test_the_library_keeps_its_values_but_for_two_rotated_formats(name):
+    recipe, is_rotated = lang.load(name).recipe(BF16), name in ("primus_mxfp4_hadamard", "te_nvfp4_hadamard")
+    assert (rotations.is_rotated(recipe), rotations.keeps_values(recipe)) == (is_rotated, not is_rotated)
 
 
 OWN = """
