@@ -4,10 +4,11 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -236,7 +237,11 @@ def _is_side_file(path: str) -> bool:
     # Engines take every safetensors file beside config.json for a shard, but PEFT needs its own there.
     is_weights = "/" not in path and ".safetensors" in path and not path.startswith("adapter_")
     is_replaced = is_weights or path in (CONFIG, MANIFEST) or fnmatchcase(path, "*quant*_config.json")
-    return not is_replaced and not any(fnmatchcase(path, glob) for glob in _LEFT_BEHIND)
+    return not is_replaced and not _is_left_behind(path)
+
+
+def _is_left_behind(path: str) -> bool:
+    return any(fnmatchcase(path, glob) for glob in _LEFT_BEHIND)
 
 
 def _is_converted(folder: Path) -> bool:
@@ -250,6 +255,18 @@ def _find_folder(model: str) -> Path:
         raise QdslError(f"{model} is not a folder; give a model's folder, or its name on Hugging Face")
     hub = require("huggingface_hub", f"{model} is not a folder, and downloading it")
     try:
+        # File by file, since a mirror may list a branch and not its commit, which `snapshot_download` needs.
+        for name in filterfalse(_is_left_behind, listed := _listing(hub, model)):
+            hub.hf_hub_download(model, name)
+        if CONFIG in listed:
+            return Path(hub.hf_hub_download(model, CONFIG)).parent
         return Path(hub.snapshot_download(model, ignore_patterns=list(_LEFT_BEHIND)))
     except Exception as error:  # the client's errors have no common base
         raise QdslError(f"{model} is not a folder, and cannot be downloaded: {error}") from error
+
+
+def _listing(hub: Any, model: str) -> list[str]:
+    """A model's files on the hub. There are none while that is out of reach, as the cache may still serve."""
+    with suppress(Exception):
+        return list(hub.list_repo_files(model))
+    return []

@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import pytest
@@ -63,11 +64,23 @@ def test_a_failed_download(convert, monkeypatch):
     def offline(*args, **options):
         raise ConnectionError("no network")
 
-    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "snapshot_download", offline)
+    for call in ("list_repo_files", "snapshot_download"):
+        monkeypatch.setattr(pytest.importorskip("huggingface_hub"), call, offline)
     assert convert("some/name", "nf4") == (
         2,
         "some/name is not a folder, and cannot be downloaded: no network\n",
     )
+
+
+def test_a_mirror_that_lists_only_a_branch_serves(convert, tmp_path, monkeypatch):
+    hub, mirror, cache = pytest.importorskip("huggingface_hub"), tmp_path / "mirror", tmp_path / "cache"
+    (write_shards(mirror) / "pytorch_model.bin").touch()
+    cache.mkdir()
+    monkeypatch.setattr(hub, "list_repo_files", lambda _: [path.name for path in mirror.iterdir()])
+    monkeypatch.setattr(hub, "hf_hub_download", lambda _, name: shutil.copy(mirror / name, cache))
+    monkeypatch.setattr(hub, "snapshot_download", None)
+    assert convert("some/name", "nf4")[0] == 0
+    assert not (cache / "pytorch_model.bin").exists()
 
 
 def test_calibration_on_a_text(tmp_path, said):
