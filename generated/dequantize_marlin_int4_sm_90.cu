@@ -4,15 +4,15 @@
 #include <nvidia.h>
 #include <kernel.h>
 
-// out: tiles of 64x256, 256 threads of 64 values
-KERNEL(256) void dequantize_marlin_int4(
+// out: tiles of 64x128, 128 threads of 64 values
+KERNEL(128) void dequantize_marlin_int4(
     const u8* data_ptr, const u8* scale_ptr, u8* out_ptr, u64 rows, u64 cols) {
   take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
-  const u64 tile_row = workgroup / u32(cols / 256), tile_col = workgroup % u32(cols / 256);
-  const u64 row = tile_row * 64 + thread / 4 % 2 * 32 + thread / 32;
-  const u64 col = tile_col * 256 + thread % 4 * 16 + thread / 8 % 4 * 64;
+  const u64 tile_row = workgroup / u32(cols / 128), tile_col = workgroup % u32(cols / 128);
+  const u64 row = tile_row * 64 + thread / 4 % 2 * 32 + thread / 16;
+  const u64 col = tile_col * 128 + thread % 4 * 16 + thread / 8 % 2 * 64;
 
   u32 data_words[4][2] = {};
   UNROLL for (int i = 0; i < 4; i++)
@@ -31,16 +31,16 @@ KERNEL(256) void dequantize_marlin_int4(
   u32 out_words[8][4] = {};
   UNROLL for (int i = 0; i < 32; i++)
     deposit<32>(out_words[i / 4], i % 4, pack_bf16(out_unrounded + i * 2));
-  alignas(16) SHARED u8 out_image[32768];
-  const auto out_swizzle = [](u32 n) { return (n ^ n / 16384 % 2 * 16); };
+  alignas(16) SHARED u8 out_image[16384];
+  const auto out_swizzle = [](u32 n) { return (n ^ n / 8192 % 2 * 16); };
   UNROLL for (int i = 0; i < 8; i++)
-    copy_out<16, 16>(out_image + (out_swizzle(thread % 4 * 32 + thread / 4 % 2 * 16384 + thread / 8 * 128) ^ out_swizzle(i % 2 * 16 + i / 2 * 4096)), out_words[i]);
+    copy_out<16, 16>(out_image + (out_swizzle(thread % 4 * 32 + thread / 4 % 2 * 8192 + thread / 8 * 128) ^ out_swizzle(i % 2 * 16 + i / 2 * 2048)), out_words[i]);
   barrier();
   u32 out_staged[8][4] = {};
   UNROLL for (int i = 0; i < 8; i++)
-    copy_in<16, 16>(out_staged[i], out_image + (out_swizzle(thread * 16) ^ out_swizzle(i * 4096)));
-  const u64 out_row = tile_row * 64 + thread / 32;
-  const u64 out_col = tile_col * 256 + thread % 32 * 8;
+    copy_in<16, 16>(out_staged[i], out_image + (out_swizzle(thread * 16) ^ out_swizzle(i * 2048)));
+  const u64 out_row = tile_row * 64 + thread / 16;
+  const u64 out_col = tile_col * 128 + thread % 16 * 8;
   UNROLL for (int i = 0; i < 8; i++)
     store<16, 16>(out_ptr + cols * out_row * 2 + out_col * 2 + cols * i * 16, out_staged[i]);
 }

@@ -41,6 +41,8 @@ ELEMENTS_WHEN_SEARCHING = 32
 # Rows of these widths, rounded up to a power of two, are too short to leave out whole warps at their end, and
 # long enough for a few lanes to fill sectors. A thread has room for so many of their values, and uses most.
 SHORT_ROWS, ELEMENTS_OF_SHORT_ROWS = (512, 1024, 2048), 64
+# The rows of a thread that reduces columns, or shares the division for each column among them.
+ROWS_FOR_A_COLUMN = 8
 # Neighbours in a thread: a vector of 8-bit codes. Longer runs leave each load half of its sectors.
 RUN = 16
 # If the ends of rows leave vectors of fewer values than this, it pays to cross them and shift what is moved.
@@ -50,8 +52,10 @@ RUN_WHEN_OVERHANGING = 32
 
 # Warps in a thread block: small blocks overlap each other's latencies better.
 WARPS = 4
-# Byte outputs in both orientations, and decoders that transpose, need a large square to fill cache lines.
+# Byte outputs in both orientations need a large square to fill cache lines.
 WARPS_WHEN_TRANSPOSING = 8
+# A decoder needs a larger one if narrow codes run across its output.
+WARPS_WHEN_DECODING_ACROSS = 16
 # A decoder's gather waits for its indices, so its blocks are smaller still.
 WARPS_WHEN_GATHERING = 2
 
@@ -96,8 +100,6 @@ STAGING_GAIN = 1 / 20
 STORES_FOR_A_RECORD_BUFFER, RECORD_BUFFER_BYTES = 3, SHARED_BYTES // 2
 # Vectors that overhang would otherwise be stored a byte at a time, so theirs may take nearly all.
 LINE_BUFFER_BYTES = SHARED_BYTES * 7 // 8
-# Many short lines lie this much further apart, so that lanes that write across them differ in bank.
-LINE_PADDING = 16
 # The most thread blocks that a limit on registers asks to be resident; no GPU schedules fewer.
 MOST_RESIDENT = 16
 

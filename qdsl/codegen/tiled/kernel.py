@@ -10,6 +10,7 @@ from qdsl.codegen import heuristics, ir
 from qdsl.codegen.addressing import KernelBuffer
 from qdsl.codegen.builder import Builder, KernelBody, Unit
 from qdsl.codegen.index import Index, greater, index
+from qdsl.codegen.layout import THREAD
 from qdsl.codegen.nodes import Read, Write, operands
 from qdsl.codegen.text import bit_slice
 from qdsl.codegen.tiled import loads, record_stores, stores
@@ -41,16 +42,9 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning, backwards: bool =
         across, tile = index(1), _trimmed(tile, writes, nodes, unit)
 
     builder, blocks = Builder(unit), down * tile.skipped.size * across
-    own = builder.fresh("from_last") if backwards else "workgroup"
-    if backwards:
-        builder.emit(ir.let("u32", own, f"{blocks} - 1 - workgroup"))
-    if across == 1:
-        builder.emit(ir.let("u64", "tile_row", own))
-    else:
-        builder.emit(
-            ir.Define("u64", {"tile_row": f"{own} / u32({across})", "tile_col": f"{own} % u32({across})"})
-        )
-    cursor = Cursor.locate(builder, tile, tile.corner(TILE_ROW, 0 if across == 1 else TILE_COL), bounds)
+    corner = tile.corner(TILE_ROW, 0 if across == 1 else TILE_COL)
+    opening = list(_find_tile(builder, blocks, across, backwards))
+    cursor = Cursor.locate(builder, tile, corner, bounds)
     if unit.target.prefetch_bytes and not (backwards or unit.variant.small) and _waits_twice(nodes):
         loads.prefetch(builder, cursor, reads.values())
     lowering = Lowering(builder, cursor, nodes, reads, ends_in_codes=True)
@@ -58,7 +52,35 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning, backwards: bool =
 
     tile = replace(tile, idle_threads=0) if builder.needs_every_warp else tile
     summary = f"{', '.join(dict.fromkeys(write.name for write in writes))}: {tile}"
-    return builder.finish(writes[-1].name, summary, tile.live_threads, blocks, tuning.registers)
+    body = builder.finish(writes[-1].name, summary, tile.live_threads, blocks, tuning.registers)
+    if unit.variant.small and odd == ELEMENT and not body.shared_bytes:
+        opening += _leave_if_idle(cursor, writes, unit.target.lane_bits)
+    return replace(body, statements=[*opening, *body.statements])
+
+
+def _find_tile(builder: Builder, blocks: Index, across: Index, backwards: bool) -> Iterator[ir.Statement]:
+    own = builder.fresh("from_last") if backwards else "workgroup"
+    if backwards:
+        yield ir.let("u32", own, f"{blocks} - 1 - workgroup")
+    if across == 1:
+        yield ir.let("u64", "tile_row", own)
+    else:
+        yield ir.Define("u64", {"tile_row": f"{own} / u32({across})", "tile_col": f"{own} % u32({across})"})
+
+
+def _leave_if_idle(cursor: Cursor, writes: Sequence[Write], lane_bits: int) -> Iterator[ir.Statement]:
+    """Ends the warps that have nothing to store. Their zeros would take the slow way of a division."""
+    threads = cursor.fragment.threads
+    warps = threads.keeping(threads.bits[lane_bits:].__contains__)
+    for axis in sorted({bit.axis for bit in warps.bits}):
+        owns = ((write.at, axis ^ write.at.grid.frame.flipped) for write in writes)
+        ends = (
+            index(1) if at.grid.block[own] == WHOLE else at.extent[own] * at.grid.block[own]
+            for at, own in owns
+        )
+        end = reduce(greater, dict.fromkeys(ends))
+        if end != cursor.bounds[axis]:
+            yield ir.If([f"{cursor.corner[axis] + warps.coordinate(axis, THREAD)} >= {end}"], ir.Return())
 
 
 def _waits_twice(nodes: Sequence[Node]) -> bool:

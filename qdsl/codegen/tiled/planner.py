@@ -12,10 +12,10 @@ from qdsl.codegen.schedule import needs_a_tile
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Tile
-from qdsl.codegen.tiled.odd_sides import require_nesting
+from qdsl.codegen.tiled.odd_sides import along_x, require_nesting
 from qdsl.codegen.tuning import Tuning
 from qdsl.model.calls import VECTOR_BYTES, Stacking
-from qdsl.model.graph import Butterfly, Node, Pick, Reduce, Reduction, walk
+from qdsl.model.graph import Apply, Butterfly, Node, Op, Pick, Reduce, Reduction, walk
 from qdsl.model.grids import AXES, COLS, ELEMENT, ROW, ROWS, WHOLE, Block, Grid, ceil_div
 
 
@@ -27,11 +27,14 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     elements = log2(tuning.elements or _default_elements(heavy, unit, is_costly))
     if not tuning.run and sorted(access.written for access in accesses if access.overhangs) == [False, True]:
         tuning = replace(tuning, run=heuristics.RUN_WHEN_OVERHANGING)
+    has_choice = odd == ELEMENT and not (tuning.elements or picked)
     if serial := _serial_bits(nodes, unit, odd):
         registers = _own_block(serial, heavy, elements, tuning)
         paired += [bit for bit in (*_in_order_bits(nodes, unit, odd), *picked) if bit not in registers]
-    elif odd == ELEMENT and not (tuning.elements or picked) and (ends := _row_ends(reduced, heavy[0], unit)):
+    elif has_choice and (ends := _row_ends(reduced, heavy[0], unit)):
         registers = _vectors(ends, heavy, log2(heuristics.ELEMENTS_OF_SHORT_ROWS), tuning)
+    elif has_choice and not unit.variant.small and (rows := _sharing_rows(nodes, reduced, heavy)):
+        registers = _vectors(rows, heavy, log2(heuristics.ELEMENTS_WHEN_COSTLY), tuning)
     else:
         registers = _vectors(picked, heavy, elements, tuning)
     whole_bytes = [bit for access in accesses if access.written for bit in access.byte_bits]
@@ -111,6 +114,18 @@ def _row_ends(reduced: Sequence[Bit], main: Access, unit: Unit) -> list[Bit]:
     return ends if is_short and is_along_rows and set(ends) <= set(reduced) and not unit.variant.small else []
 
 
+def _sharing_rows(nodes: Sequence[Node], reduced: Sequence[Bit], heavy: Sequence[Access]) -> list[Bit]:
+    """The low bits of the row, if the pass only reduces columns, or divides by a value for each column."""
+    rows = [Bit(ROWS, level) for level in range(log2(heuristics.ROWS_FOR_A_COLUMN))]
+    if reduced:
+        shares = all(bit.axis == ROWS for bit in reduced) and not any(access.written for access in heavy)
+    else:
+        divisors = (node.args[1].grid for node in nodes if isinstance(node, Apply) and node.op is Op.DIVIDE)
+        shares = any(along_x(grid, grid.block) == (WHOLE, 1) for grid in divisors)
+    bits = heavy[0].order.bits
+    return rows if shares and set(rows) <= set(bits) and bits[0].axis == COLS else []
+
+
 def _in_order_bits(nodes: Sequence[Node], unit: Unit, odd: Block) -> list[Bit]:
     in_order = [node for node in nodes if isinstance(node, Reduce) and node.kind is Reduction.SUM_IN_ORDER]
     return combined_bits(in_order, Reduce, unit, odd)
@@ -183,7 +198,10 @@ def _default_warps(heavy: Sequence[Access]) -> int:
         return heuristics.WARPS_WHEN_TRANSPOSING
     if heavy[0].written and any(access.gathered for access in heavy):
         return heuristics.WARPS_WHEN_GATHERING
-    return heuristics.WARPS_WHEN_TRANSPOSING if heavy[0].written and _transposes(heavy) else heuristics.WARPS
+    runs = (access.run(VECTOR_BYTES) for access in heavy if access.at.bits < 8 and not access.written)
+    lies_across = any({bit.axis for bit in run} == {1 - axis} for run in runs for axis in axes)
+    is_decoder = heavy[0].written and heavy[0].at.bits >= 16
+    return heuristics.WARPS_WHEN_DECODING_ACROSS if is_decoder and lies_across else heuristics.WARPS
 
 
 def _transposes(heavy: Sequence[Access]) -> bool:

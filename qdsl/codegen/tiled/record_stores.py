@@ -33,7 +33,6 @@ class RecordBuffer:
     at: Addressing  # of any of its planes; the first digit numbers the lines, and the second runs along one
     lines: int
     line_bytes: int
-    pitch: int  # from one line to the next
     piece: int
 
     def put(
@@ -42,7 +41,7 @@ class RecordBuffer:
         """Writes one plane's codes."""
         at = access.at
         orders = (Order(digit_bits(at, digit), access.order.flipped) for digit in at.digits)
-        strides = 8 * self.pitch, *(digit.stride.evaluate({}) for digit in at.digits[1:])
+        strides = 8 * self.line_bytes, *(digit.stride.evaluate({}) for digit in at.digits[1:])
         start = index(at.start).evaluate({}) // 8
         plane = SharedCodes(self.name, tuple(zip(orders, strides, strict=True)), start)
         plane.write(builder, words, cursor.fragment.threads, conditions)
@@ -82,7 +81,7 @@ class RecordBuffer:
             builder.emit(ir.let("u32", "n", THREAD * step + LOOP * stride))
             builder.emit(*([ir.let("u64", str(line), mapped)] if mapped else []))
             with builder.inside(ir.If(inside + [f"{before} < {length}"] * (before != 0))):
-                yield start, address(self.name, own * self.pitch), length - before, number
+                yield start, address(self.name, own * self.line_bytes), length - before, number
 
 
 def buffer_for(
@@ -101,14 +100,13 @@ def buffer_for(
     outer, inner = at.digits[:2]
     lines, line_bits = _count(tile, at, outer), _count(tile, at, inner) * (inner.stride.constant or 0)
     piece = gcd(8 * at.buffer.alignment, outer.stride.multiple, line_bits) // 8
-    pitch = line_bits // 8 + heuristics.LINE_PADDING * (main.overhangs and lines >= 32)
-    nbytes, spare = lines * pitch, heuristics.LINE_BUFFER_BYTES - builder.shared_bytes
+    nbytes, spare = lines * line_bits // 8, heuristics.LINE_BUFFER_BYTES - builder.shared_bytes
     has_pieces = piece >= 4 or line_bits % (8 * VECTOR_BYTES) == 0
     room = spare if main.overhangs else heuristics.RECORD_BUFFER_BYTES
-    if not (has_pieces and line_bits and 0 < nbytes <= room):
+    if not (has_pieces and 0 < nbytes <= room):
         return None
     name = builder.shared(builder.fresh(f"{at.buffer.key}_strip"), "u8", nbytes)
-    return RecordBuffer(name, at, lines, line_bits // 8, pitch, piece)
+    return RecordBuffer(name, at, lines, line_bits // 8, piece)
 
 
 def _has_lines(access: Access) -> bool:
