@@ -17,8 +17,8 @@ constexpr int PERIOD_STEPS = PERIOD ? STEPS / PERIODS : STEPS;
 constexpr bool PENDING = WARPGROUPS && !PERIOD;
 static_assert(!PENDING || STEPS * STRIPS >= 2 * BATCH);
 
-// What a consumer's lane keeps at hand: its first row and token in a tile, and where it loads activations.
-struct Consumer { u32 warp, lane, first_row, first_token, x; };
+// What a consumer's lane keeps at hand: its first row in a tile, and where it loads activations and their scales.
+struct Consumer { u32 warp, lane, first_row, x_scales, x; };
 
 DEVICE void give_back(u32 empty, u32 lane) {
   sync_warp();
@@ -85,12 +85,13 @@ template <class Sum> DEVICE void finish_batches(Sum*, int) {}
 // A period's sums, and the scales of their rows and tokens.
 struct Period { Narrow sums[SUMS]; u32 rows[LANE_ROWS], tokens[OWN_TOKENS]; };
 
-DEVICE void load_scales(Period& period, const u8* stage, int number, u32 row, u32 token) {
+DEVICE void load_scales(Period& period, const u8* stage, int strip, int number, const Consumer& own) {
   UNROLL for (u32& word : period.rows) word = 0;
-  UNROLL for (u32& word : period.tokens) word = 0;
-  if (!SCALES_MERGED) copy_in<4 * LANE_ROWS, LANE_ROWS < 4 ? 8 : 16>(period.rows, stage + W_AT + 4 * (number * ROWS + row));
+  if (!SCALES_MERGED) copy_in<4 * LANE_ROWS, LANE_ROWS < 4 ? 8 : 16>(period.rows, stage + W_AT + 4 * (number * ROWS + own.first_row + 16 * strip));
 #if X_BLOCK
-  const u8* const scales = stage + X_SCALES_AT + 4 * (number * PERIOD / X_BLOCK * TOKENS + token);
+  if (strip && X_SCALES == 1) return;  // the tokens' are those of the strip before
+  const u8* const scales = stage + X_SCALES_AT + 4 * (number * PERIOD / X_BLOCK * TOKENS + own.x_scales);
+  UNROLL for (u32& word : period.tokens) word = 0;
   UNROLL for (int j = 0; j < OWN_TOKENS; j += LANE_TOKENS) copy_in<4 * LANE_TOKENS, 4 * LANE_TOKENS>(period.tokens + j, scales + 4 * token_offset(j));
 #endif
 }
@@ -121,7 +122,7 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
       const bool begins = step % PERIOD_STEPS == 0, ends = (step + BATCH) % PERIOD_STEPS == 0;
       if (begins) promote(sums[(strip + STRIPS - !step) % STRIPS], last);
       multiply_batch(last.sums, operands, ring.stage, step, begins, own);
-      if (ends) load_scales(last, stage, step / PERIOD_STEPS, own.first_row + 16 * strip, own.first_token), finish_batches(last.sums, SUMS);
+      if (ends) load_scales(last, stage, strip, step / PERIOD_STEPS, own), finish_batches(last.sums, SUMS);
 #else
       multiply_batch(sums[strip], operands, ring.stage, step, false, own);
       if (PENDING && strip == 0 && batch == 0) give_back(held, lane);
@@ -234,8 +235,8 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
   if (warp >= 4) pass_turn(1);
 #endif
   if (GROUPED) clear_rows_in_no_group(p);
-  const u32 first_token = X_BLOCK ? kept(first_token_of(lane)) : first_token_of(lane);
-  const Consumer own = {warp, lane, kept(first_row_of(warp, lane)), first_token, WARPGROUPS ? 0 : kept(own_x(lane))};
+  const u32 x_scales = X_BLOCK ? kept(warp * PARTS / WARPS * X_SCALES * TOKENS + first_token_of(lane)) : 0;
+  const Consumer own = {warp, lane, kept(first_row_of(warp, lane)), x_scales, WARPGROUPS ? 0 : kept(own_x(lane))};
   Ring ring;
   Sums total = {};
   for (u32 slot = 0;; slot = next_job(slot)) {

@@ -83,9 +83,10 @@ template <class Format> DEVICE void fill_stage(const Problem& p, const Job& job,
   const bool is_marked = format.hand_over(place, stage + W_AT, lane, claim);
 #if X_BLOCK
   if (SCALES_MERGED) sync_warp();
-  UNROLL for (int i = 0; i < X_SCALES * SHARE; i++) {
-    const float scale = SCALES_MERGED ? reinterpret_cast<const float*>(stage + W_AT)[i / SHARE * ROWS] * x_scales[i] : x_scales[i];
-    if (i % SHARE * LANES + lane < TOKENS) reinterpret_cast<float*>(stage + X_SCALES_AT)[i / SHARE * TOKENS + i % SHARE * LANES + lane] = scale;
+  UNROLL for (int part = 0; part < PARTS; part++) UNROLL for (int i = 0; i < X_SCALES * SHARE; i++) {
+    const float* const of_rows = reinterpret_cast<const float*>(stage + W_AT) + i / SHARE * ROWS + part * ROWS / PARTS;
+    float* const to = reinterpret_cast<float*>(stage + X_SCALES_AT) + (part * X_SCALES + i / SHARE) * TOKENS;
+    if (i % SHARE * LANES + lane < TOKENS) to[i % SHARE * LANES + lane] = SCALES_MERGED ? *of_rows * x_scales[i] : x_scales[i];
   }
 #endif
   const bool is_unusual = MARKS && in_any_lane(is_marked);

@@ -10,7 +10,7 @@
 //   PERIOD                 unless 0, so many columns are summed from zero, and then scaled and added to the rest.
 //                          The weights' scales are the stage's floats [128 / PERIOD][rows], and all is times SUM_FACTOR
 //   ROW_SCALES             whether neighbouring rows' scales may differ
-//   SCALES_MERGED          whether a tile's rows share them, so that the producers multiply the tokens' by them
+//   SCALES_MERGED          unless 0, so many parts of a tile have one each, and a copy of the tokens' that is multiplied by it
 //   TAKES_TURNS            whether two warpgroups start their periods in turn
 //   X_BLOCK, TOKEN_SCALES  a token has a scale for so many columns, unless 0, or one for them all
 //   MARKS                  whether `hand_over` may mark a stage as unusual
@@ -45,7 +45,8 @@ DEVICE int sum_of(int own, int row) { return own / LANE_TOKENS * STEP_SUMS + row
 
 // A stage holds the activations, the weights, the scales of both, the producer's mark and two barriers.
 constexpr int PERIODS = PERIOD ? 128 / PERIOD : 0, X_SCALES = !X_BLOCK ? 0 : X_BLOCK < 128 ? 128 / X_BLOCK : 1;
-constexpr int W_AT = TOKENS * 128 * X_BYTES, X_SCALES_AT = W_AT + WEIGHT_BYTES, MARK_AT = X_SCALES_AT + X_SCALES * TOKENS * 4;
+constexpr int PARTS = SCALES_MERGED ? SCALES_MERGED : 1;
+constexpr int W_AT = TOKENS * 128 * X_BYTES, X_SCALES_AT = W_AT + WEIGHT_BYTES, MARK_AT = X_SCALES_AT + PARTS * X_SCALES * TOKENS * 4;
 constexpr int FULL_AT = MARK_AT + 8, EMPTY_AT = FULL_AT + 8;
 constexpr int STAGE_BYTES = (EMPTY_AT + 8 + 1023) / 1024 * 1024, RING_BYTES = STAGES * STAGE_BYTES;
 

@@ -150,6 +150,12 @@ def test_8_bit_activations_that_were_quantized_in_groups(nvidia, spec):
     check("fused", a, w, backend=nvidia.backend, offsets=offsets)
 
 
+def test_a_tile_may_span_two_blocks_of_rows(nvidia):
+    w, offsets = quantized("fp8_block", varied(3, 400, 300), batched=True), ends(70, 70, 149)
+    a, w, offsets = nvidia.move(quantized("fp8_per_group", varied(150, 300, seed=1)), w, offsets)
+    check("fused", a, w, None, F32, nvidia.backend, offsets)
+
+
 def test_trainings_grouped_hybrid_products_take_the_8_bit_tensor_cores():
     gpu, (x, w) = RecordingGpu(), (normal(40, 128), normal(3, 64, 128))
     hybrid, offsets = qdsl.nn.recipe("hybrid"), ends(5, 5, 40)

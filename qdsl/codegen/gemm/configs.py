@@ -130,9 +130,15 @@ class Tiling:
     def has_marks(self) -> bool:
         return bool(self.decoding.packed and self.decoding.packed.has_marks)
 
+    def merged_scales(self, block: int) -> int:
+        """The parts of a tile whose rows share a scale, if the producers multiply the tokens' by it, or 0."""
+        sharing, rows = self.decoding.rows_of_a_scale, self.config.rows
+        suits = block != WHOLE and min(block, DEPTH) == self.decoding.period and sharing >= min(rows, 128)
+        return ceil_div(rows, sharing) * suits
+
     def stage_bytes(self, block: int) -> int:
         """The size of a stage, for activations with a scale for each `block` of columns."""
-        scales = 0 if block == WHOLE else max(DEPTH // block, 1)
+        scales = 0 if block == WHOLE else max(DEPTH // block, 1) * max(self.merged_scales(block), 1)
         token = DEPTH * self.decoding.operand.bits // 8 + 4 * scales
         return round_up(self.config.tokens * token + self.weight_bytes + 24, 1024)
 

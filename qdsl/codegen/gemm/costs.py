@@ -51,7 +51,7 @@ class Model(NamedTuple):
         """A tiling's model. A stage is bound by the tensor cores, by issuing instructions, or by L2."""
         config, decoding = tiling.config, tiling.decoding
         x_bytes, periods = decoding.operand.bits // 8, decoding.period and DEPTH // decoding.period
-        promoting = periods * (0.1 + 0.06 * (block != WHOLE)) / x_bytes
+        promoting = periods * (0.1 + 0.1 * (block != WHOLE) / config.strips) / x_bytes
         issue = max(8.9, 5.5 + 0.85 * decoding.instructions) + config.tokens * (
             0.15 + 4 / config.rows + promoting
         )

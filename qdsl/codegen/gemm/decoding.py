@@ -52,6 +52,10 @@ class Decoding:
         return any(isinstance(node, Read | Gather | Lookup) for node in fine)
 
     @property
+    def rows_of_a_scale(self) -> int:
+        return self.scale.grid.block.rows if self.scale else 1
+
+    @property
     def gathers(self) -> bool:
         """Whether the producer looks values up, one at a time."""
         return any(isinstance(node, Gather | Lookup) for node in self.coarse)

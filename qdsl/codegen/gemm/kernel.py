@@ -201,7 +201,6 @@ class _Kernel:
         )
         assert self._x.type
         shift = decoding.packed.shift if decoding.packed and not decoding.packed.factor else 0
-        sharing = decoding.scale.grid.block.rows if decoding.scale else 1  # the rows that share a scale
         settings = {
             "TOKENS": config.tokens,
             "WARPS": config.warps,
@@ -220,10 +219,8 @@ class _Kernel:
             "COPIES_BY_LANES": by_lanes or not target.warpgroups,
             "PERIOD": decoding.period,
             "SUM_FACTOR": literal(2.0**shift),
-            "ROW_SCALES": sharing < _LANE_ROWS,
-            "SCALES_MERGED": sharing >= config.rows
-            and min(product.block, DEPTH) == decoding.period
-            and product.block < WHOLE,
+            "ROW_SCALES": decoding.rows_of_a_scale < _LANE_ROWS,
+            "SCALES_MERGED": self._tiling.merged_scales(product.block),
             "TAKES_TURNS": bool(decoding.period)
             and config.in_warpgroups
             and config.warps == 8
