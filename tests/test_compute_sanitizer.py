@@ -28,9 +28,10 @@ def test_it_finds_nothing(tool, shard):
     sanitize(tool, "tests.test_compute_sanitizer", str(shard))
 
 
-def sanitize(tool, *module):
+def sanitize(tool, *module, kernels=None):
     """With torch's allocator off, each tensor is an allocation of its own and starts uninitialized."""
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
+    command += ["--kernel-name", f"kns={kernels}"] * bool(kernels)  # racecheck objects to cuBLAS
     done = subprocess.run(
         [*command, sys.executable, "-m", *module],
         cwd=Path(__file__).parents[1],
@@ -45,10 +46,10 @@ def sanitize(tool, *module):
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_finds_nothing_in_the_gemm():
-    """The other tools object by design. Counters are read before anything is written there, and one lane
-    arrives at a barrier for its whole warp."""
-    sanitize("memcheck", "pytest", "-q", "-m", "gpu", "tests/gemm", "-k", PRODUCTS)
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_it_finds_nothing_in_the_gemm(tool):
+    """initcheck objects by design, since counters are read before anything is written there."""
+    sanitize(tool, "pytest", "-q", "-m", "gpu", "tests/gemm", "-k", PRODUCTS, kernels="multiply_")
 
 
 def exercise(format, shape, device):

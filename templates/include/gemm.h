@@ -31,7 +31,7 @@ DEVICE void run(const Problem& p, const Runs& runs, const Scatter& scatter, cons
   const u32 lane = thread_index() % LANES, warp = uniform(thread_index() / LANES);
   if (thread_index() < STAGES) {
     const Ring ring = {address_of(shared) + thread_index() * STAGE_BYTES};
-    init_barrier(ring.full(), 1), init_barrier(ring.empty(), WARPS);
+    init_barrier(ring.full(), ARRIVALS), init_barrier(ring.empty(), WARPS * ARRIVALS);
 #if TMA
     fence_async_proxy();
 #endif

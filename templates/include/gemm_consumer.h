@@ -20,10 +20,7 @@ static_assert(!PENDING || STEPS * STRIPS >= 2 * BATCH);
 // What a consumer's lane keeps at hand: its first row in a tile, and where it loads activations and their scales.
 struct Consumer { u32 warp, lane, first_row, x_scales, x; };
 
-DEVICE void give_back(u32 empty, u32 lane) {
-  sync_warp();
-  if (empty && lane == 0) arrive(empty);
-}
+DEVICE void give_back(u32 empty, u32 lane) { arrive_together(empty, empty && (ARRIVALS > 1 || lane == 0)); }
 
 // Whatever the codes past K decode to, they must add nothing.
 DEVICE void clear_tail(u32* operands, int first_step, int bytes_left, u32 lane) {

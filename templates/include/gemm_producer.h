@@ -92,12 +92,10 @@ template <class Format> DEVICE void fill_stage(const Problem& p, const Job& job,
   const bool is_unusual = MARKS && in_any_lane(is_marked);
   if (MARKS && leads) *reinterpret_cast<u32*>(stage + MARK_AT) = is_unusual;
   if (COPIES_BY_LANES) hold_for_copies(ring.full());
-  sync_warp();
 #if TMA
   if (leads) arrive_expecting(ring.full(), expected);
-#else
-  if (leads) arrive(ring.full());
 #endif
+  arrive_together(ring.full(), TMA ? !leads : lane < ARRIVALS);
 }
 
 // Every worker walks through all of the thread block's jobs.
@@ -128,7 +126,8 @@ template <class Format> DEVICE void produce(const Problem& p, const Format& form
   });
   if (number == 0) {
     wait(ring.empty(), ring.parity ^ 1);
-    if (lane == 0) job_at(slot).stages = 0, arrive(ring.full());
+    if (lane == 0) job_at(slot).stages = 0;
+    arrive_together(ring.full(), lane < ARRIVALS);
   }
 }
 

@@ -53,6 +53,18 @@ constexpr int STAGE_BYTES = (EMPTY_AT + 8 + 1023) / 1024 * 1024, RING_BYTES = ST
 // The activations are X_BYTES boxes of 128 bytes for each token, in the 128-byte swizzle that wgmma reads.
 DEVICE u32 x_offset(u32 token, u32 byte) { return byte / 128 * TOKENS * 128 + token * 128 + (byte % 128 ^ token % 8 * 16); }
 
+// The lanes of a warp that arrive at a barrier. On NVIDIA all do, which costs nothing, and race checkers can follow it.
+#ifdef WAVE_LANES
+constexpr int ARRIVALS = 1;
+#else
+constexpr int ARRIVALS = LANES;
+#endif
+DEVICE void arrive_together(u32 barrier, bool arrives) {
+  sync_warp();
+  if (arrives) arrive(barrier);
+  sync_warp();
+}
+
 // A place in the ring. The parity tells its laps apart.
 struct Ring {
   u32 stage = address_of(shared), parity = 0;

@@ -245,6 +245,7 @@ def test_a_simulator_takes_the_generated_kernel_for_anything():
         ("symmetric_int", None, 28672, 1024),
         ("mxfp4", None, 2880, 2880),
         ("nf4", None, 28672, 1024),
+        ("nvfp4", None, 4096, 4096),  # whose low tiles take mma.sync, and its high ones wgmma
         ("fp8_block", "fp8_per_group_tma", 7168, 2048),
     ],
 )

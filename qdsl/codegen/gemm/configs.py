@@ -190,8 +190,9 @@ def _preferred(
     is_light = decoding.instructions <= heuristics.LIGHT_DECODING and not decoding.is_slow
     # A warpgroup waits for its slowest warp, which is the one that shares a scheduler with a busy producer.
     is_busy = decoding.coarse_instructions > heuristics.BUSY_PRODUCER and decoding.operand.bits == 16
-    # It also waits for the tensor cores after each period.
-    is_halting = is_busy or (decoding.operand.bits == 16 and 0 < decoding.period < DEPTH)
+    # It also waits after each period, which shows if those are short, or if few segments leave it alone.
+    waits = decoding.period and (decoding.period < DEPTH or needs.segmented)
+    is_halting = is_busy or (waits and decoding.operand.bits == 16)
     in_warpgroups = target.warpgroups and not (is_halting and tokens <= heuristics.MOST_TOKENS_BY_WARPS)
     # Several small thread blocks hide that wait, and strided loads, unless there is little of either.
     is_steady = (
