@@ -16,35 +16,34 @@ DEVICE float decode_f32(u32 code) {
   return as_float(code);
 }
 
-// out: tiles of 1x4096, 128 threads of 32 values
+// out: tiles of 1x2048, 128 threads of 16 values
 KERNEL(128) void dequantize_nf4(
     const u8* data_ptr, const u8* absmax_ptr, u8* out_ptr, u64 rows, u64 cols) {
   take_turn_in_stream();
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
-  const u64 tile_row = workgroup / u32(cols / 4096), tile_col = workgroup % u32(cols / 4096);
+  const u64 tile_row = workgroup / u32(cols / 2048), tile_col = workgroup % u32(cols / 2048);
   const u64 row = tile_row;
-  const u64 col = tile_col * 4096 + thread % 32 * 8 + thread / 32 * 1024;
+  const u64 col = tile_col * 2048 + thread % 32 * 8 + thread / 32 * 512;
 
-  u32 data_words[4][1] = {};
-  UNROLL for (int i = 0; i < 4; i++)
+  u32 data_words[2][1] = {};
+  UNROLL for (int i = 0; i < 2; i++)
     load<4, 4>(data_words[i], data_ptr + cols / 2 * row + col / 2 + i * 128);
-  u32 absmax_words[4][1] = {};
-  UNROLL for (int i = 0; i < 4; i++)
+  u32 absmax_words[2][1] = {};
+  UNROLL for (int i = 0; i < 2; i++)
     load<4, 4>(absmax_words[i], absmax_ptr + cols / 16 * row + col / 64 * 4 + i * 16);
   const float nf4_level_entry = decode_nf4_level(thread % 16);
-  float data[32];
-  UNROLL for (int i = 0; i < 32; i++)
+  float data[16];
+  UNROLL for (int i = 0; i < 16; i++)
     data[i] = from_lane(nf4_level_entry, extract<4>(data_words[i / 8], i % 8));
-  float absmax[4];
-  UNROLL for (int i = 0; i < 4; i++) absmax[i] = decode_f32(extract<32>(absmax_words[i], 0));
+  float absmax[2];
+  UNROLL for (int i = 0; i < 2; i++) absmax[i] = decode_f32(extract<32>(absmax_words[i], 0));
 
   // out: bf16
-  float out_unrounded[32];
-  UNROLL for (int i = 0; i < 32; i++) out_unrounded[i] = data[(i ^ 1)] * absmax[i / 8];
-  u32 out_words[4][4] = {};
-  UNROLL for (int i = 0; i < 16; i++)
-    deposit<32>(out_words[i / 4], i % 4, pack_bf16(out_unrounded + i * 2));
-  UNROLL for (int i = 0; i < 4; i++)
+  float out_unrounded[16];
+  UNROLL for (int i = 0; i < 16; i++) out_unrounded[i] = data[(i ^ 1)] * absmax[i / 8];
+  u32 out_words[2][4] = {};
+  UNROLL for (int i = 0; i < 8; i++) deposit<32>(out_words[i / 4], i % 4, pack_bf16(out_unrounded + i * 2));
+  UNROLL for (int i = 0; i < 2; i++)
     store<16, 16>(out_ptr + cols * row * 2 + col * 2 + i * 512, out_words[i]);
 }

@@ -89,7 +89,7 @@ KERNEL(1024) void quantize_nvfp4_swizzled_amax(
   if (member == 0 && cell < 1) store<4, 4>(amax_ptr + cell_row * 4 + cell_col * 4, &word);
 }
 
-// outer, scale, data: tiles of 64x64, 128 threads of 32 values
+// outer, scale, data: tiles of 128x64, 128 threads of 64 values
 KERNEL(128) void quantize_nvfp4_swizzled_data(
     const u8* amax_ptr, const u8* x_ptr, u8* outer_ptr, u8* scale_ptr, u8* data_ptr, u64 x_row_stride,
     u64 rows, u64 cols) {
@@ -97,13 +97,13 @@ KERNEL(128) void quantize_nvfp4_swizzled_data(
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup / u32(cols / 64), tile_col = workgroup % u32(cols / 64);
-  const u64 row = tile_row * 64 + thread / 4 % 8 + thread / 32 * 16;
+  const u64 row = tile_row * 128 + thread / 4 % 8 + thread / 32 * 32;
   const u64 col = tile_col * 64 + thread % 4 * 16;
 
   u32 amax_words[1][1] = {};
   load<4, 4>(amax_words[0], amax_ptr + 0);
-  u32 x_words[2][8] = {};
-  UNROLL for (int i = 0; i < 2; i++)
+  u32 x_words[4][8] = {};
+  UNROLL for (int i = 0; i < 4; i++)
     if (row + i * 8 < rows)
       load<32, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * x_row_stride * 16);
   const float amax = decode_f32(extract<32>(amax_words[0], 0));
@@ -113,38 +113,69 @@ KERNEL(128) void quantize_nvfp4_swizzled_data(
   u32 outer_words[1][1] = {};
   deposit<32>(outer_words[0], 0, outer_code);
   if (row == 0 && col == 0) store<4, 4>(outer_ptr + 0, outer_words[0]);
-  float x[32];
-  UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 8], i % 8), x + i * 2);
-  u32 amax_x_pairs[16];
-  UNROLL for (int i = 0; i < 16; i++) amax_x_pairs[i] = extract<32>(x_words[i / 8], i % 8);
-  float amax_x_halves[4];
-  UNROLL for (int i = 0; i < 2; i++)
+  float x[64];
+  UNROLL for (int i = 0; i < 32; i++) unpack_bf16(extract<32>(x_words[i / 8], i % 8), x + i * 2);
+  u32 amax_x_pairs[32];
+  UNROLL for (int i = 0; i < 32; i++) amax_x_pairs[i] = extract<32>(x_words[i / 8], i % 8);
+  float amax_x_halves[8];
+  UNROLL for (int i = 0; i < 4; i++)
     unpack_bf16(fold_halves<amax_halves<Half::BF16>, 8>(amax_x_pairs + i * 8), amax_x_halves + i * 2);
-  float amax_x[2];
-  UNROLL for (int i = 0; i < 2; i++) amax_x[i] = fold<AMAX, 2>(amax_x_halves + i * 2);
+  float amax_x[4];
+  UNROLL for (int i = 0; i < 4; i++) amax_x[i] = fold<AMAX, 2>(amax_x_halves + i * 2);
+  const float reciprocal = 1.0f / 6.0f;
+  bool tame = true;
+  tame &= is_tame_divisor(6.0f);
+  UNROLL for (int i = 0; i < 4; i++) tame &= is_tame_dividend(amax_x[i]);
+  UNROLL for (int i = 0; i < 4; i++) tame &= is_not_tiny(amax_x[i]);
+  float ratio[4];
+  if (tame) {
+    UNROLL for (int i = 0; i < 4; i++) ratio[i] = quotient(amax_x[i], 6.0f, reciprocal);
+  } else {
+    UNROLL for (int i = 0; i < 4; i++) ratio[i] = amax_x[i] / 6.0f;
+  }
   const float outer = decode_f32(outer_code);
+  const float reciprocal2 = 1.0f / outer;
+  bool tame2 = true;
+  tame2 &= is_tame_divisor(outer);
+  UNROLL for (int i = 0; i < 4; i++) tame2 &= is_tame_dividend(ratio[i]);
+  float ratio2[4];
+  if (tame2) {
+    UNROLL for (int i = 0; i < 4; i++) ratio2[i] = quotient(ratio[i], outer, reciprocal2);
+  } else {
+    UNROLL for (int i = 0; i < 4; i++) ratio2[i] = ratio[i] / outer;
+  }
 
   // scale: e4m3 per 1x16
-  u32 scale_code[2];
-  UNROLL for (int i = 0; i < 2; i++)
-    scale_code[i] = encode_e4m3(minimum(maximum(amax_x[i] / 6.0f / outer, 0.015625f), 448.0f));
-  u32 scale_words[2][1] = {};
-  UNROLL for (int i = 0; i < 2; i++) deposit<8>(scale_words[i], 0, row + i * 8 < rows ? scale_code[i] : 0u);
-  UNROLL for (int i = 0; i < 2; i++)
-    store<1, 1>(scale_ptr + row / 128 * cols * 8 + col / 16 / 4 * 512 + row % 32 * 16 + row / 32 % 4 * 4 + col / 16 % 4 + i * 128, scale_words[i]);
+  u32 scale_code[4];
+  UNROLL for (int i = 0; i < 4; i++)
+    scale_code[i] = encode_e4m3(minimum(maximum(ratio2[i], 0.015625f), 448.0f));
+  u32 scale_words[4][1] = {};
+  UNROLL for (int i = 0; i < 4; i++) deposit<8>(scale_words[i], 0, row + i * 8 < rows ? scale_code[i] : 0u);
+  alignas(16) SHARED u8 scale_image[512];
+  const auto scale_swizzle = [](u32 n) { return n; };
+  UNROLL for (int i = 0; i < 4; i++)
+    copy_out<1, 1>(scale_image + (scale_swizzle(thread % 4 + thread / 4 % 8 * 16 + thread / 32 * 4) ^ scale_swizzle(i * 128)), scale_words[i]);
+  barrier();
+  u32 scale_staged[1][4] = {};
+  if (thread < 32)
+    copy_in<16, 16>(scale_staged[0], scale_image + (scale_swizzle(thread * 16) ^ scale_swizzle(0)));
+  const u64 scale_row = tile_row * 128 + thread;
+  const u64 scale_col = tile_col * 64;
+  if (thread < 32)
+    store<16, 16>(scale_ptr + scale_row / 128 * cols * 8 + scale_col * 8 + scale_row % 32 * 16 + scale_row / 32 % 4 * 4, scale_staged[0]);
   const float divide = 1.0f / outer;
-  float scale[2];
-  UNROLL for (int i = 0; i < 2; i++) scale[i] = decode_e4m3(scale_code[i]);
-  float divide2[2];
-  UNROLL for (int i = 0; i < 2; i++) divide2[i] = divide / scale[i];
+  float scale[4];
+  UNROLL for (int i = 0; i < 4; i++) scale[i] = decode_e4m3(scale_code[i]);
+  float divide2[4];
+  UNROLL for (int i = 0; i < 4; i++) divide2[i] = divide / scale[i];
 
   // data: e2m1
-  float data_unrounded[32];
-  UNROLL for (int i = 0; i < 32; i++) data_unrounded[i] = x[i] * divide2[i / 16];
-  u32 data_words[2][2] = {};
-  UNROLL for (int i = 0; i < 4; i++)
+  float data_unrounded[64];
+  UNROLL for (int i = 0; i < 64; i++) data_unrounded[i] = x[i] * divide2[i / 16];
+  u32 data_words[4][2] = {};
+  UNROLL for (int i = 0; i < 8; i++)
     deposit<32>(data_words[i / 2], i % 2, pack_e2m1(data_unrounded + i * 8));
-  UNROLL for (int i = 0; i < 2; i++)
+  UNROLL for (int i = 0; i < 4; i++)
     if (row + i * 8 < rows)
       store<8, 8>(data_ptr + cols / 2 * row + col / 2 + cols * i * 4, data_words[i]);
 }

@@ -33,58 +33,60 @@ DEVICE float decode_e8m0(u32 code) {
   return as_float(code << 23 | (code - 1 >= 254) << 22);
 }
 
-// scale, data: tiles of 1x8192, 256 threads of 32 values
+// scale, data: tiles of 2x8192, 256 threads of 64 values
 KERNEL(256) void quantize_primus_mxfp4_hadamard(
     const u8* x_ptr, u8* scale_ptr, u8* data_ptr, u64 x_row_stride, u64 rows, u64 cols) {
   const u32 thread = thread_index();
   const u32 workgroup = workgroup_x();
   const u64 tile_row = workgroup / u32(cols / 8192), tile_col = workgroup % u32(cols / 8192);
-  const u64 row = tile_row;
-  const u64 col = tile_col * 8192 + thread % 64 * 16 + thread / 64 * 2048;
+  const u64 row = tile_row * 2 + thread / 128;
+  const u64 col = tile_col * 8192 + thread % 64 * 16 + thread / 64 % 2 * 4096;
 
-  u32 x_words[2][8] = {};
-  UNROLL for (int i = 0; i < 2; i++)
-    load<32, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * 2048);
-  float x[32];
-  UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 8], i % 8), x + i * 2);
-  float hadamard2[32];
-  UNROLL for (int i = 0; i < 32; i++) hadamard2[i] = butterfly(x[i], x[i ^ 1], i & 1);
-  float hadamard4[32];
-  UNROLL for (int i = 0; i < 32; i++) hadamard4[i] = butterfly(hadamard2[i], hadamard2[i ^ 2], i & 2);
-  float hadamard8[32];
-  UNROLL for (int i = 0; i < 32; i++) hadamard8[i] = butterfly(hadamard4[i], hadamard4[i ^ 4], i & 4);
-  float hadamard16[32];
-  UNROLL for (int i = 0; i < 32; i++) hadamard16[i] = butterfly(hadamard8[i], hadamard8[i ^ 8], i & 8);
-  float y[32];
-  UNROLL for (int i = 0; i < 32; i++) y[i] = hadamard16[i] * 0.25f;
-  float a_part[2];
-  UNROLL for (int i = 0; i < 2; i++) a_part[i] = fold<AMAX, 16>(y + i * 16);
-  float a[2];
-  UNROLL for (int i = 0; i < 2; i++) a[i] = across<AMAX, 1>(a_part[i]);
-  float pow2_floor2[2];
-  UNROLL for (int i = 0; i < 2; i++) pow2_floor2[i] = pow2_floor(a[i]);
+  u32 x_words[4][8] = {};
+  UNROLL for (int i = 0; i < 4; i++)
+    if (row < rows)
+      load<32, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * 2048);
+  float x[64];
+  UNROLL for (int i = 0; i < 32; i++) unpack_bf16(extract<32>(x_words[i / 8], i % 8), x + i * 2);
+  float hadamard2[64];
+  UNROLL for (int i = 0; i < 64; i++) hadamard2[i] = butterfly(x[i], x[i ^ 1], i & 1);
+  float hadamard4[64];
+  UNROLL for (int i = 0; i < 64; i++) hadamard4[i] = butterfly(hadamard2[i], hadamard2[i ^ 2], i & 2);
+  float hadamard8[64];
+  UNROLL for (int i = 0; i < 64; i++) hadamard8[i] = butterfly(hadamard4[i], hadamard4[i ^ 4], i & 4);
+  float hadamard16[64];
+  UNROLL for (int i = 0; i < 64; i++) hadamard16[i] = butterfly(hadamard8[i], hadamard8[i ^ 8], i & 8);
+  float y[64];
+  UNROLL for (int i = 0; i < 64; i++) y[i] = hadamard16[i] * 0.25f;
+  float a_part[4];
+  UNROLL for (int i = 0; i < 4; i++) a_part[i] = fold<AMAX, 16>(y + i * 16);
+  float a[4];
+  UNROLL for (int i = 0; i < 4; i++) a[i] = across<AMAX, 1>(a_part[i]);
+  float pow2_floor2[4];
+  UNROLL for (int i = 0; i < 4; i++) pow2_floor2[i] = pow2_floor(a[i]);
   const float multiply = (decode_e2m1(encode_e2m1_zero(1.9999999f)) + 2.0f) * 0.5f;
-  float multiply2[2];
-  UNROLL for (int i = 0; i < 2; i++)
+  float multiply2[4];
+  UNROLL for (int i = 0; i < 4; i++)
     multiply2[i] = pow2_floor2[i] * 0.25f * (a[i] >= multiply * pow2_floor2[i] ? 2.0f : 1.0f);
 
   // scale: e8m0 round down per 1x32
-  u32 scale_code[2];
-  UNROLL for (int i = 0; i < 2; i++) scale_code[i] = encode_e8m0_down(multiply2[i]);
-  u32 scale_words[2][1] = {};
-  UNROLL for (int i = 0; i < 2; i++) deposit<8>(scale_words[i], 0, scale_code[i]);
-  UNROLL for (int i = 0; i < 2; i++)
-    if (col % 32 == 0)
+  u32 scale_code[4];
+  UNROLL for (int i = 0; i < 4; i++) scale_code[i] = encode_e8m0_down(multiply2[i]);
+  u32 scale_words[4][1] = {};
+  UNROLL for (int i = 0; i < 4; i++) deposit<8>(scale_words[i], 0, scale_code[i]);
+  UNROLL for (int i = 0; i < 4; i++)
+    if (col % 32 == 0 && row < rows)
       store<1, 1>(scale_ptr + cols / 32 * row + col / 32 + i * 32, scale_words[i]);
-  float scale_inverse[2];
-  UNROLL for (int i = 0; i < 2; i++) scale_inverse[i] = decode_e8m0(invert_exponent(scale_code[i]));
+  float scale_inverse[4];
+  UNROLL for (int i = 0; i < 4; i++) scale_inverse[i] = decode_e8m0(invert_exponent(scale_code[i]));
 
   // data: e2m1
-  float data_unrounded[32];
-  UNROLL for (int i = 0; i < 32; i++) data_unrounded[i] = y[i] * scale_inverse[i / 16];
-  u32 data_words[2][2] = {};
-  UNROLL for (int i = 0; i < 4; i++)
+  float data_unrounded[64];
+  UNROLL for (int i = 0; i < 64; i++) data_unrounded[i] = y[i] * scale_inverse[i / 16];
+  u32 data_words[4][2] = {};
+  UNROLL for (int i = 0; i < 8; i++)
     deposit<32>(data_words[i / 2], i % 2, pack_e2m1(data_unrounded + i * 8));
-  UNROLL for (int i = 0; i < 2; i++)
-    store<8, 8>(data_ptr + cols / 2 * row + col / 2 + i * 512, data_words[i]);
+  UNROLL for (int i = 0; i < 4; i++)
+    if (row < rows)
+      store<8, 8>(data_ptr + cols / 2 * row + col / 2 + i * 512, data_words[i]);
 }

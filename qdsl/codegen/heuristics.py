@@ -32,6 +32,12 @@ SECTOR_FILLING_TILE = 1 << 13
 ELEMENTS = 32
 # More repay what a thread block costs besides: a search for its group, idle lanes, or a barrier of 16 warps.
 ELEMENTS_WHEN_COSTLY, COSTLY_TILE = 64, 1 << 14
+# A plain decoder is bound by its stores, which more threads keep in flight.
+ELEMENTS_WHEN_DECODING = 16
+# The operations on each element that memory still hides, and the most whose values leave room for more.
+FEW_STEPS, MANY_STEPS = 4, 12
+# From this share of the cells on, scales that lie across a decoder's rows need a taller tile.
+FINE_SHARE = 1 / 16
 # A small matrix needs more threads to occupy the GPU.
 ELEMENTS_WHEN_SMALL = 8
 # A transposing access needs a square of registers. This is also the most that whole bytes may ask for.

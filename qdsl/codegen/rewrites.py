@@ -6,7 +6,7 @@ from math import copysign, frexp
 
 from qdsl.codegen.codecs import is_counted, rounds_without_codes
 from qdsl.codegen.nodes import DecodeMinusZero, EncodePlusZero, Invert, OnePlusExp, Round
-from qdsl.codegen.value_ranges import is_integer_within
+from qdsl.codegen.value_ranges import is_even, is_integer_within
 from qdsl.codegen.variant import Variant
 from qdsl.model.folding import fold_constants
 from qdsl.model.graph import (
@@ -110,6 +110,8 @@ def add_while_encoding(node: Node) -> Node:
             for whole, zero in (terms, terms[::-1]):
                 if isinstance(whole, Apply) and whole.op is Op.RINT and is_integer_within(zero, 1 << 17):
                     return EncodePlusZero(node.grid, (*whole.args, zero), node.type, label=node.label)
+                if is_integer_within(whole, 1 << 17) and is_even(zero):
+                    return EncodePlusZero(node.grid, (whole, zero), node.type, label=node.label)
     return node
 
 

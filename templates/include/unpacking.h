@@ -10,8 +10,9 @@ template <int BITS, int LOWEST> DEVICE float extract_integer(const u32* words, i
   return as_float(and_xor(half, ((1 << BITS) - 1) << shift, origin)) - (as_float(origin) + zero);
 }
 
-// The same for a code that is in a word of its own.
+// The same for a code that is in a word of its own. Without a sign it is a subnormal's bits, which products can scale.
 template <int LOWEST> DEVICE float integer_minus(u32 code, float zero) {
   constexpr u32 ORIGIN = 150 << 23 | -LOWEST;
-  return as_float(code ^ ORIGIN) - (as_float(ORIGIN) + zero);
+  if constexpr (LOWEST == 0) return fused(as_float(code) * 0x1p126f, 0x1p23f, -zero);
+  else return as_float(code ^ ORIGIN) - (as_float(ORIGIN) + zero);
 }

@@ -62,7 +62,8 @@ def _block(variant: Variant, limit: Block, flat: Callable[[Frame], Block], node:
         return node.grid.block
     if node.kind in ORDERED and node.args[0].grid.block.cols == WHOLE:
         return node.args[0].grid.block  # the rows' results, which are too few to fill tiles
-    part = SQUARE if span.cols == 1 else flat(node.grid.frame)
+    is_narrow = span.cols == 1 or along_x(node.grid, node.grid.block).cols <= SQUARE.cols
+    part = SQUARE if is_narrow else flat(node.grid.frame)
     # A tile that holds only scales has room for more rows.
     finest = min(n.grid.block.rows * n.grid.block.cols for n in walk(node.args))
     part = Block(part.rows * (finest if finest < WHOLE and is_pow2(finest) else 1), part.cols)

@@ -1,0 +1,58 @@
+"""How much a pass does besides moving its bytes, which decides how many values suit a thread."""
+
+from collections.abc import Sequence
+
+from qdsl.codegen import heuristics
+from qdsl.codegen.layout import Bit
+from qdsl.codegen.nodes import Gather, Read
+from qdsl.codegen.targets import Target
+from qdsl.codegen.tiled.access import Access
+from qdsl.model.calls import VECTOR_BYTES
+from qdsl.model.graph import Encode, Node, Reduce, Resize
+from qdsl.model.grids import COLS, ELEMENT, WHOLE
+from qdsl.model.numbers import Integer, Mode
+
+
+def is_busy_encoder(
+    nodes: Sequence[Node], accesses: Sequence[Access], reduced: Sequence[Bit], target: Target
+) -> bool:
+    """Whether instructions bound an encoder, so that what a thread does once should serve more values."""
+    stores, steps = [access for access in accesses if access.written], _steps(nodes)
+    codes = [n for n in nodes if isinstance(n, Encode) and n.label and n.grid.block == ELEMENT]
+    is_wide = any(node.type.bits > 8 for node in codes)
+    if not codes or is_wide or steps > heuristics.MANY_STEPS or any(map(_takes_registers, nodes)):
+        return False
+    if len({bit.axis for bit in reduced}) > 1:  # every thread then computes the scale
+        return True
+    has_tiny_blocks = any(1 < store.at.grid.block.cols < heuristics.PER_ELEMENT_BLOCK for store in stores)
+    if has_tiny_blocks or all(
+        n.type.bits == 8 and (n.type in target.native or isinstance(n.type, Integer)) for n in codes
+    ):
+        return False
+    is_shuffled = not all(_is_along_rows(store, target.sector_bytes) for store in stores)
+    return is_shuffled or steps > heuristics.FEW_STEPS or any(n.mode is Mode.STOCHASTIC for n in codes)
+
+
+def is_plain_decoder(nodes: Sequence[Node], accesses: Sequence[Access], heavy: Sequence[Access]) -> bool:
+    """Whether a pass widens one plane of codes in a few steps, and reads little across the output's rows."""
+    out = heavy[0]
+    if not (out.written and out.at.bits >= 16 and len(heavy) == 2 and _steps(nodes) <= heuristics.FEW_STEPS):
+        return False
+    fine = [access for access in accesses if access.weight / access.at.bits >= heuristics.FINE_SHARE]
+    is_plain = all(each.order.bits[0].axis == COLS and not (each.gathered or each.overhangs) for each in fine)
+    return is_plain and _is_along_rows(heavy[1], VECTOR_BYTES)
+
+
+def _is_along_rows(access: Access, nbytes: int) -> bool:
+    return all(bit.axis == COLS for bit in access.run(nbytes))
+
+
+def _takes_registers(node: Node) -> bool:
+    """Whether the node makes a thread hold more for each value, or decides the tile's size itself."""
+    spans_an_axis = isinstance(node, Reduce) and WHOLE in node.grid.block
+    return spans_an_axis or bool(node.loops) or isinstance(node, Gather)
+
+
+def _steps(nodes: Sequence[Node]) -> int:
+    """The operations on each element."""
+    return sum(node.grid.block == ELEMENT and not isinstance(node, Read | Resize) for node in nodes)
