@@ -45,5 +45,5 @@ def main() -> None:
 if __name__ == "__main__":
     compile_python()
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["QDSL_CACHE_DIR"] = cache
+        os.environ.update(QDSL_CACHE_DIR=cache, CUDA_CACHE_DISABLE="1")  # NVRTC has a cache of its own
         main()

@@ -204,6 +204,8 @@ def _preferred(
     is_wide = needs.rows == 256 if needs.rows else is_wide
     fits_wide = target.warpgroups and tokens <= 96 and sums(2) <= heuristics.MOST_SUMS - 48 * (not is_light)
     most = heuristics.MOST_RESIDENT_WHEN_LIGHT if is_light else heuristics.MOST_RESIDENT_WHEN_LIGHT - 1
+    # Fixed segments may leave a thread block alone, and then two producers cannot hide their loads' latency.
+    most = 2 if needs.segmented else most
     shapes: Sequence[tuple[int, int, int]] = (  # warps, strips and resident thread blocks
         [(8, 2, 1)] * (is_wide and fits_wide)
         + [(4, 1, resident) for resident in range(most, 2, -1) if tokens <= 16 and not decoding.is_slow]
