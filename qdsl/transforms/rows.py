@@ -62,7 +62,8 @@ def writing(recipe: Recipe, given: jobs.Given, index: RowIndex, of_stages: Colle
     stored = {
         c: jobs.stored_codes(recipe, f) for f, c in zip(recipe.fields, own, strict=True) if f.name in spanning
     }
-    own, in_stages = graph.substitute(own, {**stored}), set(graph.walk([received]))
+    staged = (c for f, c in zip(recipe.fields, own, strict=True) if f.name in recipe.of_stages)
+    in_stages, own = set(graph.walk([received, *staged])), graph.substitute(own, {**stored})
     _require_row_by_row(
         recipe, dict(zip((f.name for f in recipe.fields), own, strict=True)), in_stages, known
     )

@@ -124,6 +124,19 @@ def test_a_write_runs_the_stages_and_stores_their_fields_through_out(backend):
     assert scale.count_nonzero() == WRITTEN.sum()
 
 
+@pytest.mark.parametrize("backend", ["emulator", "sim:sm_90"])
+def test_a_stages_field_that_it_does_not_yield_from_still_spans_its_tokens(backend):
+    chain = qdsl.parse(
+        "stage noted { top: f32 per 4x1 = amax(x)  yield x }  format f = noted | fp8_per_token"
+    )
+    cache, top = (
+        chain.wrap((64, 256), data=torch.zeros(64, 256).byte(), scale=torch.zeros(64)),
+        torch.zeros(2, 256),
+    )
+    cache.write(SLOTS, X[:7], out={"top": top}, backend=backend)
+    assert torch.equal(top, torch.stack([part.abs().amax(0) for part in X[:7].float().split(4)]))
+
+
 def test_an_unproven_gpu_checks_these_kernels_before_it_uses_them():
     gpu, chain = SimulatedGpu("gfx950"), load("rope | fp8_per_token")
     given = {"position": INDEX[:7], "cos_sin": cos_sin(50, 128)}
