@@ -61,6 +61,7 @@ LONG_REDUCTIONS = [
     (REDUCING.format("row", "lowest"), Setup(2, 601), "+general"),
     (REDUCING.format("tensor", "amax"), Setup(70, 600, stacking=Stacking.COUNTS, as_if_large=True), ""),
     (REDUCING.format("column", "sum"), Setup(300, 72, as_if_large=True), ""),
+    (REDUCING.format("column", "mean").replace("e4m3", "i2"), Setup(19, 72, as_if_large=True), ""),
     pytest.param("rms_norm | fp8_per_token", Setup(270, 4096, as_if_large=True), "", marks=pytest.mark.full),
 ]
 

@@ -23,6 +23,7 @@ def scaled(block, size="amax(x)", element="e4m3", before="", after=""):
 TILED = {
     "96": "mxfp8(block = 1x96)",
     "24, with scales shared out": scaled("1x24", "sqrt(mean(x * x))", "i4"),
+    "20, whose vectors share a word": "mxfp4(block = 1x20)",
     "square": scaled("12x12", "sum(abs(x))"),
     "down the columns": scaled("24x1", "peak(x)"),
     "in order": scaled("1x40", "sum_in_order(abs(x))", "e2m1 round stochastic"),

@@ -243,34 +243,44 @@ class Lowering:
         self, node: Node, packed: Words, padded: Sequence[int], part: Callable[[Text], Text] | None = None
     ) -> None:
         """Packs a node's codes, or a part of each, with code 0 past the grid's edge on the `padded` axes."""
-        builder, grid, odd = self._builder, node.grid, self.values.cursor.tile.odd
-        shape = grid.shape(*builder.live)
-
-        def live(group_bits: int) -> list[str]:
-            return self.values.cursor.place(packed.order.split(group_bits)[1]).inside(grid, shape, padded)
-
+        codes, run = None, 0
         if isinstance(node, graph.Encode) and not self._users[node] and node not in self._words:
             self._describe(node)
-            group = log2(group_size(node.type))
-            together = (bit for bit in packed.order.bits[:group] if bit.axis ^ grid.frame.flipped in padded)
-            fits = not part and packed.bits == node.type.bits and packed.vector_bits >= group
-            crosses = not all(bit.never_crosses(grid, shape, odd) for bit in together)
-            fits = fits and (not crosses or (odd == ELEMENT and _is_a_run(packed.order, group, grid)))
-            args = [self.values[arg] for arg in node.args] if fits else []
-            if args and (packing := fast_encode.in_groups(builder, self.values.cursor, node, args)):
-                name, loop = f"{packed.name.removesuffix('_words')}_unrounded", packed.order.split(group)[1]
-                arrays = (
-                    arrange(builder, name, each, packed.order, type) for type, each in packing.arrays.items()
-                )
-                word = call(packing.function, *(run_of(array, loop, 1 << group) for array in arrays))
-                if crosses:
-                    axis = packed.order.bits[0].axis ^ grid.frame.flipped
-                    first = self.values.cursor.place(loop).cell(grid)[axis]
-                    word = call(f"first_codes<{packed.bits}>", word, shape[axis] - first)
-                pack(builder, packed, lambda _: word, live(group), group)
-                return
-        codes = self.values[node]
-        pack(builder, packed, lambda loop: part(codes.at(loop)) if part else codes.at(loop), live(0))
+            run = min(log2(group_size(node.type)), packed.vector_bits)
+            codes = None if part else self._in_runs(node, packed, padded, run)
+        if codes is None:
+            codes, run = self.values[node].at(packed.order), 0
+        place = self.values.cursor.place(packed.order.split(run)[1])
+        live = place.inside(node.grid, node.grid.shape(*self._builder.live), padded)
+        pack(self._builder, packed, lambda _: part(codes) if part else codes, live, run)
+
+    def _in_runs(self, node: graph.Encode, packed: Words, padded: Sequence[int], run: int) -> Text | None:
+        """Run `i` of 2^run codes, if they can be made a word at a time. Short vectors share a word."""
+        builder, cursor, grid, order = self._builder, self.values.cursor, node.grid, packed.order
+        group, shape = log2(group_size(node.type)), grid.shape(*builder.live)
+        together = (bit for bit in order.bits[:run] if bit.axis ^ grid.frame.flipped in padded)
+        crosses = not all(bit.never_crosses(grid, shape, cursor.tile.odd) for bit in together)
+        fits = packed.bits == node.type.bits and run >= min(group, 2) and len(order.bits) >= group
+        if not fits or (crosses and not (cursor.tile.odd == ELEMENT and _is_a_run(order, run, grid))):
+            return None
+        packing = fast_encode.in_groups(builder, cursor, node, [self.values[arg] for arg in node.args])
+        if not packing:
+            return None
+        name, runs = packed.name.removesuffix("_words"), order.split(run)[1]
+        arrays = (arrange(builder, f"{name}_unrounded", v, order, type) for type, v in packing.arrays.items())
+        codes = word = call(
+            packing.function, *(run_of(array, order.split(group)[1], 1 << group) for array in arrays)
+        )
+        if run < group:
+            whole = Words(builder.fresh(f"{name}_groups"), packed.bits, order, group)
+            pack(builder, whole, lambda _: word, group_bits=group)
+            codes = whole.extract(runs, run)
+        if crosses:
+            axis = order.bits[0].axis ^ grid.frame.flipped
+            codes = call(
+                f"first_codes<{packed.bits}>", codes, shape[axis] - cursor.place(runs).cell(grid)[axis]
+            )
+        return codes
 
     def _describe(self, node: graph.Encode) -> None:
         mode = "" if node.mode is Mode.EVEN else f" round {node.mode}"
