@@ -8,7 +8,7 @@ from qdsl.codegen.nodes import Gather, Read
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import Access
 from qdsl.model.calls import VECTOR_BYTES
-from qdsl.model.graph import Encode, Node, Reduce, Resize
+from qdsl.model.graph import Apply, Encode, Node, Op, Reduce, Resize
 from qdsl.model.grids import COLS, ELEMENT, WHOLE
 from qdsl.model.numbers import Integer, Mode
 
@@ -29,7 +29,10 @@ def is_busy_encoder(
         n.type.bits == 8 and (n.type in target.native or isinstance(n.type, Integer)) for n in codes
     ):
         return False
-    is_shuffled = not all(_is_along_rows(store, target.sector_bytes) for store in stores)
+    # Scales that take no division are cheap in any layout.
+    divides = any(isinstance(node, Apply) and node.op is Op.DIVIDE for node in nodes)
+    costly = (store for store in stores if divides or store.at.grid.block == ELEMENT)
+    is_shuffled = not all(_is_along_rows(store, target.sector_bytes) for store in costly)
     return is_shuffled or steps > heuristics.FEW_STEPS or any(n.mode is Mode.STOCHASTIC for n in codes)
 
 
