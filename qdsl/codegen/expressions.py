@@ -11,6 +11,7 @@ from qdsl.codegen.builder import Builder
 from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import Index, greater, index, symbol, total
 from qdsl.codegen.nodes import (
+    CountingOrdinal,
     DecodeMinusZero,
     EncodePlusZero,
     Gather,
@@ -126,9 +127,13 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
         case Read(at=at):
             place = builder.with_slot(place) if at.mapped else place
             return guarded(place.in_memory(at), _read(at, place, builder), "0u")
+        case CountingOrdinal():
+            return Text(f"({_counted(node, place)})")
         case Ordinal(source=source, block=block):
             height, width = place.window(source, block, builder.live)[1]
             return call("clamp_index", *args, height * width)
+        case Gather(args=(CountingOrdinal() as ordinal, _)):
+            return _gather(node, _counted(ordinal, place), place, builder)
         case Gather():
             return _gather(node, symbol(args[0].within(ATOM)), place, builder)
     raise AssertionError(f"{node} was not lowered")
@@ -210,6 +215,10 @@ def _lookup(node: graph.Lookup, args: Sequence[Text], builder: Builder) -> Text:
     return call(builder.codecs.decoder(array.type), code)
 
 
+def _counted(node: CountingOrdinal, place: Coordinates) -> Index:
+    return place.cell(node.grid)[COLS] % node.period + node.first
+
+
 def _gather(node: Gather, number: Index, place: Coordinates, builder: Builder) -> Text:
     ordinal, source = node.args
     assert isinstance(ordinal, Ordinal)
@@ -218,7 +227,8 @@ def _gather(node: Gather, number: Index, place: Coordinates, builder: Builder) -
     cell = (top, left + number) if height == 1 else (top + number // width, left + number % width)
     there = Coordinates.of_cell(source.grid, cell)
     if height == 1 and not source.grid.frame.flipped:  # it is in the same row
-        there = replace(there, bounds=(place.bounds[ROWS], there.bounds[COLS]))
+        is_whole = isinstance(ordinal, CountingOrdinal)  # and so is its block
+        there = replace(there, bounds=(place.bounds[ROWS], (place if is_whole else there).bounds[COLS]))
 
     def value(node: Node) -> Text:
         return spell(node, [value(arg) for arg in node.args], there, builder)

@@ -95,6 +95,14 @@ class Ordinal(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class CountingOrdinal(Ordinal):
+    """One with no argument, that counts its own cells from `first`, and starts again after `period`."""
+
+    first: int
+    period: int
+
+
+@dataclass(frozen=True, eq=False)
 class Gather(Node):
     """The second argument, which is read from memory, at the cell that the first, an Ordinal, names."""
 

@@ -8,7 +8,7 @@ from itertools import groupby
 from qdsl.codegen import addressing, ranges
 from qdsl.codegen.addressing import Addressing, KernelBuffer
 from qdsl.codegen.buffers import BufferTable
-from qdsl.codegen.exchanges import as_exchange
+from qdsl.codegen.exchanges import as_exchange, ordinal_of
 from qdsl.codegen.index import symbol
 from qdsl.codegen.layout import ceil_pow2
 from qdsl.codegen.nodes import (
@@ -274,10 +274,9 @@ class _Cutter:
         return Decode(node.grid, (Read(node.grid, (), part, label=node.label),), type, label=node.label)
 
     def _gather(self, source: Node, number: Node, block: Block, label: str = "") -> Node:
-        grid = number.grid.per(number.grid.block.finest(block))
-        ordinal = Ordinal(grid, (number,), source.grid, block, label="ordinal")
+        ordinal = ordinal_of(source, number, block, self._buffers.variant)
         stored = source if is_in_memory(source) else self._spill(source, source.label or "choices")
-        return Gather(grid, (ordinal, stored), label=label)
+        return Gather(ordinal.grid, (ordinal, stored), label=label)
 
     def _picks_columns(self, node: Pick) -> bool:
         """Whether every row takes the same of its values."""

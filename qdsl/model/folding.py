@@ -53,8 +53,8 @@ def by_column(root: Node, count: int) -> NDArray[np.float32] | None:
         match node:
             case Constant():
                 values[node] = np.full(count, node.value, np.float32)
-            case Position() if node.grid.block.cols == 1:
-                values[node] = (np.arange(count) % node.period).astype(np.float32)
+            case Position() if (side := node.grid.block.cols) <= count:
+                values[node] = (np.arange(count) // side * side % node.period).astype(np.float32)
             case Broadcast():
                 values[node] = values[node.args[0]]
             case Apply() if node.op in _BY_COLUMN:

@@ -137,3 +137,17 @@ def test_integers_that_are_scaled_in_pairs_equal_the_decoded_weights(scale, dtyp
     device = "cuda" if backend == "gpu" else "cpu"
     found = qdsl.matmul(torch.eye(16, dtype=dtype, device=device), w.to(device), backend=backend)
     assert torch.equal(found.cpu(), w.dequantize(dtype).T)
+
+
+@pytest.mark.parametrize("backend", ["sim:sm_90", "sim:sm_90+general"])
+@pytest.mark.parametrize("cols", [96, 70])
+def test_a_pick_that_counts_along_its_block_is_an_address(cols, backend):
+    """A block that is cut short clamps its index. The last two do not count evenly."""
+    statements = """
+      data: f32 = pick(x, 5 + pos(8), 1x32)
+      coarse: f32 per 1x4 = pick(x, 20 + lowest(pos(32)) / 4, 1x32)
+      one: f32 per 1x32 = pick(x, 99, 1x32)
+      clamped: f32 = pick(x, 28 + pos(8), 1x32)
+      backwards: f32 = pick(x, 7 - pos(8), 1x32)
+    """
+    assert_same(statements, torch.arange(3.0 * cols).view(3, cols), backend=backend)
