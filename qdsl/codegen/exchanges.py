@@ -17,7 +17,7 @@ def as_exchange(node: Node, variant: Variant) -> Node:
     """The node as an exchange, if it picks the element whose column differs in one bit, as `rope` does."""
     if not (isinstance(node, Pick) and node.grid.block == node.args[0].grid.block == ELEMENT):
         return node
-    if (chosen := _chosen(*node.args, node.block, variant)) is None:
+    if (chosen := _chosen(node.args[0], node.args[1], node.block, variant)) is None:
         return node
     strides = set(chosen ^ np.arange(len(chosen)))
     stride = int(strides.pop())
