@@ -43,6 +43,7 @@ class Model(NamedTuple):
     config: Config
     target: Target
     stage_us: float  # a multiprocessor's time for one thread block's stage
+    latency_us: float  # what a stage takes more where the thread block is alone
     weight_bytes: float  # of one weight
     segment_stages: float  # the cost of adding a segment to a whole tile's earlier ones
 
@@ -60,11 +61,13 @@ class Model(NamedTuple):
         operand_ns *= 1.15 if x_bytes == 1 and config.warps == 8 else 1
         stage_ns = max(operand_ns * x_bytes * config.rows / 16, tiling.stage_bytes(block) / 100)
         segment = 0.3 + bool(periods) * (400 + config.rows * config.tokens / 16) / stage_ns
-        return cls(config, tiling.target, stage_ns / 1000, tiling.weight_bytes / config.rows / DEPTH, segment)
+        latency = max(0.1, 0.01 * decoding.instructions * (config.tokens <= 16)) * (config.warps < 8)
+        weight_bytes = tiling.weight_bytes / config.rows / DEPTH
+        return cls(config, tiling.target, stage_ns / 1000, latency, weight_bytes, segment)
 
     def wave_us(self, crowd: int) -> float:
-        """The time for a stage of each of so many thread blocks. Lone warpgroups leave their latency bare."""
-        return crowd and crowd * self.stage_us + 0.1 / crowd * (self.config.warps < 8)
+        """The time for a stage of each of so many thread blocks, which hide each other's latency."""
+        return crowd and crowd * self.stage_us + self.latency_us / crowd
 
     def joining_us(self, pieces: int, rounds: int = 1, crowd: int = 0) -> float:
         """The time to leave pieces in L2, and for the last thread block to add them."""
