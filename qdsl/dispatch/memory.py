@@ -81,7 +81,7 @@ def has_room(tensor: AnyTensor, view: View) -> bool:
     """Whether a tensor that is in order owns the padding after its last element too."""
     if not view.transposed or not _is_shaped_as(tensor, view):
         return True
-    return (tensor.stride() == view.strides and _room(tensor) >= view.nbytes) or not view.hides_padding
+    return (tensor.stride() == view.strides and _room(tensor, view) >= view.nbytes) or not view.hides_padding
 
 
 def is_stored(buffer: str, tensor: AnyTensor, view: View) -> bool:
@@ -134,13 +134,14 @@ def dense(tensor: Tensor) -> Tensor:
     return _copyable(tensor).contiguous().view(tensor.dtype)
 
 
-def _room(tensor: AnyTensor) -> Any:
-    """The bytes of the storage from the tensor's first element on."""
+def _room(tensor: AnyTensor, view: View) -> Any:
+    """The bytes of the storage from the tensor's first element on. A plan asks only if padding is hidden."""
     if isinstance(tensor, Tensor):
         return tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
     assert tensor.real is not None
-    text = f"{{0}}.untyped_storage().nbytes() - {{0}}.storage_offset() * {tensor.dtype.itemsize}"
-    return Symbol(text, (tensor,), _room(tensor.real))
+    size = tensor.dtype.itemsize
+    text = f"{{1}} if {{1}} == {{2}} else {{0}}.untyped_storage().nbytes() - {{0}}.storage_offset() * {size}"
+    return Symbol(text, (tensor, view.nbytes, prod(view.shape) * size), _room(tensor.real, view))
 
 
 def _is_shaped_as(tensor: AnyTensor, view: View) -> bool:

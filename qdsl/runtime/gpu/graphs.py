@@ -112,7 +112,7 @@ class _Graph:
         with driver.loading(self._stream):
             self._scratch = self._owner.scratch_of(self._stream)
             driver.call("GraphCreate", byref(graph), 0)
-            for kernel, own in self._launches.lay_out():
+            for kernel, own in zip(map(Kernel, self._launches.kernels), self._launches.slices(), strict=True):
                 kernel.fill(*self._launches.placed(words, self._scratch)[own])
                 config, node, before = kernel.config, c_void_p(), (c_void_p * len(last))(*last)
                 shape = config.workgroups, config.threads, config.shared_bytes

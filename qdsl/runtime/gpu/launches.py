@@ -17,12 +17,10 @@ class Launches(NamedTuple):
     kernels: Sequence[Signature]
     scratch_words: Sequence[int]  # the places of the words that are offsets into scratch memory
 
-    def lay_out(self) -> list[tuple[Kernel, slice]]:
-        """New memory for each kernel, and which of the words it takes."""
+    def slices(self) -> list[slice]:
+        """Which of the words each kernel takes."""
         ends = accumulate((len(kernel.words) for kernel in self.kernels), initial=0)
-        return [
-            (Kernel(kernel), slice(*own)) for kernel, own in zip(self.kernels, pairwise(ends), strict=True)
-        ]
+        return [slice(*own) for own in pairwise(ends)]
 
     def placed(self, words: Sequence[int], scratch: int) -> list[int]:
         """The words, with scratch memory at that address."""
@@ -36,9 +34,22 @@ def one_by_one(
     driver: Driver, context: Context, current_stream: Callable[[], int], launches: Launches
 ) -> Run:
     """A function of the words that makes the launches."""
+    runs = [_launcher(driver, context, current_stream, kernel) for kernel in launches.kernels]
+    steps = list(zip(runs, launches.slices(), strict=True))
 
-    def new_block() -> list[tuple[Run, slice, c_void_p, Callable[[], int], str]]:
-        return [(k.fill, own, k.stream, driver.starter(context, k), k.name) for k, own in launches.lay_out()]
+    def run(*words: int) -> None:
+        for launch, own in steps:
+            launch(*words[own])
+
+    return runs[0] if len(runs) == 1 else run
+
+
+def _launcher(
+    driver: Driver, context: Context, current_stream: Callable[[], int], signature: Signature
+) -> Run:
+    def new_block() -> tuple[Run, c_void_p, Callable[[], int]]:
+        kernel = Kernel(signature)
+        return kernel.fill, kernel.stream, driver.starter(context, kernel)
 
     # Each thread needs a block of its own. Taking it from a deque is atomic, and cheaper than a lock.
     idle = deque([new_block()])
@@ -48,12 +59,12 @@ def one_by_one(
             block = idle.pop()
         except IndexError:
             block = new_block()
-        for fill, own, stream, start, name in block:
-            fill(*words[own])
-            stream.value = current_stream()
-            if start():
-                with driver.using(context):
-                    driver.check(start(), f"launching {name}")
+        fill, stream, start = block
+        fill(*words)
+        stream.value = current_stream()
+        if start():
+            with driver.using(context):
+                driver.check(start(), f"launching {signature.name}")
         idle.append(block)
 
     return run
