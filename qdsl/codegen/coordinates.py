@@ -31,7 +31,7 @@ class Coordinates:
     def along(self, grid: Grid, axis: int) -> Index:
         """The element's coordinate. In a grid of whole runs, a place past a run's end belongs to it."""
         own = axis ^ grid.frame.flipped
-        is_coarse = grid.block[axis] >= self.odd[own] > 1
+        is_coarse = self.odd[own] > 1 and (grid.block[axis] == WHOLE or grid.block[axis] % self.odd[own] == 0)
         return self.element[own] + self.in_run[own] * -1 if is_coarse else self.element[own]
 
     def at_corner(self, grid: Grid) -> list[str]:

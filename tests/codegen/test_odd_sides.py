@@ -58,6 +58,13 @@ def test_kernels_equal_the_emulator(name, backend, count):
     assert_clean(definition(TILED[name]), backend, count)
 
 
+@pytest.mark.parametrize("block", ["128x8", "4x5"])
+def test_a_pick_from_memory_may_have_blocks_that_cross_the_runs(block):
+    layout = "layout threes = (R a:3) (C b:3) -> C R a b"
+    text = f"{layout} format f {{ data: f32 in threes = pick(x, pos(8) + 1, {block})  decode = data }}"
+    assert_clean(definition(text), "sim:sm_90", 4)
+
+
 @pytest.mark.parametrize(
     ("spec", "reason"),
     [
