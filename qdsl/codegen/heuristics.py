@@ -34,6 +34,11 @@ ELEMENTS = 32
 ELEMENTS_WHEN_COSTLY, COSTLY_TILE = 64, 1 << 14
 # A plain decoder is bound by its stores, which more threads keep in flight.
 ELEMENTS_WHEN_DECODING = 16
+# With narrower codes its thread blocks would end faster than the GPU starts them.
+FEWEST_PLAIN_BITS = 3
+# It hides one slow load: of codes that spill over a word, or of scales that lie across its rows, unless
+# they are so small a share of the cells that they are mostly in the cache.
+MOST_SLOW_LOADS, UNCACHED_SHARE = 1, 1 / 256
 # The operations on each element that memory still hides, and the most whose values leave room for more.
 FEW_STEPS, MANY_STEPS = 4, 12
 # From this share of the cells on, scales that lie across a decoder's rows need a taller tile.

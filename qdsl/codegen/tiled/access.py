@@ -47,6 +47,16 @@ class Access:
         return self.at.bits / self.at.grid.block.rows / self.at.grid.block.cols * share
 
     @property
+    def cells(self) -> float:
+        """The codes that it moves for each element, as a cost."""
+        return self.weight / self.at.bits
+
+    @property
+    def straddles(self) -> bool:
+        """Whether some codes lie in two words."""
+        return 32 % self.at.bits != 0
+
+    @property
     def byte_bits(self) -> tuple[Bit, ...]:
         """The fewest leading bits that make whole bytes."""
         return self.order.bits[: log2(8 // gcd(8, self.at.bits))]
@@ -137,7 +147,9 @@ def overhanging(access: Access) -> Access:
         return access
     axis = access.order.bits[0].axis ^ at.grid.frame.flipped
     is_plain = [(digit.leading, digit.step.constant) for digit in at.along(axis)] == [(True, 1)]
-    is_dense = is_per_element(at.grid) or (at.grid.block[axis] == 1 and not access.written)
+    # Of scales that lie down the columns a thread holds too few to repay a shift.
+    is_line = access.order.bits[0].axis == COLS and at.grid.block[axis] == 1 and not access.written
+    is_dense = is_per_element(at.grid) or is_line
     neighbours = min(1 << access.whole, access.alignment(access.adjacent) // (at.bits & -at.bits))
     are_short = neighbours < min(heuristics.FEWEST_NEIGHBOURS, 1 << len(access.run(VECTOR_BYTES)))
     return replace(access, overhangs=is_plain and is_dense and are_short)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from qdsl.codegen import heuristics
+from qdsl.codegen.builder import Unit
 from qdsl.codegen.layout import Bit
 from qdsl.codegen.nodes import Gather, Read
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import Access
 from qdsl.model.calls import VECTOR_BYTES
 from qdsl.model.graph import Apply, Encode, Node, Op, Reduce, Resize
-from qdsl.model.grids import COLS, ELEMENT, WHOLE
+from qdsl.model.grids import COLS, ELEMENT, ROW, WHOLE
 from qdsl.model.numbers import Integer, Mode
 
 
@@ -36,14 +37,31 @@ def is_busy_encoder(
     return is_shuffled or steps > heuristics.FEW_STEPS or any(n.mode is Mode.STOCHASTIC for n in codes)
 
 
-def is_plain_decoder(nodes: Sequence[Node], accesses: Sequence[Access], heavy: Sequence[Access]) -> bool:
-    """Whether a pass widens one plane of codes in a few steps, and reads little across the output's rows."""
-    out = heavy[0]
+def is_busy_row(nodes: Sequence[Node], unit: Unit) -> bool:
+    """Whether a pass takes many steps after one reduction of a row, and fewer warps would still be full."""
+    reductions = [node for node in nodes if isinstance(node, Reduce)]
+    if [node.grid.block for node in reductions] != [ROW]:
+        return False
+    fills_warps = (
+        unit.variant.reach % (heuristics.WARPS * unit.target.wave * heuristics.ELEMENTS_WHEN_COSTLY) == 0
+    )
+    return fills_warps and heuristics.FEW_STEPS < _steps(nodes) <= heuristics.MANY_STEPS
+
+
+def is_plain_decoder(
+    nodes: Sequence[Node], accesses: Sequence[Access], heavy: Sequence[Access], target: Target
+) -> bool:
+    """Whether a pass widens one plane of codes in a few steps, and waits for little besides them."""
+    out, codes = heavy[0], heavy[-1]
     if not (out.written and out.at.bits >= 16 and len(heavy) == 2 and _steps(nodes) <= heuristics.FEW_STEPS):
         return False
-    fine = [access for access in accesses if access.weight / access.at.bits >= heuristics.FINE_SHARE]
+    fine = [access for access in accesses if access.cells >= heuristics.FINE_SHARE]
     is_plain = all(each.order.bits[0].axis == COLS and not (each.gathered or each.overhangs) for each in fine)
-    return is_plain and _is_along_rows(heavy[1], VECTOR_BYTES)
+    if not (is_plain and _is_along_rows(codes, VECTOR_BYTES)) or codes.at.bits < heuristics.FEWEST_PLAIN_BITS:
+        return False
+    scales = (each for each in accesses if each not in heavy and each.cells >= heuristics.UNCACHED_SHARE)
+    slow_loads = sum(not _is_along_rows(access, target.sector_bytes) for access in scales)
+    return slow_loads + (codes.straddles and codes.at.bits > 4) <= heuristics.MOST_SLOW_LOADS
 
 
 def _is_along_rows(access: Access, nbytes: int) -> bool:

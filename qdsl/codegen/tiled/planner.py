@@ -12,7 +12,7 @@ from qdsl.codegen.schedule import needs_a_tile
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Tile
-from qdsl.codegen.tiled.effort import is_busy_encoder, is_plain_decoder
+from qdsl.codegen.tiled.effort import is_busy_encoder, is_busy_row, is_plain_decoder
 from qdsl.codegen.tiled.odd_sides import along_x, require_nesting
 from qdsl.codegen.tuning import Tuning
 from qdsl.model.calls import VECTOR_BYTES, Stacking
@@ -25,7 +25,8 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     picked, reduced, paired = (combined_bits(nodes, kind, unit, odd) for kind in (Pick, Reduce, Butterfly))
     reduced += _reframed_bits(nodes, unit, odd)
     is_costly = _is_costly(nodes, reduced, unit, odd) or is_busy_encoder(nodes, accesses, reduced, target)
-    is_plain = is_plain_decoder(nodes, accesses, heavy)
+    is_costly = is_costly or is_busy_row(nodes, unit)
+    is_plain = is_plain_decoder(nodes, accesses, heavy, target)
     elements = log2(tuning.elements or _default_elements(heavy, unit, is_costly, is_plain))
     if not tuning.run and sorted(access.written for access in accesses if access.overhangs) == [False, True]:
         tuning = replace(tuning, run=heuristics.RUN_WHEN_OVERHANGING)
@@ -171,8 +172,7 @@ def _bits_within(grid: Grid, block: Block, unit: Unit, odd: Block) -> list[Bit]:
 def heaviest(accesses: Sequence[Access]) -> list[Access]:
     """The accesses that carry most of the traffic, the heaviest first."""
     ranked = sorted(accesses, key=lambda access: -access.weight)
-    cells = ranked[0].weight / ranked[0].at.bits
-    return [access for access in ranked if access.weight / access.at.bits >= cells * heuristics.HEAVY_SHARE]
+    return [access for access in ranked if access.cells >= ranked[0].cells * heuristics.HEAVY_SHARE]
 
 
 def _is_costly(nodes: Sequence[Node], reduced: Sequence[Bit], unit: Unit, odd: Block) -> bool:
@@ -184,8 +184,12 @@ def _is_costly(nodes: Sequence[Node], reduced: Sequence[Bit], unit: Unit, odd: B
 
 
 def _default_elements(heavy: Sequence[Access], unit: Unit, is_costly: bool, is_plain_decoder: bool) -> int:
-    """Elements per thread. A transposing access needs a square of registers, unless an encoder gathers."""
-    if _transposes(heavy) and (heavy[0].written or not any(access.gathered for access in heavy)):
+    """Elements per thread. A transposing access needs a square of registers.
+
+    An encoder that gathers has none to spare, unless its codes straddle words and leave it no shorter vector.
+    """
+    gathers = not heavy[0].written and any(access.gathered for access in heavy)
+    if _transposes(heavy) and (not gathers or any(access.straddles for access in heavy)):
         return heuristics.ELEMENTS_WHEN_TRANSPOSING
     if unit.variant.small:
         return heuristics.ELEMENTS_WHEN_SMALL
