@@ -121,18 +121,6 @@ class Load(Statement):
 
 
 @dataclass(frozen=True)
-class LoadAround(Statement):
-    """A global load from `aligned + skew` that reads the aligned pieces of `wide` bytes around its own."""
-
-    words: Expression
-    aligned: Expression
-    skew: Expression
-    nbytes: int
-    piece: int
-    wide: int
-
-
-@dataclass(frozen=True)
 class Store(Statement):
     """Writes `nbytes` of words, in aligned pieces of `piece` bytes."""
 

@@ -90,8 +90,6 @@ def _simple(s: ir.Statement) -> object:
             return f"{alignment}SHARED {s.type} {subscript(s.name, *s.shape)}"
         case ir.Load():
             return call(f"{_LOADS[s.space]}<{s.nbytes}, {s.piece}>", s.words, s.address)
-        case ir.LoadAround():
-            return call(f"load_around<{s.nbytes}, {s.piece}, {s.wide}>", s.words, s.aligned, s.skew)
         case ir.Store():
             return call(f"{_STORES[s.space]}<{s.nbytes}, {s.piece}>", s.address, s.words)
         case ir.StoreClipped():

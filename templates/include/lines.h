@@ -8,6 +8,7 @@ template <int BYTES, int PIECE, int WIDE> struct Around {
   u32 words[WORDS + WIDE / 4], skew;
 };
 
+// Those of the vector at `aligned + skew`, as in a record of 18 bytes. The buffer must consist of whole pieces.
 template <int BYTES, int PIECE, int WIDE> DEVICE void fetch_pieces(Around<BYTES, PIECE, WIDE>& around, const u8* aligned, u32 skew) {
   around.skew = skew;
   UNROLL for (int i = 0; i < around.PIECES; i++)
@@ -22,13 +23,6 @@ template <int BYTES, int PIECE, int WIDE> DEVICE void take_vector(u32* words, Ar
     }
   UNROLL for (int i = 0; 4 * i < BYTES; i++)
     words[i] = PIECE < 4 ? prmt(around.words[i], around.words[i + 1], 0x3210 + around.skew % 4 * 0x1111) : around.words[i];
-}
-
-// The bytes at `aligned + skew`, as in a record of 18 bytes. The buffer must consist of whole pieces of WIDE bytes.
-template <int BYTES, int PIECE, int WIDE> DEVICE void load_around(u32* words, const u8* aligned, u32 skew) {
-  Around<BYTES, PIECE, WIDE> around = {};
-  fetch_pieces(around, aligned, skew);
-  take_vector(words, around);
 }
 
 // The vector that begins `before` bytes into a line, with zeros past its end. Nothing outside the line is read.

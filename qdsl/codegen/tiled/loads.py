@@ -6,7 +6,6 @@ from math import gcd
 
 from qdsl.codegen import ir
 from qdsl.codegen.builder import Builder
-from qdsl.codegen.coordinates import Coordinates
 from qdsl.codegen.index import symbol
 from qdsl.codegen.layout import LOOP, Order
 from qdsl.codegen.text import call, subscript
@@ -18,9 +17,17 @@ from qdsl.model.grids import AXES, COLS, ROWS, round_up
 
 
 def load(
-    builder: Builder, cursor: Cursor, access: Access, name: str, columns: Value | None = None
+    builder: Builder,
+    cursor: Cursor,
+    access: Access,
+    name: str,
+    columns: Value | None = None,
+    later: list[ir.Statement] | None = None,
 ) -> Words | None:
-    """The loaded words, or None if a thread's codes do not make whole bytes. A gather has `columns`."""
+    """The loaded words, or None if a thread's codes do not make whole bytes. A gather has `columns`.
+
+    Shifting words into place waits for memory. So that other loads go first, it can be left for `later`.
+    """
     at, (order, vector_bits) = access.at, access.held(cursor.fragment.registers)
     if not access.piece(vector_bits) or (columns and order.flipped):
         return None
@@ -35,35 +42,31 @@ def load(
 
     piece, pointer = access.piece(vector_bits), builder.pointer(at.buffer)
     conditions = place.in_memory(at, [ROWS] if columns else AXES)
+    fetch: tuple[str, *tuple[object, ...]]
+    wide: int | None
     if access.overhangs and vector_bits:
-        _from_line(builder, access, words, f"{pointer} + {offset}", place)
-        return words
-    statement: ir.Statement
-    if wide := _wide_piece(words.nbytes, piece, builder.unit.buffers.grain(at.buffer)):
-        aligned = f"{pointer} + {offset // wide * wide}"
-        statement = ir.LoadAround(words.vector, aligned, offset % wide, words.nbytes, piece, wide)
+        unit = gcd(at.bits // 8 if at.bits % 8 == 0 else 1, piece, 4)
+        wide = max(_widest(words.nbytes), piece)
+        fetch = f"fetch_from_line<{unit}>", f"{pointer} + {offset}", *access.in_line(place)
+    elif wide := _wide_piece(words.nbytes, piece, builder.unit.buffers.grain(at.buffer)):
+        fetch = "fetch_pieces", f"{pointer} + {offset // wide * wide}", offset % wide
     else:
         statement = ir.Load(ir.Space.GLOBAL, words.vector, f"{pointer} + {offset}", words.nbytes, piece)
-    builder.emit(words.declaration, ir.Each(words.vectors.size, statement, conditions))
-    return words
+        builder.emit(words.declaration, ir.Each(words.vectors.size, statement, conditions))
+        return words
 
-
-def _from_line(builder: Builder, access: Access, words: Words, address: str, place: Coordinates) -> None:
-    """Loads vectors that overhang. All are fetched before any is shifted, so they are in flight together."""
-    piece, count = access.piece(words.vector_bits), words.vectors.size
-    wide, unit = (
-        max(_widest(words.nbytes), piece),
-        gcd(access.at.bits // 8 if access.at.bits % 8 == 0 else 1, piece, 4),
-    )
-    name = builder.fresh(f"{words.name.removesuffix('_words')}_around")
-    own = subscript(name, LOOP if count > 1 else 0)
-    fetch = call(f"fetch_from_line<{unit}>", own, address, *access.in_line(place))
+    count, around = words.vectors.size, builder.fresh(f"{name}_around")
+    own = subscript(around, LOOP if count > 1 else 0)
     builder.emit(
-        ir.DefineArray(f"Around<{words.nbytes}, {piece}, {wide}>", name, (count,), zeroed=True),
-        ir.Each(count, ir.Evaluate(fetch), place.in_memory(access.at)),
-        words.declaration,
-        ir.Each(count, ir.Evaluate(call("take_vector", words.vector, own))),
+        ir.DefineArray(f"Around<{words.nbytes}, {piece}, {wide}>", around, (count,), zeroed=True),
+        ir.Each(count, ir.Evaluate(call(fetch[0], own, *fetch[1:])), conditions),
     )
+    shifts = words.declaration, ir.Each(count, ir.Evaluate(call("take_vector", words.vector, own)))
+    if later is None:
+        builder.emit(*shifts)
+    else:
+        later += shifts
+    return words
 
 
 def prefetch(builder: Builder, cursor: Cursor, reads: Iterable[Access]) -> None:

@@ -71,10 +71,25 @@ class Lowering:
     def run(self) -> Iterator[Node]:
         """Yields each node once it is computed. The loads come first, so that all are in flight together."""
         self._builder.emit(ir.BlankLine())
-        outside_loops = (node for node in self._nodes if not node.loops)
-        for node in sorted(outside_loops, key=lambda node: not self._is_loaded_first(node)):
+        outside_loops = [node for node in self._nodes if not node.loops]
+        first = [node for node in outside_loops if self._is_loaded_first(node)]
+        shifts: list[ir.Statement] = []
+        for node in first:
+            self.values.compute(node, partial(self._load, later=shifts))
+        self._builder.emit(*shifts)
+        yield from first
+        for node in (node for node in outside_loops if node not in first):
             self.values.compute(node, self._value)
             yield node
+
+    def _load(self, node: Node, *args: Value, later: list[ir.Statement] | None = None) -> Value:
+        access, columns = self._reads.get(node), args[0] if args else None
+        if words := access and loads.load(
+            self._builder, self.values.cursor, access, node.label, columns, later
+        ):
+            self._words[node] = words
+            return words.codes
+        return self._named(node, self._cellwise(node, args))
 
     def _is_loaded_first(self, node: Node) -> bool:
         """What all rows share is in the cache. It would only take up registers while a row is reduced."""
@@ -94,10 +109,8 @@ class Lowering:
             return self._by_reciprocal(node, method)
         args = [self.values[arg] for arg in operands(node)]
         match node:
-            case Read() | Gather() if node in self._reads:
-                if loaded := loads.load(builder, cursor, self._reads[node], node.label, *args):
-                    self._words[node] = loaded
-                    return loaded.codes
+            case Read() | Gather():
+                return self._load(node, *args)
             case graph.Decode() | DecodeMinusZero():
                 loaded = self._words.get(node.args[0])
                 unpacked = loaded and fast_dequant.unpack(builder, cursor.fragment, node, loaded, *args[1:])
