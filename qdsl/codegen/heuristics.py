@@ -36,6 +36,8 @@ ELEMENTS_WHEN_COSTLY, COSTLY_TILE = 64, 1 << 14
 ELEMENTS_WHEN_DECODING = 16
 # With narrower codes its thread blocks would end faster than the GPU starts them.
 FEWEST_PLAIN_BITS = 3
+# Unless so many columns divide the width, masks and the addresses of several rows cost too much for so few.
+FEWEST_PLAIN_COLS = 512
 # It hides one slow load: of codes that spill over a word, or of scales that lie across its rows, unless
 # they are so small a share of the cells that they are mostly in the cache.
 MOST_SLOW_LOADS, UNCACHED_SHARE = 1, 1 / 256

@@ -26,7 +26,7 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     reduced += _reframed_bits(nodes, unit, odd)
     is_costly = _is_costly(nodes, reduced, unit, odd) or is_busy_encoder(nodes, accesses, reduced, target)
     is_costly = is_costly or is_busy_row(nodes, unit)
-    is_plain = is_plain_decoder(nodes, accesses, heavy, target)
+    is_plain = is_plain_decoder(nodes, accesses, heavy, unit)
     elements = log2(tuning.elements or _default_elements(heavy, unit, is_costly, is_plain))
     if not tuning.run and sorted(access.written for access in accesses if access.overhangs) == [False, True]:
         tuning = replace(tuning, run=heuristics.RUN_WHEN_OVERHANGING)
