@@ -30,6 +30,10 @@ DEVICE u32 count_lanes(bool holds) { return __popc(__ballot_sync(~0u, holds)); }
 // seen, and only then lets the next kernel be launched, so no kernel ever runs beside any but its neighbours.
 #if ARCH >= 90
 DEVICE void take_turn_in_stream() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// To save registers, the assembler may put a load after the first use of another, and the thread then waits for memory
+// twice. It moves nothing across this instruction, which does nothing the second time.
+DEVICE void keep_loads_together() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 #endif
 
 DEVICE void prefetch(const u8* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }

@@ -10,6 +10,7 @@ DEVICE u32 shuffle(u32 v, u32 lane) { return Simulator::exchange(v, lane % 32); 
 
 #if ARCH >= 90
 DEVICE void take_turn_in_stream() {}
+DEVICE void keep_loads_together() {}
 #endif
 
 DEVICE void prefetch(const u8* address) { CHECK_ACCESS(address, 1, 1); }

@@ -103,7 +103,7 @@ def _compute_and_store(
     records = {
         key: record_stores.buffer_for(builder, cursor.tile, each, staged) for key, each in planes.items()
     }
-    for node in lowering.run():
+    for node in lowering.run(fenced=builder.target.dependent_launch):
         for write, access in ((write, access) for write, access in targets.items() if write.codes is node):
             fill = partial(_fill, lowering, write, access, builder.unit)
             with lowering.values.storing(node, access.at.bits) as at:

@@ -22,6 +22,7 @@ def load(
     access: Access,
     name: str,
     columns: Value | None = None,
+    *,
     later: list[ir.Statement] | None = None,
 ) -> Words | None:
     """The loaded words, or None if a thread's codes do not make whole bytes. A gather has `columns`.

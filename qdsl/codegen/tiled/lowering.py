@@ -11,6 +11,7 @@ from qdsl.codegen.codecs import group_size
 from qdsl.codegen.expressions import each_turn, spell
 from qdsl.codegen.layout import Bit, LinearLayout, Order, bits_for, log2
 from qdsl.codegen.nodes import (
+    CountingOrdinal,
     DecodeMinusZero,
     Gather,
     Ordinal,
@@ -31,7 +32,7 @@ from qdsl.codegen.values import Value, Words, arrange, define, pack, run_of
 from qdsl.model import graph
 from qdsl.model.graph import Node, Op, Reduction
 from qdsl.model.grids import ELEMENT, ROW, WHOLE, Grid
-from qdsl.model.numbers import BF16, Float, Mode
+from qdsl.model.numbers import BF16, Float, Mode, Table
 
 # An expression longer than this gets a name.
 _INLINE_CHARACTERS = 64
@@ -68,28 +69,24 @@ class Lowering:
             for arg in operands(node):
                 self._users[arg].append(node)
 
-    def run(self) -> Iterator[Node]:
-        """Yields each node once it is computed. The loads come first, so that all are in flight together."""
+    def run(self, fenced: bool = False) -> Iterator[Node]:
+        """Yields each node once it is computed. The loads come first, so that all are in flight together.
+
+        If it is `fenced` and no load has to come later, the assembler is held to that order.
+        """
         self._builder.emit(ir.BlankLine())
         outside_loops = [node for node in self._nodes if not node.loops]
-        first = [node for node in outside_loops if self._is_loaded_first(node)]
+        first = [n for n in outside_loops if self._is_loaded_first(n) or (fenced and _has_a_known_cell(n))]
         shifts: list[ir.Statement] = []
         for node in first:
-            self.values.compute(node, partial(self._load, later=shifts))
+            self.values.compute(node, partial(self._value, later=shifts))
+        if fenced and all(node in first for node in self._nodes if _loads(node)):
+            self._builder.emit(ir.Evaluate(call("keep_loads_together")))
         self._builder.emit(*shifts)
         yield from first
         for node in (node for node in outside_loops if node not in first):
             self.values.compute(node, self._value)
             yield node
-
-    def _load(self, node: Node, *args: Value, later: list[ir.Statement] | None = None) -> Value:
-        access, columns = self._reads.get(node), args[0] if args else None
-        if words := access and loads.load(
-            self._builder, self.values.cursor, access, node.label, columns, later
-        ):
-            self._words[node] = words
-            return words.codes
-        return self._named(node, self._cellwise(node, args))
 
     def _is_loaded_first(self, node: Node) -> bool:
         """What all rows share is in the cache. It would only take up registers while a row is reduced."""
@@ -100,7 +97,7 @@ class Lowering:
             is_shared and any(isinstance(n, graph.Reduce) and n.grid.block == ROW for n in self._nodes)
         )
 
-    def _value(self, node: Node) -> Value:
+    def _value(self, node: Node, later: list[ir.Statement] | None = None) -> Value:
         builder, cursor = self._builder, self.values.cursor
         if isinstance(node, graph.Loop):
             self._finals[node] = self._repeat(node)
@@ -109,8 +106,10 @@ class Lowering:
             return self._by_reciprocal(node, method)
         args = [self.values[arg] for arg in operands(node)]
         match node:
-            case Read() | Gather():
-                return self._load(node, *args)
+            case Read() | Gather() if node in self._reads:
+                if loaded := loads.load(builder, cursor, self._reads[node], node.label, *args, later=later):
+                    self._words[node] = loaded
+                    return loaded.codes
             case graph.Decode() | DecodeMinusZero():
                 loaded = self._words.get(node.args[0])
                 unpacked = loaded and fast_dequant.unpack(builder, cursor.fragment, node, loaded, *args[1:])
@@ -299,6 +298,16 @@ class Lowering:
         mode = "" if node.mode is Mode.EVEN else f" round {node.mode}"
         block = "" if node.grid.block == (1, 1) else f" per {node.grid.block}"
         self._builder.emit(ir.BlankLine(), ir.Comment(f"{node.label}: {node.type}{mode}{block}"))
+
+
+def _loads(node: Node) -> bool:
+    has_table = isinstance(node, graph.Encode | graph.Decode) and isinstance(node.type, Table)
+    return has_table or isinstance(node, Read | Gather | graph.Lookup | Total)
+
+
+def _has_a_known_cell(node: Node) -> bool:
+    """Whether the node is a gather that waits for no index, or that gather's ordinal."""
+    return isinstance(node.args[0] if isinstance(node, Gather) else node, CountingOrdinal)
 
 
 def _is_a_run(order: Order, count: int, grid: Grid) -> bool:

@@ -184,12 +184,8 @@ def _is_costly(nodes: Sequence[Node], reduced: Sequence[Bit], unit: Unit, odd: B
 
 
 def _default_elements(heavy: Sequence[Access], unit: Unit, is_costly: bool, is_plain_decoder: bool) -> int:
-    """Elements per thread. A transposing access needs a square of registers.
-
-    An encoder that gathers has none to spare, unless its codes straddle words and leave it no shorter vector.
-    """
-    gathers = not heavy[0].written and any(access.gathered for access in heavy)
-    if _transposes(heavy) and (not gathers or any(access.straddles for access in heavy)):
+    """Elements per thread. A transposing access needs a square of registers, unless an encoder gathers."""
+    if _transposes(heavy) and (heavy[0].written or not _gathers_beside_narrow_codes(heavy)):
         return heuristics.ELEMENTS_WHEN_TRANSPOSING
     if unit.variant.small:
         return heuristics.ELEMENTS_WHEN_SMALL
@@ -205,11 +201,17 @@ def _default_warps(heavy: Sequence[Access]) -> int:
     if len(axes) > 1:
         return heuristics.WARPS_WHEN_TRANSPOSING
     if heavy[0].written and any(access.gathered for access in heavy):
-        return heuristics.WARPS_WHEN_GATHERING
+        return heuristics.WARPS_WHEN_GATHERING if _gathers_beside_narrow_codes(heavy) else heuristics.WARPS
     runs = (access.run(VECTOR_BYTES) for access in heavy if access.at.bits < 8 and not access.written)
     lies_across = any({bit.axis for bit in run} == {1 - axis} for run in runs for axis in axes)
     is_decoder = heavy[0].written and heavy[0].at.bits >= 16
     return heuristics.WARPS_WHEN_DECODING_ACROSS if is_decoder and lies_across else heuristics.WARPS
+
+
+def _gathers_beside_narrow_codes(heavy: Sequence[Access]) -> bool:
+    """Whether a word holds eight or more whole codes, each of which has gathers of its own."""
+    codes = [access for access in heavy if access.at.bits < 8 and not access.gathered]
+    return any(access.gathered for access in heavy) and any(not access.straddles for access in codes)
 
 
 def _transposes(heavy: Sequence[Access]) -> bool:
