@@ -44,6 +44,11 @@ template <int BYTES, int PIECE> DEVICE void load(u32* words, const u8* address) 
 
 template <int BYTES, int PIECE> DEVICE void store(u8* address, const u32* words) { copy_out<BYTES, PIECE>(address, words); }
 
+// A moderate number in any float type, for a vector that lies beyond the edge.
+template <int WORDS> DEVICE void fill_with_floats(u32 (&words)[WORDS]) {
+  UNROLL for (int i = 0; i < WORDS; i++) words[i] = 0x3c3c3c3c;
+}
+
 template <int BYTES> DEVICE void forward(u8* address, const u8* shared) {
   u32 words[BYTES / 4] = {};
   copy_in<BYTES, BYTES>(words, shared);

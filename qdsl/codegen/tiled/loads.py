@@ -13,7 +13,7 @@ from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.values import Value, Words
 from qdsl.codegen.variant import is_per_element
-from qdsl.model.grids import AXES, COLS, ROWS, round_up
+from qdsl.model.grids import AXES, COLS, ROWS, Grid, round_up
 
 
 def load(
@@ -68,6 +68,14 @@ def load(
     else:
         later += shifts
     return words
+
+
+def fill_past_the_end(builder: Builder, cursor: Cursor, grid: Grid, words: Words) -> None:
+    """Replaces the vectors of zeros beyond a row's end, for which their whole warp would divide slowly."""
+    inside = cursor.place(words.vectors).inside(grid, grid.shape(*builder.live), [COLS ^ grid.frame.flipped])
+    if inside and not words.order.flipped:
+        fill = ir.Evaluate(call("fill_with_floats", words.vector))
+        builder.emit(ir.Each(words.vectors.size, fill, [f"!({' && '.join(inside)})"]))
 
 
 def prefetch(builder: Builder, cursor: Cursor, reads: Iterable[Access]) -> None:

@@ -14,6 +14,7 @@ from qdsl.codegen.nodes import (
     CountingOrdinal,
     DecodeMinusZero,
     Gather,
+    OnePlusExp,
     Ordinal,
     Read,
     Round,
@@ -80,6 +81,8 @@ class Lowering:
         shifts: list[ir.Statement] = []
         for node in first:
             self.values.compute(node, partial(self._value, later=shifts))
+            if node in self._words and not shifts and self._is_divided(node):
+                loads.fill_past_the_end(self._builder, self.values.cursor, node.grid, self._words[node])
         if fenced and all(node in first for node in self._nodes if _loads(node)):
             self._builder.emit(ir.Evaluate(call("keep_loads_together")))
         self._builder.emit(*shifts)
@@ -96,6 +99,18 @@ class Lowering:
         return not (
             is_shared and any(isinstance(n, graph.Reduce) and n.grid.block == ROW for n in self._nodes)
         )
+
+    def _is_divided(self, read: Node) -> bool:
+        """Whether floats go into a division of each, and nothing relies on zeros beyond their edge."""
+        match self._users[read]:
+            case [graph.Decode(type=Float()) as values] if self._ends_in_codes:
+                divisions = (n.args for n in self._nodes if isinstance(n, graph.Apply) and n.op is Op.DIVIDE)
+                dividends = (
+                    a for a, b in divisions if b.grid.block == ELEMENT and not division.is_short(a, b)
+                )
+                is_plain = all(isinstance(user, graph.Apply | OnePlusExp) for user in self._users[values])
+                return is_plain and values.grid.block == ELEMENT and values in graph.walk(dividends, operands)
+        return False
 
     def _value(self, node: Node, later: list[ir.Statement] | None = None) -> Value:
         builder, cursor = self._builder, self.values.cursor
