@@ -156,6 +156,16 @@ def part(whole: Addressing, grid: Grid, number: int, live: Shape) -> Addressing:
     return replace(whole, grid=grid, digits=spliced, extent=shape, start=run_bits * number + whole.start)
 
 
+def pairs(whole: Addressing, grid: Grid, live: Shape) -> Addressing | None:
+    """The addressing of aligned words that hold an element of each of two parts, and so load as vectors."""
+    are_neighbours = [digit.stride for digit in whole.along(COLS)] == [16]
+    if not (grid.frame.steps[-1] == Split(2, 1) and whole.bits == 16 and are_neighbours):
+        return None
+    first = part(whole, grid, 0, live)
+    words = replace(first, bits=32, digits=tuple(digit for digit in first.digits if digit.size != 1))
+    return words if words.code_alignment % 32 == 0 else None
+
+
 def shifted(whole: Addressing, grid: Grid, cells: int, most: int | None) -> Addressing | None:
     """The addressing on another grid of what lies so many cells further, for at `most` so many columns.
 

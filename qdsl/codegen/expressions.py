@@ -15,6 +15,7 @@ from qdsl.codegen.nodes import (
     DecodeMinusZero,
     EncodePlusZero,
     Gather,
+    HalfWord,
     Invert,
     Join,
     LaunchedTurn,
@@ -35,6 +36,7 @@ from qdsl.codegen.text import (
     SUM,
     Expression,
     Text,
+    bit_slice,
     call,
     guarded,
     literal,
@@ -121,6 +123,8 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
                 arg.within(ATOM) + f" << {low}" * bool(low) for arg, low in zip(args, lows, strict=True)
             )
             return Text(f"({planes}) & {(1 << bits) - 1:#x}", BITWISE)
+        case HalfWord(is_high=is_high):
+            return bit_slice(args[0], 16 * is_high, 16, 32)
         case graph.HasRow():
             place = builder.with_slot(place)
             return call("float", f"{place.slot} < {place.slots}")

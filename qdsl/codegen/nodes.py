@@ -37,6 +37,13 @@ class Join(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class HalfWord(Node):
+    """The low or the high 16 bits of the argument's codes."""
+
+    is_high: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Widen(Node):
     """The value of an int64, from its low word and its high one."""
 
@@ -140,7 +147,7 @@ def c_type(node: Node) -> str:
     match node:
         case Broadcast() | Gather():
             return c_type(node.args[-1])
-        case Read() | Join() | Invert() | Encode() | Reinterpret():
+        case Read() | Join() | HalfWord() | Invert() | Encode() | Reinterpret():
             return "u32"
         case Ordinal():
             return "u64"

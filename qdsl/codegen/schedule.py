@@ -13,6 +13,7 @@ from qdsl.codegen.index import symbol
 from qdsl.codegen.layout import ceil_pow2
 from qdsl.codegen.nodes import (
     Gather,
+    HalfWord,
     Join,
     LaunchedTurn,
     Ordinal,
@@ -131,6 +132,7 @@ class _Cutter:
         self._limits = limits
         self._spilled: dict[tuple[Node, Layout], Decode] = {}
         self._depths: dict[KernelBuffer, int] = {}
+        self._pairs: dict[Addressing, Read] = {}
         self._writes: list[tuple[int, bool, Write]] = []
         self._repeated: list[tuple[int, Pass]] = []
         self._launched: dict[Loop, bool] = {}
@@ -270,8 +272,12 @@ class _Cutter:
                 read = self._spill(whole, "whole").args[0]
                 assert isinstance(read, Read)
                 at, type = read.at, F32
-        part = addressing.part(at, node.grid, node.index, self._buffers.variant.live)
-        return Decode(node.grid, (Read(node.grid, (), part, label=node.label),), type, label=node.label)
+        grid, label, live = node.grid, node.label, self._buffers.variant.live
+        codes: Node = Read(grid, (), addressing.part(at, grid, node.index, live), label=label)
+        if pairs := addressing.pairs(at, grid, live):
+            both = self._pairs.setdefault(pairs, Read(grid, (), pairs, label="pairs"))
+            codes = HalfWord(grid, (both,), is_high=node.index == 1)
+        return Decode(grid, (codes,), type, label=label)
 
     def _gather(self, source: Node, number: Node, block: Block, label: str = "") -> Node:
         ordinal = ordinal_of(source, number, block, self._buffers.variant)

@@ -14,6 +14,7 @@ from qdsl.codegen.nodes import (
     CountingOrdinal,
     DecodeMinusZero,
     Gather,
+    HalfWord,
     OnePlusExp,
     Ordinal,
     Read,
@@ -102,15 +103,14 @@ class Lowering:
 
     def _is_divided(self, read: Node) -> bool:
         """Whether floats go into a division of each, and nothing relies on zeros beyond their edge."""
-        match self._users[read]:
-            case [graph.Decode(type=Float()) as values] if self._ends_in_codes:
-                divisions = (n.args for n in self._nodes if isinstance(n, graph.Apply) and n.op is Op.DIVIDE)
-                dividends = (
-                    a for a, b in divisions if b.grid.block == ELEMENT and not division.is_short(a, b)
-                )
-                is_plain = all(isinstance(user, graph.Apply | OnePlusExp) for user in self._users[values])
-                return is_plain and values.grid.block == ELEMENT and values in graph.walk(dividends, operands)
-        return False
+        values = [v for n in self._users[read] for v in (self._users[n] if isinstance(n, HalfWord) else [n])]
+        are_floats = all(isinstance(each, graph.Decode) and isinstance(each.type, Float) for each in values)
+        if not (self._ends_in_codes and are_floats and read.grid.block == ELEMENT):
+            return False
+        divisions = (n.args for n in self._nodes if isinstance(n, graph.Apply) and n.op is Op.DIVIDE)
+        dividends = (a for a, b in divisions if b.grid.block == ELEMENT and not division.is_short(a, b))
+        is_plain = all(isinstance(n, graph.Apply | OnePlusExp) for each in values for n in self._users[each])
+        return is_plain and read in graph.walk(dividends, operands)
 
     def _value(self, node: Node, later: list[ir.Statement] | None = None) -> Value:
         builder, cursor = self._builder, self.values.cursor
