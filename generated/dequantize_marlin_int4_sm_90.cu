@@ -19,6 +19,7 @@ KERNEL(128) void dequantize_marlin_int4(
     load<8, 8>(data_words[i], data_ptr + rows / 2 * col + row / 64 * 512 + row % 8 * 64 + row / 16 % 4 * 4 + row / 8 % 2 + i * 16);
   u32 scale_words[1][2] = {};
   load<8, 8>(scale_words[0], scale_ptr + col / 128 * rows * 2 + row / 64 * 128 + row % 8 * 16 + row / 8 % 8 * 2);
+  keep_loads_together();
   float value[64];
   UNROLL for (int i = 0; i < 64; i++)
     value[i] = extract_integer<4, 0>(data_words[i / 2 % 4], i % 2 * 4 + i / 8 % 4 + i / 32 * 8, 8.0f);

@@ -23,6 +23,7 @@ KERNEL(128) void quantize_gguf_q4_0(
   u32 x_words[4][4] = {};
   UNROLL for (int i = 0; i < 4; i++)
     load<16, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i % 2 * 32 + i / 2 * 1024);
+  keep_loads_together();
   float x[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 4], i % 4), x + i * 2);
   float peak_x_part[4];

@@ -28,6 +28,7 @@ KERNEL(128) void quantize_mxfp8(
   u32 x_words[2][8] = {};
   UNROLL for (int i = 0; i < 2; i++)
     load<32, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * 1024);
+  keep_loads_together();
   float x[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 8], i % 8), x + i * 2);
   u32 amax_x_pairs[16];

@@ -37,6 +37,7 @@ KERNEL(256) void quantize_nvfp4_swizzled_partial_amax(
   u32 x_words[4][4] = {};
   UNROLL for (int i = 0; i < 4; i++)
     load<16, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * 512);
+  keep_loads_together();
   float x[32];
   UNROLL for (int i = 0; i < 16; i++) unpack_bf16(extract<32>(x_words[i / 4], i % 4), x + i * 2);
   u32 amax_x_pairs[16];
@@ -106,6 +107,7 @@ KERNEL(128) void quantize_nvfp4_swizzled_data(
   UNROLL for (int i = 0; i < 4; i++)
     if (row + i * 8 < rows)
       load<32, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * x_row_stride * 16);
+  keep_loads_together();
   const float amax = decode_f32(extract<32>(amax_words[0], 0));
 
   // outer: f32 per tensor
