@@ -29,7 +29,6 @@ KERNEL(256) void quantize_mxfp8_swizzled_dual(
   u32 x_words[8][4] = {};
   UNROLL for (int i = 0; i < 8; i++)
     load<16, 16>(x_words[i], x_ptr + row * x_row_stride * 2 + col * 2 + i * x_row_stride * 2);
-  keep_loads_together();
   float x[64];
   UNROLL for (int i = 0; i < 32; i++) unpack_bf16(extract<32>(x_words[i / 4], i % 4), x + i * 2);
   u32 amax_x_pairs[32];

@@ -36,13 +36,13 @@ ELEMENTS_WHEN_COSTLY, COSTLY_TILE = 64, 1 << 14
 ELEMENTS_WHEN_DECODING = 16
 # With narrower codes its thread blocks would end faster than the GPU starts them.
 FEWEST_PLAIN_BITS = 3
-# Unless so many columns divide the width, masks and the addresses of several rows cost too much for so few.
-FEWEST_PLAIN_COLS = 512
 # It hides one slow load: of codes that spill over a word, or of scales that lie across its rows, unless
 # they are so small a share of the cells that they are mostly in the cache.
 MOST_SLOW_LOADS, UNCACHED_SHARE = 1, 1 / 256
 # The operations on each element that memory still hides, and the most whose values leave room for more.
 FEW_STEPS, MANY_STEPS = 4, 12
+# A decoder with so many gathers of single codes spends much of its time on their addresses.
+MANY_GATHERS = 3
 # From this share of the cells on, scales that lie across a decoder's rows need a taller tile.
 FINE_SHARE = 1 / 16
 # A small matrix needs more threads to occupy the GPU.

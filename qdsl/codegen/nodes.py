@@ -156,6 +156,11 @@ def c_type(node: Node) -> str:
     return "float"
 
 
+def is_counted_gather(node: Node) -> bool:
+    """Whether the node is a gather whose address follows from its place, and waits for no index."""
+    return isinstance(node, Gather) and isinstance(node.args[0], CountingOrdinal)
+
+
 def operands(node: Node) -> Sequence[Node]:
     """The arguments that are computed at the node's own place."""
     return () if isinstance(node, Total) else node.args[:1] if isinstance(node, Gather) else node.args

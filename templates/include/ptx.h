@@ -34,6 +34,8 @@ DEVICE void take_turn_in_stream() { asm volatile("griddepcontrol.wait; griddepco
 // To save registers, the assembler may put a load after the first use of another, and the thread then waits for memory
 // twice. It moves nothing across this instruction, which does nothing the second time.
 DEVICE void keep_loads_together() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+// No load sinks below this one, but the addresses of later loads may rise above it.
+DEVICE void keep_loads_early() { __syncwarp(); }
 #endif
 
 DEVICE void prefetch(const u8* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }

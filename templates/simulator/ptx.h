@@ -11,6 +11,7 @@ DEVICE u32 shuffle(u32 v, u32 lane) { return Simulator::exchange(v, lane % 32); 
 #if ARCH >= 90
 DEVICE void take_turn_in_stream() {}
 DEVICE void keep_loads_together() {}
+DEVICE void keep_loads_early() {}
 #endif
 
 DEVICE void prefetch(const u8* address) { CHECK_ACCESS(address, 1, 1); }

@@ -30,8 +30,8 @@ def loads_after_a_use(code):
 
 @pytest.mark.parametrize(
     ("spec", "verb", "cols"),
-    [("mxfp4", "quantize", 2880), ("gguf_q5_k", "dequantize", 8192), (SEVEN_BITS, "dequantize", 8192)],
-    ids=["masked", "gathered", "shifted"],
+    [("mxfp4", "quantize", 2880), (SEVEN_BITS, "dequantize", 8192)],
+    ids=["masked", "shifted"],
 )
 def test_a_thread_waits_for_memory_once(spec, verb, cols):
     assert not loads_after_a_use(instructions(program_of(job_of(spec, verb), shape=(16384, cols))))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from qdsl.codegen import heuristics
 from qdsl.codegen.builder import Unit
 from qdsl.codegen.layout import Bit
-from qdsl.codegen.nodes import Gather, Read
+from qdsl.codegen.nodes import Gather, Read, is_counted_gather
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import Access
 from qdsl.model.calls import VECTOR_BYTES
-from qdsl.model.graph import Apply, Encode, Node, Op, Reduce, Resize
+from qdsl.model.graph import Apply, Encode, Node, Op, Pick, Reduce, Resize
 from qdsl.model.grids import COLS, ELEMENT, ROW, WHOLE
 from qdsl.model.numbers import Integer, Mode
 
@@ -48,8 +48,14 @@ def is_busy_row(nodes: Sequence[Node], unit: Unit) -> bool:
     return fills_warps and heuristics.FEW_STEPS < _steps(nodes) <= heuristics.MANY_STEPS
 
 
+def is_busy_decoder(nodes: Sequence[Node], heavy: Sequence[Access]) -> bool:
+    """Whether a decoder works out so many addresses of single codes that they should serve more values."""
+    has_room = heavy[0].written and heavy[0].at.bits >= 16 and _steps(nodes) <= heuristics.MANY_STEPS
+    return has_room and sum(map(is_counted_gather, nodes)) >= heuristics.MANY_GATHERS
+
+
 def is_plain_decoder(
-    nodes: Sequence[Node], accesses: Sequence[Access], heavy: Sequence[Access], unit: Unit
+    nodes: Sequence[Node], accesses: Sequence[Access], heavy: Sequence[Access], target: Target
 ) -> bool:
     """Whether a pass widens one plane of codes in a few steps, and does little besides."""
     out, codes = heavy[0], heavy[-1]
@@ -57,14 +63,18 @@ def is_plain_decoder(
         return False
     fine = [access for access in accesses if access.cells >= heuristics.FINE_SHARE]
     scales = [each for each in accesses if each not in heavy and each.cells >= heuristics.UNCACHED_SHARE]
-    scattered = sum(not _is_along_rows(access, unit.target.sector_bytes) for access in scales)
+    scattered = sum(not _is_along_rows(access, target.sector_bytes) for access in scales)
     return (
         all(each.order.bits[0].axis == COLS and not (each.gathered or each.overhangs) for each in fine)
         and _is_along_rows(codes, VECTOR_BYTES)
         and codes.at.bits >= heuristics.FEWEST_PLAIN_BITS
-        and unit.variant.multiple_of(out.at.grid.frame) >= heuristics.FEWEST_PLAIN_COLS
         and scattered + (codes.straddles and codes.at.bits > 4) <= heuristics.MOST_SLOW_LOADS
     )
+
+
+def has_spare_registers(nodes: Sequence[Node]) -> bool:
+    """Whether a thread can hold all that it loads at once. A second reduction or a `pick` needs that room."""
+    return sum(isinstance(n, Reduce) for n in nodes) <= 1 and not any(isinstance(n, Pick) for n in nodes)
 
 
 def _is_along_rows(access: Access, nbytes: int) -> bool:

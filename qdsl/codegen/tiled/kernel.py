@@ -16,6 +16,7 @@ from qdsl.codegen.text import bit_slice
 from qdsl.codegen.tiled import loads, record_stores, stores
 from qdsl.codegen.tiled.access import Access, analyse, is_irregular, overhanging, reads_of
 from qdsl.codegen.tiled.cursor import TILE_COL, TILE_ROW, Cursor, Tile
+from qdsl.codegen.tiled.effort import has_spare_registers
 from qdsl.codegen.tiled.lowering import Lowering
 from qdsl.codegen.tiled.odd_sides import odd_sides
 from qdsl.codegen.tiled.planner import plan
@@ -48,7 +49,8 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning, backwards: bool =
     if unit.target.prefetch_bytes and not (backwards or unit.variant.small) and _waits_twice(nodes):
         loads.prefetch(builder, cursor, reads.values())
     lowering = Lowering(builder, cursor, nodes, reads, ends_in_codes=True)
-    _compute_and_store(builder, lowering, targets, tuning.staged, _tolerated_waste(accesses, tuning))
+    fenced = unit.target.dependent_launch and has_spare_registers(nodes)
+    _compute_and_store(builder, lowering, targets, tuning.staged, _tolerated_waste(accesses, tuning), fenced)
 
     tile = replace(tile, idle_threads=0) if builder.needs_every_warp else tile
     summary = f"{', '.join(dict.fromkeys(write.name for write in writes))}: {tile}"
@@ -95,6 +97,7 @@ def _compute_and_store(
     targets: Mapping[Write, Access],
     staged: bool | None,
     tolerated: float,
+    fenced: bool,
 ) -> None:
     """Emits the pass. Each field is stored as soon as it is known, which frees its registers."""
     cursor, planes = lowering.values.cursor, defaultdict[KernelBuffer, list[Access]](list)
@@ -103,7 +106,7 @@ def _compute_and_store(
     records = {
         key: record_stores.buffer_for(builder, cursor.tile, each, staged) for key, each in planes.items()
     }
-    for node in lowering.run(fenced=builder.target.dependent_launch):
+    for node in lowering.run(fenced):
         for write, access in ((write, access) for write, access in targets.items() if write.codes is node):
             fill = partial(_fill, lowering, write, access, builder.unit)
             with lowering.values.storing(node, access.at.bits) as at:

@@ -11,7 +11,6 @@ from qdsl.codegen.codecs import group_size
 from qdsl.codegen.expressions import each_turn, spell
 from qdsl.codegen.layout import Bit, LinearLayout, Order, bits_for, log2
 from qdsl.codegen.nodes import (
-    CountingOrdinal,
     DecodeMinusZero,
     Gather,
     HalfWord,
@@ -22,6 +21,7 @@ from qdsl.codegen.nodes import (
     Total,
     c_type,
     captured,
+    is_counted_gather,
     name_of,
     operands,
 )
@@ -74,18 +74,19 @@ class Lowering:
     def run(self, fenced: bool = False) -> Iterator[Node]:
         """Yields each node once it is computed. The loads come first, so that all are in flight together.
 
-        If it is `fenced` and no load has to come later, the assembler is held to that order.
+        If it is `fenced`, the assembler is held to that order as far as later loads allow.
         """
         self._builder.emit(ir.BlankLine())
         outside_loops = [node for node in self._nodes if not node.loops]
-        first = [n for n in outside_loops if self._is_loaded_first(n) or (fenced and _has_a_known_cell(n))]
+        first = [node for node in outside_loops if self._is_loaded_first(node)]
         shifts: list[ir.Statement] = []
         for node in first:
             self.values.compute(node, partial(self._value, later=shifts))
             if node in self._words and not shifts and self._is_divided(node):
                 loads.fill_past_the_end(self._builder, self.values.cursor, node.grid, self._words[node])
-        if fenced and all(node in first for node in self._nodes if _loads(node)):
-            self._builder.emit(ir.Evaluate(call("keep_loads_together")))
+        late = [node for node in self._nodes if _loads(node) and node not in first]
+        if fenced and all(map(is_counted_gather, late)):
+            self._builder.emit(ir.Evaluate(call("keep_loads_early" if late else "keep_loads_together")))
         self._builder.emit(*shifts)
         yield from first
         for node in (node for node in outside_loops if node not in first):
@@ -318,11 +319,6 @@ class Lowering:
 def _loads(node: Node) -> bool:
     has_table = isinstance(node, graph.Encode | graph.Decode) and isinstance(node.type, Table)
     return has_table or isinstance(node, Read | Gather | graph.Lookup | Total)
-
-
-def _has_a_known_cell(node: Node) -> bool:
-    """Whether the node is a gather that waits for no index, or that gather's ordinal."""
-    return isinstance(node.args[0] if isinstance(node, Gather) else node, CountingOrdinal)
 
 
 def _is_a_run(order: Order, count: int, grid: Grid) -> bool:

@@ -12,7 +12,7 @@ from qdsl.codegen.schedule import needs_a_tile
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.access import Access
 from qdsl.codegen.tiled.cursor import Tile
-from qdsl.codegen.tiled.effort import is_busy_encoder, is_busy_row, is_plain_decoder
+from qdsl.codegen.tiled.effort import is_busy_decoder, is_busy_encoder, is_busy_row, is_plain_decoder
 from qdsl.codegen.tiled.odd_sides import along_x, require_nesting
 from qdsl.codegen.tuning import Tuning
 from qdsl.model.calls import VECTOR_BYTES, Stacking
@@ -26,8 +26,8 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     reduced += _reframed_bits(nodes, unit, odd)
     is_costly = _is_costly(nodes, reduced, unit, odd) or is_busy_encoder(nodes, accesses, reduced, target)
     is_costly = is_costly or is_busy_row(nodes, unit)
-    is_plain = is_plain_decoder(nodes, accesses, heavy, unit)
-    elements = log2(tuning.elements or _default_elements(heavy, unit, is_costly, is_plain))
+    is_plain = is_plain_decoder(nodes, accesses, heavy, target)
+    elements = log2(tuning.elements or _default_elements(nodes, heavy, unit, is_costly, is_plain))
     if not tuning.run and sorted(access.written for access in accesses if access.overhangs) == [False, True]:
         tuning = replace(tuning, run=heuristics.RUN_WHEN_OVERHANGING)
     has_choice = odd == ELEMENT and not (tuning.elements or picked)
@@ -183,12 +183,16 @@ def _is_costly(nodes: Sequence[Node], reduced: Sequence[Bit], unit: Unit, odd: B
     return (odd != ELEMENT or unit.variant.stacking is Stacking.OFFSETS) and not has_whole_rows
 
 
-def _default_elements(heavy: Sequence[Access], unit: Unit, is_costly: bool, is_plain_decoder: bool) -> int:
+def _default_elements(
+    nodes: Sequence[Node], heavy: Sequence[Access], unit: Unit, is_costly: bool, is_plain_decoder: bool
+) -> int:
     """Elements per thread. A transposing access needs a square of registers, unless an encoder gathers."""
     if _transposes(heavy) and (heavy[0].written or not _gathers_beside_narrow_codes(heavy)):
         return heuristics.ELEMENTS_WHEN_TRANSPOSING
     if unit.variant.small:
         return heuristics.ELEMENTS_WHEN_SMALL
+    if is_busy_decoder(nodes, heavy):
+        return heuristics.ELEMENTS_WHEN_COSTLY
     if is_plain_decoder and not is_costly:
         return heuristics.ELEMENTS_WHEN_DECODING
     has_room = sum(not access.written for access in heavy) == 1
