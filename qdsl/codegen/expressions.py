@@ -9,9 +9,10 @@ from qdsl.codegen import ir
 from qdsl.codegen.addressing import Addressing
 from qdsl.codegen.builder import Builder
 from qdsl.codegen.coordinates import Coordinates
-from qdsl.codegen.index import Index, greater, index, symbol, total
+from qdsl.codegen.index import Index, greater, index, lesser, symbol, total
 from qdsl.codegen.nodes import (
     CountingOrdinal,
+    CoveringOrdinal,
     DecodeMinusZero,
     EncodePlusZero,
     Gather,
@@ -133,6 +134,8 @@ def spell(node: Node, args: Sequence[Text], place: Coordinates, builder: Builder
             return guarded(place.in_memory(at), _read(at, place, builder), "0u")
         case CountingOrdinal():
             return Text(f"({_counted(node, place)})")
+        case CoveringOrdinal(source=source):
+            return Text(f"({lesser(place.cell(source)[COLS], source.shape(*builder.live)[COLS] - 1)})")
         case Ordinal(source=source, block=block):
             height, width = place.window(source, block, builder.live)[1]
             return call("clamp_index", *args, height * width)

@@ -130,6 +130,9 @@ CLEARING_BLOCKS, ELEMENTS_OF_A_CLEARING_BLOCK = 128, 1 << 18
 
 # The GEMM. costs.py has the model by which a call chooses among its kernels.
 
+# The columns along which a value is the same, if the producers compute it. The first is taken that leaves
+# them fewer than so many words to hand over for each weight, or else the last.
+COARSE_COLS, HANDED_WORDS = (4, 8, 16), 0.3
 # The tokens of the tiles, for one and two sets of sums in registers.
 WARPGROUP_TOKENS = {
     1: (8, 16, 32, 64, 96, 128, 192, 256),
@@ -156,6 +159,8 @@ WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
 MOST_SUMS, CONSUMER_REGISTERS = 144, {False: 216, True: 208}
 # A decode of up to so many instructions needs few registers, and so many thread blocks fit a multiprocessor.
 LIGHT_DECODING, MOST_RESIDENT_WHEN_LIGHT = 24, 4
+# Fixed segments may leave a thread block alone, and then two producers cannot hide their loads' latency.
+MOST_RESIDENT_IN_SEGMENTS = 2
 # More stages than this hide no more latency.
 MOST_STAGES = 12
 # The pieces into which K is cut. Each is a round trip to L2.
@@ -164,5 +169,7 @@ MOST_SPLITS = 8
 WORDS_LOADED_AHEAD = 8
 # The words that each lane of a producer loads for its coarse values at once, where registers are short.
 PRODUCER_WORDS = 28
+# The most values of one kind that it computes at once.
+PRODUCER_RESULTS = 64
 # The vectors that each lane of a producer copies in one turn of its loop.
 COPIES_IN_FLIGHT = 8

@@ -110,6 +110,11 @@ class CountingOrdinal(Ordinal):
 
 
 @dataclass(frozen=True, eq=False)
+class CoveringOrdinal(Ordinal):
+    """One with no argument, that names the cell of a whole row in which its own lies."""
+
+
+@dataclass(frozen=True, eq=False)
 class Gather(Node):
     """The second argument, which is read from memory, at the cell that the first, an Ordinal, names."""
 

@@ -85,6 +85,12 @@ DEVICE u32 integers_as_i8(u32 codes, u32 offset) { return (codes + offset) ^ 0x8
 // The same as e4m3, whose codes up to 16 are evenly spaced. `zero` is the zero point in each byte.
 DEVICE u32 integers_as_e4m3(u32 codes, u32 zero) { return and_xor(zero + 0x7f7f7f7f - codes, 0x80808080, distance_u8x4(codes, zero)); }
 
+// A float that takes part in a division is unusual unless it lies from 2^-32 to 2^32, or is a 0 that it may be.
+template <bool MAY_BE_ZERO> struct Magnitudes {
+  DEVICE u32 merged(u32 marks, u32 bits) { return marks | (2 * bits - (127 - 32 << 24) > 64 << 24 && (!MAY_BE_ZERO || 2 * bits)); }
+  DEVICE bool is_unusual(u32 marks) { return marks; }
+};
+
 #ifndef WAVE_LANES
 // The two 16-bit types. Their subnormals count in steps, as integers do.
 struct F16 {
@@ -101,6 +107,7 @@ struct Bf16 {
 };
 constexpr u32 MINUS_ZEROS = 0x80008000;
 template <class T> DEVICE u32 power_of_two(int exponent) { return T::BIAS + exponent << T::MANTISSA; }
+template <class T, int SHIFT> DEVICE u32 raised(u32 pair) { return T::fma(pair, power_of_two<T>(SHIFT) * 0x10001, MINUS_ZEROS); }
 
 // Codes less a zero point, over 2^(MANTISSA - 1): read as subnormals, they can be raised no further in one step.
 template <class T> DEVICE u32 offset_of(float zero) { return T::pack(zero / -(1 << (T::MANTISSA - 1)), zero / -(1 << (T::MANTISSA - 1))); }
@@ -132,7 +139,7 @@ template <class T, int SHIFT, bool REST, bool ALWAYS_FITS> struct Factors {
   }
   DEVICE u32 times_any(u32 pair, u32 factor) {
     float v[2];
-    T::unpack(T::fma(pair, power_of_two<T>(SHIFT) * 0x10001, MINUS_ZEROS), v);
+    T::unpack(raised<T, SHIFT>(pair), v);
     return is_unusual(factor) ? T::pack(v[0] * as_float(factor - 1), v[1] * as_float(factor - 1)) : times(pair, factor);
   }
 };

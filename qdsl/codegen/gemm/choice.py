@@ -8,8 +8,9 @@ from qdsl.codegen.builder import KernelBody, Unit, UntiledError
 from qdsl.codegen.gemm import costs
 from qdsl.codegen.gemm.configs import Config, Needs, Tiling, tilings
 from qdsl.codegen.gemm.costs import Chooser, Cut, Model, Weights
-from qdsl.codegen.gemm.decoding import Decoding, decodings
+from qdsl.codegen.gemm.decoding import Decoding
 from qdsl.codegen.gemm.kernel import kernel
+from qdsl.codegen.gemm.sharing import decodings
 from qdsl.codegen.gemm.staging import DEPTH
 from qdsl.codegen.schedule import schedule
 from qdsl.codegen.targets import Target

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
+from math import ceil
 from typing import NamedTuple
 
 from qdsl.codegen import heuristics
@@ -69,16 +70,18 @@ class Tiling:
     def slabs(self) -> Order:
         """The parts of a stage's rows, which the producer takes in turn to spare registers."""
         config, tile = self.config, tile_bits(self.config.rows)
+
+        def cells(node: Node) -> int:
+            return tile.only(partial(Bit.changes, grid=node.grid)).size
+
         reads = (node for node in self.decoding.coarse if isinstance(node, Read | Gather | Lookup))
         # What is gathered takes a register for each value.
-        bits = sum(
-            (node.at.bits if isinstance(node, Read) else 32)
-            * tile.only(partial(Bit.changes, grid=node.grid)).size
-            for node in reads
-        )
+        loaded = sum(cells(node) * (node.at.bits if isinstance(node, Read) else 32) for node in reads) / 32
+        handed = max((cells(each.node) for each in self.decoding.handed), default=0)
         is_tight = config.consumer_registers or config.resident > 2
-        most = 32 * self.target.wave * heuristics.PRODUCER_WORDS * (1 if is_tight else 2)
-        count = min(ceil_pow2(ceil_div(bits, most)), config.rows // heuristics.GEMM_FEWEST_ROWS)
+        most = heuristics.PRODUCER_WORDS * (1 if is_tight else 2)
+        turns = ceil(max(loaded / most, handed / heuristics.PRODUCER_RESULTS) / self.target.wave)
+        count = min(ceil_pow2(turns), config.rows // heuristics.GEMM_FEWEST_ROWS)
         return tile.split(len(tile.bits) - log2(count))[1]
 
     @cached_property
@@ -126,10 +129,6 @@ class Tiling:
     def weight_bytes(self) -> int:
         return max((each.end for each in (self.scales, *self.contents.values()) if each), default=0)
 
-    @property
-    def has_marks(self) -> bool:
-        return bool(self.decoding.packed and self.decoding.packed.has_marks)
-
     def merged_scales(self, block: int) -> int:
         """The parts of a tile whose rows share a scale, if the producers multiply the tokens' by it, or 0."""
         sharing, rows = self.decoding.rows_of_a_scale, self.config.rows
@@ -164,16 +163,13 @@ def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Need
     choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
     for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
-        is_cheap = cheap is whole or bool(cheap and tokens <= _most_tokens(cheap))
+        is_cheap = cheap is whole or bool(
+            cheap and tokens <= heuristics.MOST_TOKENS_WITH_SCALED_SUMS[cheap.period]
+        )
         decoding = cheap if cheap and is_cheap else whole
         configs = _preferred(decoding, target, tokens, is_cheap, needs)
         fitted = (_fitted(Tiling(decoding, config, target), needs.block) for config in configs)
         yield from islice(filter(None, fitted), 1)
-
-
-def _most_tokens(cheap: Decoding) -> int:
-    """The highest tile in which scaling the sums costs less than scaling the weights."""
-    return heuristics.MOST_TOKENS_WITH_SCALED_SUMS[cheap.period]
 
 
 def _preferred(
@@ -204,8 +200,7 @@ def _preferred(
     is_wide = needs.rows == 256 if needs.rows else is_wide
     fits_wide = target.warpgroups and tokens <= 96 and sums(2) <= heuristics.MOST_SUMS - 48 * (not is_light)
     most = heuristics.MOST_RESIDENT_WHEN_LIGHT if is_light else heuristics.MOST_RESIDENT_WHEN_LIGHT - 1
-    # Fixed segments may leave a thread block alone, and then two producers cannot hide their loads' latency.
-    most = 2 if needs.segmented else most
+    most = min(most, heuristics.MOST_RESIDENT_IN_SEGMENTS) if needs.segmented else most
     shapes: Sequence[tuple[int, int, int]] = (  # warps, strips and resident thread blocks
         [(8, 2, 1)] * (is_wide and fits_wide)
         + [(4, 1, resident) for resident in range(most, 2, -1) if tokens <= 16 and not decoding.is_slow]

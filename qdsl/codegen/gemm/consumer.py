@@ -1,26 +1,24 @@
 """The format's part of the GEMM's consumers: from a stage to the tensor cores' operands."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
 from qdsl.codegen import heuristics, ir
 from qdsl.codegen.builder import Builder, UntiledError
-from qdsl.codegen.coordinates import Coordinates
-from qdsl.codegen.expressions import spell
 from qdsl.codegen.gemm.configs import Tiling
+from qdsl.codegen.gemm.lane_tables import LaneTables
 from qdsl.codegen.gemm.packed import Handed, gathered
 from qdsl.codegen.gemm.staging import Reader, Window
-from qdsl.codegen.index import index, symbol
-from qdsl.codegen.layout import LOOP, THREAD, Order
-from qdsl.codegen.nodes import DecodeMinusZero, MultiplyAdd, OnePlusExp, Round, c_type, name_of, operands
-from qdsl.codegen.text import Text, call, literal
+from qdsl.codegen.index import symbol
+from qdsl.codegen.layout import LOOP, Order
+from qdsl.codegen.nodes import c_type, operands
+from qdsl.codegen.text import Text, call, literal, subscript
 from qdsl.codegen.tiled.access import reads_of
 from qdsl.codegen.tiled.cursor import Cursor
 from qdsl.codegen.tiled.lowering import Lowering
-from qdsl.codegen.values import Value, Words, define, pack
-from qdsl.model.graph import Apply, Constant, Decode, Encode, Lookup, Node, Reinterpret
+from qdsl.codegen.values import Value, Words, pack
+from qdsl.model.graph import Constant, Node, walk
 from qdsl.model.grids import AXES
-from qdsl.model.numbers import Integer, Mode
 
 _STRIP, _BATCH = symbol("strip"), symbol("batch")
 
@@ -77,24 +75,41 @@ class Consumer:
     def _value_by_value(self, cursor: Cursor, handed: dict[Handed, Value]) -> str:
         builder, decoding, batch = self._builder, self._decoding, self._tiling.batch
         words = {read: self._words(read) for read in decoding.staged}
-        known = {read: loaded.codes for read, loaded in words.items()}
-        known |= {each.node: _typed(each.node, value) for each, value in handed.items()}
-        known |= dict(self._from_lanes())
+        known = {each.node: _typed(each.node, value) for each, value in handed.items()}
+        tables = LaneTables(builder, batch, {read: self._windows[read] for read in words}, self.constants)
+        known |= dict(tables.values([*filter(None, (decoding.root, decoding.unusual_root))], known))
+        known |= {read: loaded.codes for read, loaded in words.items()}
         down, across = (
             sum((order.coordinate(axis, n) for order, n in self._counters), cursor.corner[axis])
             for axis in AXES
         )
         cursor = Cursor(cursor.tile, (down, across), cursor.bounds, batch, (down, across))
-        nodes = [node for node in decoding.nodes if node in known or node not in self._functions_of_codes()]
+        lowered = partial(self._lowered, cursor.moved(builder, batch, "row", "col"), known, words)
+        if not decoding.unusual_root:
+            return str(lowered(decoding.root).vector)
+        name, size = builder.fresh("either"), batch.registers.size // 2
+        builder.emit(ir.DefineArray("u32", name, (size,)))
+        for condition, root in (("is_usual", decoding.root), ("!is_usual", decoding.unusual_root)):
+            with builder.inside(ir.If([condition])):
+                own = subscript(str(lowered(root).vector), LOOP)
+                builder.emit(ir.Each(size, ir.Assign(subscript(name, LOOP), own)))
+        return name
+
+    def _lowered(
+        self, cursor: Cursor, known: dict[Node, Value], words: dict[Node, Words], root: Node
+    ) -> Words:
+        """Emits a batch's operands."""
+        builder, registers = self._builder, cursor.fragment.registers
+        nodes = walk([root], lambda node: () if node in known else operands(node))
         reads = reads_of(node for node in nodes if node not in known)
-        lowering = Lowering(builder, cursor.moved(builder, batch, "row", "col"), nodes, reads, known, words)
+        lowering = Lowering(builder, cursor, nodes, reads, known, words)
         for _ in lowering.run():
             pass
         if builder.shared_bytes:
             raise UntiledError("its decoding combines values of several warps")
-        result = Words(builder.fresh("operands"), 16, batch.registers, len(batch.registers.bits))
-        lowering.pack(decoding.root, result, padded=())
-        return str(result.vector)
+        result = Words(builder.fresh("operands"), 16, registers, len(registers.bits))
+        lowering.pack(root, result, padded=())
+        return result
 
     def _words(self, read: Node) -> Words:
         window = self._windows[read]
@@ -105,64 +120,10 @@ class Consumer:
         pack(self._builder, dense, lambda _: gathered(window, order, 8), group_bits=2)
         return dense
 
-    def _functions_of_codes(self) -> dict[Node, Node]:
-        """The nodes that depend on nothing but one narrow code, each with its read."""
-        narrow = (read for read, access in self._decoding.staged.items() if access.at.bits <= 5)
-        found = {read: read for read in narrow}
-        for node in self._decoding.nodes:
-            reads = {found.get(arg) for arg in operands(node) if not isinstance(arg, Constant)}
-            if (
-                len(reads) == 1
-                and (read := reads.pop())
-                and _is_arithmetic(node)
-                and node is not self._decoding.root
-            ):
-                found[node] = read
-        return {node: read for node, read in found.items() if node is not read}
-
-    def _from_lanes(self) -> Iterator[tuple[Node, Value]]:
-        """Functions of a narrow code as tables, of which each lane holds one entry."""
-        functions, builder = self._functions_of_codes(), self._builder
-        used = {arg for node in self._decoding.nodes if node not in functions for arg in operands(node)}
-        entries: dict[Node, Text] = {}
-        for node, read in functions.items():
-            window = self._windows[read]
-            entries[read] = Text(f"({THREAD % (1 << window.bits)})")
-            args = [Text(literal(a.value)) if isinstance(a, Constant) else entries[a] for a in operands(node)]
-            entry = spell(node, args, Coordinates((index(0), index(0))), builder)
-            entries[node] = Text(builder.fresh(f"{name_of(node)}_entry"))
-            self.constants.append(ir.let(c_type(node), str(entries[node]), entry))
-            if node in used:
-                yield node, self._looked_up(node, window, entries[node])
-
-    def _looked_up(self, node: Node, window: Window, entry: Text) -> Value:
-        """The node's values, by shuffles from the lanes' table. A plain integer needs no table.
-
-        A shuffle ignores the bits of a lane's number that a code does not have.
-        """
-        if isinstance(node, Decode) and isinstance(node.type, Integer) and node.args[0] in self._windows:
-            value = call(
-                f"extract_integer<{window.bits}, {node.type.lowest}>", *window.slot(window.order), "0.0f"
-            )
-        else:
-            code = call(f"Gemm::bits_from<{window.bits}>", window.name, window.place((window.order, LOOP)))
-            value = call("from_lane", entry, code)
-        return define(self._builder, name_of(node), window.order, lambda _: value, c_type(node))
-
 
 def _typed(node: Node, words: Value) -> Value:
     if isinstance(node, Constant):
         return Value(Order(), lambda _: Text(literal(node.value)))
     return Value(
         words.order, lambda loop: call({"float": "as_float"}.get(c_type(node), c_type(node)), words.at(loop))
-    )
-
-
-def _is_arithmetic(node: Node) -> bool:
-    """Whether the node's value follows from its operands', wherever it lies."""
-    if isinstance(node, Encode | Lookup):
-        return node.mode is not Mode.STOCHASTIC if isinstance(node, Encode) else node.array.values is not None
-    return (
-        isinstance(node, Apply | Decode | DecodeMinusZero | MultiplyAdd | OnePlusExp | Reinterpret | Round)
-        and not node.loops
     )

@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import floor, inf
 from typing import NamedTuple
 
-from qdsl.codegen.nodes import DecodeMinusZero, Gather, Round
+from qdsl.codegen.nodes import DecodeMinusZero, Gather, MultiplyAdd, Round
 from qdsl.model.graph import Apply, Broadcast, Constant, Decode, Node, Op
 from qdsl.model.numbers import F32, Exponent, Float, Integer, Table
 
@@ -21,6 +21,19 @@ class Digits(NamedTuple):
         """The digits of the exact product. A power of two adds no digit."""
         bits = self.bits + other.bits - (1 in (self.bits, other.bits))
         return Digits(bits, self.grain * other.grain, self.largest * other.largest)
+
+    def plus(self, other: "Digits") -> "Digits":
+        """The digits of the exact sum."""
+        return _counted(min(self.grain, other.grain), self.largest + other.largest)
+
+    def either(self, other: "Digits") -> "Digits":
+        return Digits(
+            max(self.bits, other.bits), min(self.grain, other.grain), max(self.largest, other.largest)
+        )
+
+    def fit(self, type: Float) -> bool:
+        """Whether a type holds every value."""
+        return self.bits <= type.man + 1 and self.grain >= type.smallest and self.largest <= type.largest
 
     @property
     def fit_float32(self) -> bool:
@@ -46,11 +59,29 @@ def digits(node: Node) -> Digits:
             return digits(source)
     if bounds := integer_range(node):
         largest = max(map(abs, bounds))
-        return Digits(max(largest.bit_length(), 1), 1.0, largest)
-    if isinstance(node, Apply) and node.op is Op.MULTIPLY:
-        product = digits(node.args[0]).times(digits(node.args[1]))
-        return product if product.fit_float32 else _ANY
+        return _counted(1.0, largest)
+    exact = _unrounded(node)
+    return exact if exact.fit_float32 else _ANY
+
+
+def _unrounded(node: Node) -> Digits:
+    match node:
+        case Apply(op=Op.MULTIPLY, args=(a, b)):
+            return digits(a).times(digits(b))
+        case Apply(op=Op.ADD | Op.SUBTRACT, args=(a, b)):
+            return digits(a).plus(digits(b))
+        case MultiplyAdd(args=(a, b, c)):
+            return digits(a).times(digits(b)).plus(digits(c))
+        case Apply(op=Op.WHERE, args=(_, a, b)):
+            return digits(a).either(digits(b))
+        case Apply(op=Op.ABS | Op.NEGATE, args=(a,)):
+            return digits(a)
     return _ANY
+
+
+def _counted(grain: float, largest: float) -> Digits:
+    """The digits of the multiples of a grain. A power of two has one."""
+    return Digits(max(int(min(largest / grain, 2.0**64)) - 1, 1).bit_length(), grain, largest)
 
 
 def _of_values(values: tuple[float, ...]) -> Digits:

@@ -88,7 +88,7 @@ class _Kernel:
             f"out: tiles of {config.tokens} tokens by {config.rows} rows, through {config.stages} stages"
         )
         settings, decoding = self._settings(threads, by_lanes), tiling.decoding
-        is_subnormal = decoding.operand.bits == 8 and bool(decoding.packed and decoding.packed.shift)
+        is_subnormal = decoding.operand.bits == 8 and bool(decoding.sum_shift)
         made = Multiplication(
             config.tokens,
             decoding.operand,
@@ -200,7 +200,6 @@ class _Kernel:
             self._builder.target,
         )
         assert self._x.type
-        shift = decoding.packed.shift if decoding.packed and not decoding.packed.factor else 0
         settings = {
             "TOKENS": config.tokens,
             "WARPS": config.warps,
@@ -218,7 +217,7 @@ class _Kernel:
             "WEIGHT_BYTES": self._tiling.weight_bytes,
             "COPIES_BY_LANES": by_lanes or not target.warpgroups,
             "PERIOD": decoding.period,
-            "SUM_FACTOR": literal(2.0**shift),
+            "SUM_FACTOR": literal(2.0**decoding.sum_shift),
             "ROW_SCALES": decoding.rows_of_a_scale < _LANE_ROWS,
             "SCALES_MERGED": self._tiling.merged_scales(product.block),
             "TAKES_TURNS": bool(decoding.period)
@@ -227,7 +226,7 @@ class _Kernel:
             and config.tokens >= heuristics.FEWEST_TOKENS_IN_TURNS,
             "X_BLOCK": product.block if product.block < WHOLE else 0,
             "TOKEN_SCALES": bool(product.codes) and product.block == WHOLE,
-            "MARKS": self._tiling.has_marks,
+            "MARKS": bool(decoding.check),
             "GROUPED": product.grouped,
             "COLUMN_GROUPS": product.column_groups,
             "SEGMENTED": config.segmented,

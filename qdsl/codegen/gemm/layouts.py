@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from qdsl.codegen.gemm.decoding import COARSE_COLS, tile_bits
+from qdsl.codegen.gemm.decoding import tile_bits
+from qdsl.codegen.gemm.odd_blocks import dividing
 from qdsl.codegen.gemm.staging import DEPTH
+from qdsl.codegen.heuristics import COARSE_COLS
 from qdsl.codegen.layout import Bit, is_pow2, log2
 from qdsl.codegen.targets import Target
 from qdsl.model.calls import VECTOR_BYTES
@@ -19,18 +21,19 @@ _PRODUCER_ROWS = 8  # the most that a lane of the producer has
 def fastest_layouts(recipe: Recipe, target: Target) -> dict[str, str] | None:
     """The fields' layouts in a spec's words, or None if the tensor cores cannot take the format."""
     fields = {field.name: field.codes for field in recipe.fields}
-    if not target.tensor_cores.types or not all(
-        is_pow2(n) for codes in fields.values() for n in codes.grid.block
-    ):
+    if not target.tensor_cores.types:
         return None
     along_rows = {
         name: c for name, c in fields.items() if c.grid.block.rows == 1 and c.grid.block.cols < WHOLE
     }
+    odd = {codes for codes in fields.values() if dividing(codes.grid.block) != codes.grid.block}
+    if odd:  # the tiles of `dequantize` could not follow a stage's order, which cuts through those blocks
+        return {name: _coarse(codes.grid, True) for name, codes in along_rows.items() if codes in odd}
     sources = (node.args[0] for node in walk([recipe.decode], _until_codes) if isinstance(node, Pick))
     picked = set(walk(sources, _until_codes))
     return {
         name: _coarse(codes.grid, codes in picked)
-        if codes.grid.block.cols >= COARSE_COLS
+        if codes.grid.block.cols >= COARSE_COLS[-1]
         else fine_layout(codes.grid, codes.type.bits, target)
         for name, codes in along_rows.items()
     }
@@ -40,9 +43,9 @@ def _until_codes(node: Node) -> Sequence[Node]:
     return () if isinstance(node, Encode) else node.args
 
 
-def _coarse(grid: Grid, is_picked: bool) -> str:
-    """A coarse field's layout: a stage's cells row by row, or if picked by columns, to load as vectors."""
-    cells = 1 if is_picked else max(DEPTH // grid.block.cols, 1)
+def _coarse(grid: Grid, is_gathered: bool) -> str:
+    """A coarse field's layout: a stage's cells row by row, or if gathered by columns, to load as vectors."""
+    cells = 1 if is_gathered else max(DEPTH // grid.block.cols, 1)
     return f"(N r:{_PRODUCER_ROWS}) (K k:{cells}) -> K (N r k)"
 
 

@@ -17,7 +17,7 @@ from qdsl.codegen.layout import LOOP, Order, log2
 from qdsl.codegen.text import Text, call, subscript
 from qdsl.codegen.values import Value
 from qdsl.model.graph import Decode, Node
-from qdsl.model.numbers import BF16, TYPES, Exponent, Float, Integer, Number, Specials
+from qdsl.model.numbers import BF16, F32, TYPES, Exponent, Float, Integer, Number, Specials
 
 _E4M3, _I8 = (TYPES["e4m3"], TYPES["e4m3fnuz"]), TYPES["i8"]
 _HALF_DIGITS = 11  # of f16, and of two bf16 where the second's product with a code must be exact
@@ -29,6 +29,7 @@ class Handed(NamedTuple):
 
     node: Node
     form: str = "as_bits({})"
+    check: str = ""  # what in gemm_codes.h marks the stage, if the word may be unusual
 
     @property
     def name(self) -> str:
@@ -47,8 +48,8 @@ class Packed:
     factor: Handed | None = None  # unless the sums are scaled
     kind: str = ""  # of the factor, in gemm_codes.h
     factor_instructions: int = 0  # to make one
+    raising: int = 0  # the shift that has been made up for
     has_rest: bool = False  # whether it takes two products
-    has_marks: bool = False  # whether it may be unusual
 
     def scaled(self, scale: Node) -> "Packed | None":
         """The decode that also multiplies by a scale, if that has few enough digits."""
@@ -71,21 +72,26 @@ class Packed:
             and isinstance(scale.type, Exponent)
         ):
             kind, scale, making = f"Gemm::Exponents<{self.shift}>", scale.args[0], 2
-        factor, instructions = Handed(scale, f"{kind}::of({{}})"), self.instructions + (8 if has_rest else 4)
         return replace(
             self,
-            instructions=instructions,
-            factor=factor,
+            instructions=self.instructions + (8 if has_rest else 4),
+            factor=Handed(scale, f"{kind}::of({{}})", "" if fits else kind),
             kind=kind,
             factor_instructions=making,
             has_rest=has_rest,
-            has_marks=not fits,
         )
 
-    def summable(self, one: Node) -> "Packed":
-        """The decode whose sums a scale may multiply. Small floats are raised, lest products underflow."""
-        raised = None if self.zero else self.scaled(one)
-        return replace(raised, has_marks=False) if raised else self
+    def raised(self) -> "Packed":
+        """The decode that makes up for the shift at once."""
+        return (
+            replace(self, shift=0, raising=self.shift, instructions=self.instructions + 4)
+            if self.shift
+            else self
+        )
+
+    def summable(self, scale: Node) -> "Packed":
+        """The decode whose sums a scale may multiply. It is raised where a product would underflow sooner."""
+        return self if self.zero and digits(scale).grain / 2**self.shift >= F32.smallest else self.raised()
 
     @property
     def _digits(self) -> tuple[float, float]:
@@ -105,13 +111,16 @@ class Packed:
         own = subscript(name, LOOP)
         builder.emit(ir.DefineArray("u32", name, (loop.size,)))
         zero = words[self.zero].at(loop) if self.zero else None
-        builder.emit(ir.Each(loop.size, ir.Assign(own, self._elements(codes, order, zero))))
+        elements = self._elements(codes, order, zero)
+        if self.raising:
+            elements = call(f"Gemm::raised<{self._arithmetic}, {self.raising}>", elements)
+        builder.emit(ir.Each(loop.size, ir.Assign(own, elements)))
         if self.factor:
             products = (
                 call(f"{self.kind}::{f}", own, words[self.factor].at(loop)) for f in ("times", "times_any")
             )
             usual, other = (ir.Each(loop.size, ir.Assign(own, product)) for product in products)
-            builder.emit(ir.If(["is_usual"], [usual], [other]) if self.has_marks else usual)
+            builder.emit(ir.If(["is_usual"], [usual], [other]) if self.factor.check else usual)
         return name
 
     def _elements(self, codes: Window, order: Order, zero: Text | None) -> Text:

@@ -46,17 +46,11 @@ def emit_copies(builder: Builder, tiling: Tiling, cursor: Cursor) -> bool:
 
 def emit_scales(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) -> None:
     """The body of `hand_over`, which computes the coarse values."""
-    packed = tiling.decoding.packed
-    builder.emit(*[ir.variable("u32", "marks", 0)] * tiling.has_marks)
+    check = tiling.decoding.check
+    builder.emit(*[ir.variable("u32", "marks", 0)] * bool(check))
     with builder.inside(ir.For("u32", "turn", 0, [f"turn < {tiling.slabs.size}"], unroll=1)):
         _emit_slab(builder, tiling, _in_slab(builder, tiling, cursor, weights), weights)
-    builder.emit(
-        ir.Return(
-            call(f"{packed.kind}::is_unusual", call("Gemm::kept", "marks"))
-            if packed and packed.has_marks
-            else "false"
-        )
-    )
+    builder.emit(ir.Return(call(f"{check}::is_unusual", call("Gemm::kept", "marks")) if check else "false"))
 
 
 def _in_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) -> Cursor:
@@ -75,7 +69,7 @@ def _in_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) ->
 
 
 def _emit_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) -> None:
-    decoding, packed = tiling.decoding, tiling.decoding.packed
+    decoding = tiling.decoding
     write = partial(staging.write, builder, tiling.producer, tiling.slabs)
     lowering = Lowering(builder, cursor, decoding.coarse, reads_of(decoding.coarse))
     for _ in lowering.run():
@@ -94,8 +88,8 @@ def _emit_slab(builder: Builder, tiling: Tiling, cursor: Cursor, weights: Grid) 
     for each in (each for each in decoding.handed if each in tiling.contents):
         values = partial(_word, each.form, lowering.values[each.node])
         words = write(tiling.contents[each], f"{each.name}_handed", values)
-        if packed and packed.has_marks and each == packed.factor:
-            merged = call(f"{packed.kind}::merged", "marks", words.extract(words.order))
+        if each.check:
+            merged = call(f"{each.check}::merged", "marks", words.extract(words.order))
             builder.emit(ir.Each(words.order.size, ir.Assign("marks", merged)))
 
 

@@ -177,7 +177,9 @@ def reads_of(nodes: Iterable[Node], odd: Block = ELEMENT) -> dict[Node, Access]:
         match node:
             case Read(at=at) if not is_irregular(at, written=False):
                 reads[node] = analyse(at, written=False, odd=odd)
-            case Gather(args=(_, Read(at=at))) if not at.has_rows_apart:
+            case Gather(args=(_, Read(at=at))) if (
+                not at.has_rows_apart and at.grid.block.rows == node.grid.block.rows
+            ):
                 with suppress(UntiledError):
                     reads[node] = replace(analyse(column(at, node.grid), written=False, odd=odd), gathered=at)
     return reads

@@ -1,0 +1,80 @@
+"""Decodes that the GEMM rewrites: small and odd blocks, several scales, divisions and choices of a type."""
+
+import pytest
+import torch
+
+import qdsl
+from qdsl.model import numbers
+from tests.support.operands import check, values, varied
+from tests.support.tensors import normal
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+SPECS = {
+    "blocks of 8": "s: e8m0 per 1x8  q: e2m1  decode = q * s",
+    "blocks of 8, with zero points": "s: f16 per 1x8  z: u4 per 1x8  q: u4  decode = (q - z) * s",
+    "a shift for each 4": "s: e8m0 per 1x32  e: u1 per 1x4  q: i4  decode = q * (1 - e / 2) * s",
+    "products that round": "s: f16 per 1x32  t: f32 per 1x64  q: i4  decode = q * s * t",
+    "an outer scale": "s: e4m3 per 1x16  t: f32 per row  q: e2m1  decode = q * s * t",
+    "an outer scale by a choice": "t: f32 per row  q: u4  decode = where(q == 8, 5, value(e2m1, q)) * t",
+    "a scale that may be subnormal": "s: f32 per 1x32  q: i8  decode = q * s",
+    "blocks of 48": "s: f16 per 1x48  q: i4  decode = q * s",
+    "blocks of 24 and 72": "s: u4 per 1x24  t: f16 per 1x72  q: i3  decode = q * s * t",
+    "blocks of 6": "s: bf16 per 1x6  q: e2m1  decode = q * s",
+    "blocks of 3x96": "s: f32 per 3x96  low: f16 per 3x96  q: u2  decode = q * s + low",
+    "a short divisor": "s: f16 per 1x32  q: i8  decode = q / s",
+    "a long divisor": "s: f32 per 1x32  q: e2m3  decode = q / s",
+    "a constant divisor": "s: bf16 per 1x32  q: i8  decode = q * s / 127",
+    "a rounded dividend": "s: f32 per 1x32  t: f16 per row  q: i4  decode = q * s / t",
+    "a difference as dividend": "s: f16 per 1x32  z: f16 per 1x32  q: u4  decode = (q - z) / s",
+    "a choice of type": (
+        "s: f16 per 1x32  k: u1 per 1x16  q: u4  decode = where(k > 0, value(i4, q), value(e2m1, q)) * s"
+    ),
+}
+
+
+def format_of(name):
+    return qdsl.parse(f"format f {{ {SPECS[name]} }}")
+
+
+def with_random_codes(format, shape):
+    """Weights whose fields have any codes at all."""
+    random = torch.Generator().manual_seed(0)
+    shaped = format.quantize(torch.zeros(shape), **dict.fromkeys(format._tensors, 0.0))
+    stored = {n: torch.randint(256, shaped.raw(n).shape, dtype=torch.uint8, generator=random) for n in shaped}
+    return format.wrap(shape, **stored)
+
+
+def with_usual_values(format, shape):
+    """Weights whose fields hold values of a few binades around 1."""
+    fields = format.definition.recipe(numbers.BF16).fields
+    sizes = {field.name: field.codes.grid.shape(*shape) for field in fields}
+    given = {name: varied(*size, dtype=F32, seed=len(size) + size[1]) * 4 for name, size in sizes.items()}
+    return format.quantize(
+        torch.zeros(shape), **{n: v if n == "q" else v.abs() + 0.25 for n, v in given.items()}
+    )
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(7, BF16), (16, F16), (40, BF16)])
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.sampled(8)
+def test_ragged_products(kernels, name, rows, dtype):
+    w = kernels.prepack(with_usual_values(format_of(name), (77, 403)), when=rows != 16)
+    a, w = kernels.move(normal(rows, 403, dtype=dtype), w)
+    assert "scalar" not in qdsl.explain_matmul(a, w, backend=kernels.backend).how
+    check(None, a, w, backend=kernels.backend)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("make", [with_usual_values, with_random_codes])
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.sampled(4)
+def test_one_hot_rows_give_the_decoded_weights(nvidia, name, make, dtype):
+    """A row that is not finite spoils only its own results. On a GPU there are enough to meet many ties."""
+    w = make(format_of(name), (65536 if nvidia.device == "cuda" else 512, 32))
+    wanted = values(w, dtype)
+    (eye, w), finite = nvidia.move(torch.eye(32, dtype=dtype), nvidia.prepack(w)), wanted.isfinite().all(1)
+    for batches in ([eye], eye.split(16)):  # low tiles may scale the sums
+        found = torch.cat([qdsl.matmul(a, w, backend=nvidia.backend) for a in batches]).cpu().double().T
+        assert finite.sum() > len(finite) // 64 and torch.equal(found[finite], wanted[finite])
+        assert not found[wanted.isnan().any(1)].isfinite().any()
