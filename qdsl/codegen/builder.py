@@ -100,6 +100,14 @@ class Builder:
         yield
         self._statements = [*outer, *before, replace(head, body=self._statements)]
 
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """Gives the `if` that was emitted last what is emitted meanwhile as its other branch."""
+        (*outer, head), self._statements = self._statements, []
+        assert isinstance(head, ir.If)
+        yield
+        self._statements = [*outer, replace(head, otherwise=self._statements)]
+
     def shared(self, name: str, type: str, *shape: int, alignment: int | None = VECTOR_BYTES) -> str:
         """Declares a buffer in shared memory, and returns its name."""
         buffer = ir.SharedBuffer(type, name, shape, alignment)

@@ -89,8 +89,9 @@ class Consumer:
             return str(lowered(decoding.root).vector)
         name, size = builder.fresh("either"), batch.registers.size // 2
         builder.emit(ir.DefineArray("u32", name, (size,)))
-        for condition, root in (("is_usual", decoding.root), ("!is_usual", decoding.unusual_root)):
-            with builder.inside(ir.If([condition])):
+        branches = builder.inside(ir.If(["is_usual"])), builder.otherwise()
+        for branch, root in zip(branches, (decoding.root, decoding.unusual_root), strict=True):
+            with branch:
                 own = subscript(str(lowered(root).vector), LOOP)
                 builder.emit(ir.Each(size, ir.Assign(subscript(name, LOOP), own)))
         return name
