@@ -216,6 +216,10 @@ class Quantized:
         dtype = float_name("dtype", self.dtype)
         return verb, self.format._text, detail, dtype, self.batched, self.grouped_columns, backend, ""
 
+    def _decoding(self) -> Request:
+        """The request for its values in float32, which also says how it is stored."""
+        return Request(*self._request(requests.DEQUANTIZE, "f32", None))
+
     def _operands(self) -> Tensors:
         plain = self.counts is None and self.offsets is None
         return self._tensors if plain else self._tensors | groups(self.counts, self.offsets)
@@ -237,7 +241,7 @@ class Quantized:
         return (*shape[:-2], shape[-1], shape[-2]) if self.grouped_columns else shape
 
     def _task(self) -> Task:
-        request = Request(*self._request(requests.DEQUANTIZE, "f32", None))
+        request = self._decoding()
         task = task_for(request, self._x_shape(), self._operands())
         return replace(task, sources={name: view for name, view in task.sources.items() if name in self})
 

@@ -148,6 +148,8 @@ WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64)}
 TOKENS_WHEN_COPIED = 16, 32
 # With more of the producer's instructions for each operand, tiles of up to so many tokens take mma.sync.
 BUSY_PRODUCER, MOST_TOKENS_BY_WARPS = 1.6, 16
+# With more still, or if they gather, a wide one of those has twice the producers.
+LAGGING_PRODUCER = 6
 # From here on two warpgroups that scale their sums take turns, or both would leave the tensor cores at once.
 FEWEST_TOKENS_IN_TURNS = 96
 # With more tokens, scaling the sums of so many columns costs more than scaling the weights.
@@ -159,8 +161,8 @@ WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
 MOST_SUMS, CONSUMER_REGISTERS = 144, {False: 216, True: 208}
 # A decode of up to so many instructions needs few registers, and so many thread blocks fit a multiprocessor.
 LIGHT_DECODING, MOST_RESIDENT_WHEN_LIGHT = 24, 4
-# Fixed segments may leave a thread block alone, and then two producers cannot hide their loads' latency.
-MOST_RESIDENT_IN_SEGMENTS = 2
+# Where fixed segments leave a thread block alone, the two producers of a small one cannot hide their latency.
+MOST_RESIDENT_WHEN_ALONE = 2
 # More stages than this hide no more latency.
 MOST_STAGES = 12
 # The pieces into which K is cut. Each is a round trip to L2.

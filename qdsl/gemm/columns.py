@@ -16,7 +16,6 @@ from qdsl.api.quantized import Quantized
 from qdsl.codegen.gemm.layouts import fine_layout
 from qdsl.codegen.gemm.staging import DEPTH
 from qdsl.dispatch import binding, memory
-from qdsl.dispatch.requests import DEQUANTIZE, Request
 from qdsl.dispatch.shapes import Geometry, Shape, tensor_view
 from qdsl.dispatch.tasks import task_for
 from qdsl.dispatch.tracing import SymbolicTensor, deferred
@@ -90,17 +89,13 @@ def _column_half(name: str, operand: Operand, offsets: Tensor) -> tuple[Quantize
         raise UnsuitedError(f"'{name}' is not a column half that was quantized with offsets")
     own, given = ((t.dtype, t.shape, t.stride(), t.data_ptr()) for t in (operand.offsets, offsets))
     require(operand.offsets is offsets or own == given, f"'{name}' has another tensor of offsets")
-    values, zero, scale = factors(_request(operand).recipe) or (None, None, None)
+    values, zero, scale = factors(operand._decoding().recipe) or (None, None, None)
     if zero or not (values and scale and values.type in _ELEMENTS and len(values.grid.frame.steps) == 1):
         raise UnsuitedError(f"'{name}' does not decode as 8-bit codes times a scale")
     cols = scale.grid.block.cols
     fits = cols in (DEPTH // 4, DEPTH // 2, WHOLE) or cols % DEPTH == 0
     require(fits, f"the blocks of '{name}' do not fit stages of {DEPTH} columns")
     return operand, (values, scale)
-
-
-def _request(q: Quantized) -> Request:
-    return Request(*q._request(DEQUANTIZE, "f32", None))
 
 
 @lru_cache(maxsize=256)
@@ -114,7 +109,10 @@ def _format(values: Decode, scale: Node, most_rows: int, layout: str) -> Format:
 
 def _copied(q: Quantized, parts: tuple[Decode, Node], format: Format, problem: Problem) -> dict[str, Any]:
     """The flat tensors of the groups in that format."""
-    task, job = task_for(_request(q), tuple(map(int, q._x_shape())), q._operands()), _copying(*parts, format)
+    task, job = (
+        task_for(q._decoding(), tuple(map(int, q._x_shape())), q._operands()),
+        _copying(*parts, format),
+    )
     views = {each.tensor.name: tensor_view(each.tensor, task.geometry) for each in job.outputs}
     return binding.plan(replace(task, job=job, results=views), problem.backend, q._operands(), {})
 

@@ -14,7 +14,6 @@ from qdsl.api.quantized import Quantized
 from qdsl.codegen import Tuning
 from qdsl.codegen.program import Multiplication, Program
 from qdsl.dispatch import binding
-from qdsl.dispatch.requests import DEQUANTIZE, Request
 from qdsl.dispatch.shapes import contiguous, dtype_of, row_major
 from qdsl.dispatch.tasks import READABLE, Operands, Task, task_for
 from qdsl.dispatch.tracing import SymbolicTensor, deferred
@@ -133,7 +132,7 @@ def _by_halves(problem: Problem) -> _Launch:
 def _launch(problem: Problem, operands: Operands, **settings: Any) -> _Launch:
     assert problem.target
     w, bias, out = _weights(problem), problem.bias, READABLE[problem.out_dtype]
-    request, grouped = Request(*w._request(DEQUANTIZE, "f32", None)), problem.offsets is not None
+    request, grouped = w._decoding(), problem.offsets is not None
     product = Product(
         out, None if bias is None else READABLE[bias.dtype], grouped, problem.is_invariant, **settings
     )

@@ -17,7 +17,6 @@ from qdsl import lang
 from qdsl.api.quantized import Quantized
 from qdsl.dispatch import binding, memory
 from qdsl.dispatch.backends import Backend
-from qdsl.dispatch.requests import DEQUANTIZE, Request
 from qdsl.dispatch.shapes import Geometry, Shape, View, contiguous, dtype_of, row_major, tensor_view
 from qdsl.dispatch.tasks import Task, task_for
 from qdsl.dispatch.tracing import SymbolicTensor, deferred
@@ -138,7 +137,7 @@ def factored(name: str, operand: Operand, in_groups: bool = False) -> Factored:
         raise UnsuitedError(f"'{name}' is plain")
     is_whole = operand.offsets is None or (in_groups and not operand.grouped_columns)
     require(is_whole and not operand.batched, f"'{name}' was quantized as several matrices")
-    request, (*leading, cols) = Request(*operand._request(DEQUANTIZE, "f32", None)), operand._x_shape()
+    request, (*leading, cols) = operand._decoding(), operand._x_shape()
     recipe, task = request.recipe, task_for(request, (*leading, int(cols)), operand._operands())
     found = _factors(recipe)
     if found is None:

@@ -14,6 +14,7 @@ typedef float Narrow;
 
 constexpr int PERIOD_STEPS = PERIOD ? STEPS / PERIODS : STEPS;
 // Whether a batch runs on while the next stage begins. ptxas lets the loop overwrite the operands of a lone batch.
+constexpr bool BY_STAGE = true;
 constexpr bool PENDING = WARPGROUPS && !PERIOD;
 static_assert(!PENDING || STEPS * STRIPS >= 2 * BATCH);
 
@@ -112,7 +113,7 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
     const u8* const stage = pointer_to(ring.stage);
     const bool is_usual = !MARKS || !in_any_lane(*reinterpret_cast<const u32*>(stage + MARK_AT));
     const u32 bytes_left = (p.k - 128 * place.chunk) * X_BYTES;
-    decode(place, stage + W_AT, is_usual, [&](u32* operands, int strip, int batch) {
+    const auto take = [&](u32* operands, int strip, int batch) {
       const int step = batch * BATCH;
       if (RAGGED_K && bytes_left < 128 * X_BYTES) clear_tail(operands, step, bytes_left, lane);
 #if PERIOD
@@ -124,7 +125,14 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
       multiply_batch(sums[strip], operands, ring.stage, step, false, own);
       if (PENDING && strip == 0 && batch == 0) give_back(held, lane);
 #endif
-    });
+    };
+    if (!BY_STAGE) decode(place, stage + W_AT, is_usual, take);
+    else if (is_usual) decode(place, stage + W_AT, true, take);
+    else {
+      if (PENDING) finish_batches(sums[0], STRIPS * SUMS);
+      decode(place, stage + W_AT, false, take);
+      if (PENDING) finish_batches(sums[0], STRIPS * SUMS);
+    }
     if (PENDING) held = ring.empty();
     else give_back(ring.empty(), lane);
     ring.advance(), place.chunk++;
@@ -134,7 +142,7 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
 }
 
 // A counter lies in scratch memory that nobody has cleared. It counts only while its upper 56 bits hold this mark, which
-// the first piece to find something else puts there, and the last piece takes away.
+// the first part to find something else puts there, and the last part takes away.
 constexpr u64 COUNTING = 0xb5ad4eceda1ce200;
 
 // A slot of scratch memory holds a tile's sums, in vectors of four for each lane.
@@ -146,24 +154,25 @@ DEVICE void publish_sums(float* slot, const Sums& sums) {
   UNROLL for (int v = 0; v < VECTORS; v++) publish(slot + v * VECTOR, &sums[4 * v / SUMS][4 * v % SUMS]);
 }
 
-// Adds a segment to its tile's earlier ones. Those are kept in `total`, or in L2 if periods take its registers.
+// Adds a segment to the earlier ones of a tile's first piece, or leaves it as a piece of its own if another follows.
+// Those earlier ones are kept in `total`, or in L2 if periods take its registers.
 DEVICE void add_segment(const Problem& p, const Job& job, Sums& sums, Sums& total, u32 warp, u32 lane) {
+  float* const slot = own_slots(p, job, warp, lane) + job.piece * SLOT;
 #if PERIOD
-  float* const slot = own_slots(p, job, warp, lane);
-  if (uniform(job.pieces == 1 && job.place.chunk)) {
+  if (uniform(!job.piece && job.place.chunk)) {
     UNROLL for (int v = 0; v < VECTORS; v++) {
       float earlier[4];
       collect(earlier, slot + v * VECTOR);
       UNROLL for (int i = 0; i < 4; i++) sums[4 * v / SUMS][4 * v % SUMS + i] += earlier[i];
     }
   }
-  if (uniform(job.goes_on)) publish_sums(slot, sums);
 #else
-  EACH_SUM sums[s][i] += total[s][i], total[s][i] = job.goes_on ? sums[s][i] : 0;
+  EACH_SUM sums[s][i] += total[s][i], total[s][i] = job.goes_on && !job.piece ? sums[s][i] : 0;
 #endif
+  if (uniform(job.goes_on && (PERIOD || job.piece))) publish_sums(slot, sums);
 }
 
-// A warp leaves its piece of a tile in L2. The last to do so adds them all in the order of K, and returns true.
+// A warp leaves its last piece of a tile in L2. The last to do so adds them all in the order of K, and returns true.
 // `found` is what the counter held at any time since the kernel began.
 DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64* counter, u64 found, u32 warp, u32 lane) {
   // Up to eight loads are in flight: SPAN vectors of each of TOGETHER pieces.
@@ -176,9 +185,9 @@ DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64* counter, u64
   if (lane == 0) {
     if (found >> 8 != COUNTING >> 8) replace_counter(counter, found, COUNTING);
     arrived = count_up(counter) % 256 + 1;
-    if (arrived == job.pieces) *counter = 0;
+    if (arrived == job.parts) *counter = 0;
   }
-  if (uniform(arrived) != job.pieces) return false;
+  if (uniform(arrived) != job.parts) return false;
   sync_warp();
   // The first two pieces may be added in either order, so their owner need not read its own again.
   const bool keeps = job.piece < 2;
@@ -242,15 +251,15 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
     const u32 stages = uniform(announced.stages);
     if (!stages) return;
     const auto counter = [&] { return reinterpret_cast<u64*>(p.counters) + announced.tile * WARPS + warp; };
-    const u64 found = announced.pieces > 1 && lane == 0 ? read_counter(counter()) : 0;
+    const u64 found = announced.parts > 1 && lane == 0 ? read_counter(counter()) : 0;
     const Place place = {announced.place.matrix, announced.place.row, RAGGED_K ? uniform(announced.place.chunk) : announced.place.chunk};
     Sums sums;
     multiply_stages(p, sums, place, stages, ring, decode, own);
     const Job job = announced;
     if (SEGMENTED) add_segment(p, job, sums, total, warp, lane);
     if (SEGMENTED && uniform(job.goes_on)) continue;
-    if (COLUMN_GROUPS) EACH_SUM sums[s][i] = job.pieces ? sums[s][i] : 0;
-    if (COLUMN_GROUPS || uniform(job.pieces) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, own.first_row, lane);
+    if (COLUMN_GROUPS) EACH_SUM sums[s][i] = job.parts ? sums[s][i] : 0;
+    if (COLUMN_GROUPS || uniform(job.parts) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, own.first_row, lane);
     sync_warp();
   }
 }

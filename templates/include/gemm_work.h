@@ -11,19 +11,21 @@ struct Problem {
   u32 x_stride;                      // in bytes. Up to a multiple of 16, zeros follow a token's columns
   u32 token_stride, block_stride;    // of x_scales
   u32 height;                        // tokens to a tile, at most TOKENS: the TMA is slow with rows that a tensor lacks
-  u32 splits;                        // the most pieces of a tile, or if SEGMENTED their number
-  u32 split_cost;                    // what one more piece costs a thread block, in stages
+  u32 segment;                       // its stages, if SEGMENTED
+  u32 splits;                        // the most parts of a tile, or if SEGMENTED their number
+  u32 split_cost;                    // what one more part costs a thread block, in stages
 };
 
 // The weights of a stage: their expert, their first row, and the number of their 128 columns.
 struct Place { u32 matrix, row, chunk; };
 
-// Some consecutive stages of one tile.
+// Some consecutive stages of one tile. Each of a tile's `parts` leaves a piece of its sums. If SEGMENTED, every segment
+// does, except that the first part adds up its own.
 struct alignas(16) Job {
   u32 stages, goes_on;  // 0 stages end the thread block. If it goes on, the next job is the same tile's next segment
   u32 token, tokens;
   Place place;
-  u32 tile, piece, pieces, first_slot;
+  u32 tile, parts, piece, pieces, first_slot;
 };
 
 // They follow the ring. A job is read until its tile is stored, which is after its stages were given back.
@@ -44,7 +46,7 @@ struct Cut { u32 odd, parts, share, pitch; };
 // qdsl/codegen/gemm/costs.py follows this.
 DEVICE Cut cut_work(const Problem& p, u32 tiles, u32 depth) {
   const u32 blocks = block_count(), odd = tiles - divided(tiles, blocks) * blocks, room = odd ? divided(blocks, odd) : 1;
-  const u32 share = divided_up(depth, SEGMENTED ? p.splits : least(room, p.splits));
+  const u32 share = SEGMENTED ? divided_up(depth, p.splits * p.segment) * p.segment : divided_up(depth, least(room, p.splits));
   const u32 pieces = divided_up(depth, share), stream = divided_up(odd * depth, blocks);
   if (SEGMENTED && divided_up(odd * pieces, blocks) * (share + p.split_cost) >= depth) return {0, 0, share, depth};
   if (!SEGMENTED && odd && room < p.splits && stream + p.split_cost < share) return {odd, divided_up(odd * depth, stream), stream, depth};
@@ -91,14 +93,14 @@ DEVICE void locate(const Problem& p, Job& job, u32 token_tiles, u32 before) {
   job.token = begin + token_tile * p.height, job.tokens = least(end - job.token, p.height);
 }
 
-// Groups of columns are never cut. An empty one takes any stage, and has no pieces.
+// Groups of columns are never cut. An empty one takes any stage, and has no parts.
 template <class Take> DEVICE void for_each_tile_of_groups(const Problem& p, const Take& take) {
   const u32 token_tiles = tiles_of(p.m, TOKENS), tiles = token_tiles * tiles_of(p.n, ROWS);
   for (u32 tile = workgroup_x(); tile < tiles * p.experts; tile += block_count()) {
     const u32 group = divided(tile, tiles), begin = group ? read_offset(p.offsets, group - 1, p.k) : 0;
     const u32 stages = read_offset(p.offsets, group, p.k) - begin;
     Job job = {stages ? stages : 1};
-    job.tile = tile - group * tiles, job.pieces = stages != 0, job.place.chunk = stages ? begin : 0;
+    job.tile = tile - group * tiles, job.parts = stages != 0, job.place.chunk = stages ? begin : 0;
     locate(p, job, token_tiles, 0);
     job.place.matrix = group;
     take(job);
@@ -116,12 +118,14 @@ template <class Take> DEVICE void for_each_job(const Problem& p, u32 lane, const
     u32 tile = is_part ? divided(part * cut.share, cut.pitch) : part - cut.parts + cut.odd;
     u32 first = is_part ? part * cut.share - tile * cut.pitch : 0;
     u32 left = is_part ? least(cut.share, (cut.pitch == depth ? cut.odd - tile : 1) * depth - first) : depth;
+    const auto piece_at = [&](u32 stage) { return is_part && stage >= cut.share ? divided(stage - cut.share, p.segment) + 1 : 0; };
     do {
       Job job;
-      job.stages = least(left, SEGMENTED ? cut.share : depth - first), left -= job.stages, job.goes_on = SEGMENTED && left;
+      job.stages = least(left, SEGMENTED ? p.segment : depth - first), left -= job.stages, job.goes_on = SEGMENTED && left;
       const u32 first_part = divided(tile * cut.pitch, cut.share), last_part = divided(tile * cut.pitch + depth - 1, cut.share);
-      job.tile = tile, job.piece = part - first_part, job.pieces = is_part ? last_part - first_part + 1 : 1;
-      job.first_slot = !SEGMENTED ? tile + first_part : is_part ? block_count() + tile + first_part : workgroup_x();
+      job.tile = tile, job.parts = is_part ? last_part - first_part + 1 : 1;
+      job.piece = SEGMENTED ? piece_at(first) : part - first_part, job.pieces = SEGMENTED ? piece_at(depth - 1) + 1 : job.parts;
+      job.first_slot = !SEGMENTED ? tile + first_part : is_part ? block_count() + tile * job.pieces : workgroup_x();
       job.place.chunk = first;
       locate(p, job, token_tiles, before);
       take(job);

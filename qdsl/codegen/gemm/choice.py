@@ -33,6 +33,7 @@ class _Series:
     segments: int  # of K, which are fixed for batch invariance, or 0
     rows: int | None = None  # of a tile, if a tuning sets them
     is_cheap: bool = False  # for batch invariance, all of its kernels take the cheaper decoding, or none
+    is_alone: bool = False  # as for Needs
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,9 @@ def _models(series: _Series) -> list[Model]:
     job, target = series.job, series.target
     assert job.product
     block = job.product.block
-    needs = Needs(block, job.product.grouped, series.segments > 1, series.is_wide, series.rows)
+    needs = Needs(
+        block, job.product.grouped, series.segments > 1, series.is_wide, series.is_alone, series.rows
+    )
     whole, cheap = _decodings(job, series.variant, target)
     if job.product.invariant and series.segments:
         whole, cheap = (cheap, cheap) if cheap and series.is_cheap else (whole, None)
@@ -120,8 +123,13 @@ def _steadiest(job: Job, variant: Variant, target: Target, is_wide: bool, weight
     cheap = _decodings(job, variant, target)[1]
     kinds = (False, True) if cheap and cheap.period == DEPTH else (False,)
     counts = range(1, costs.most_splits(weights) + 1)
+    room = target.multiprocessors // (
+        ceil_div(weights.rows, heuristics.GEMM_FEWEST_ROWS) * max(weights.experts, 1)
+    )
     options = [
-        _Series(job, variant, target, is_wide, count, None, kind) for kind in kinds for count in counts
+        _Series(job, variant, target, is_wide, count, None, kind, count <= room)
+        for kind in kinds
+        for count in counts
     ]
     free = _chooser(_Series(job, variant, target, is_wide, 0), weights, None)
     return options[costs.steadiest([_chooser(series, weights, None) for series in options], free, weights)]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from qdsl.codegen.heuristics import COARSE_COLS, HANDED_WORDS
+from qdsl.codegen import heuristics
 from qdsl.codegen.nodes import Total, operands
 from qdsl.model.graph import Butterfly, Constant, Final, Loop, Node, Pick, Reduce, walk
 
@@ -15,8 +15,8 @@ class Coarseness(NamedTuple):
     @classmethod
     def of(cls, root: Node) -> "Coarseness":
         """The least at which a stage has room for what is handed over."""
-        *finer, usual = map(cls, COARSE_COLS)
-        return next((each for each in finer if each._words(root) < HANDED_WORDS), usual)
+        *finer, usual = map(cls, heuristics.COARSE_COLS)
+        return next((each for each in finer if each._words(root) < heuristics.HANDED_WORDS), usual)
 
     def holds(self, node: Node) -> bool:
         return all(map(self._holds_itself, walk([node], operands)))

@@ -153,6 +153,7 @@ class Needs(NamedTuple):
     grouped: bool
     segmented: bool
     is_wide: bool  # the weights fill the GPU with tiles of 256 rows
+    is_alone: bool  # the segments leave each multiprocessor one thread block at most
     rows: int | None = None  # of a tile, if a tuning asks
 
 
@@ -200,7 +201,7 @@ def _preferred(
     is_wide = needs.rows == 256 if needs.rows else is_wide
     fits_wide = target.warpgroups and tokens <= 96 and sums(2) <= heuristics.MOST_SUMS - 48 * (not is_light)
     most = heuristics.MOST_RESIDENT_WHEN_LIGHT if is_light else heuristics.MOST_RESIDENT_WHEN_LIGHT - 1
-    most = min(most, heuristics.MOST_RESIDENT_IN_SEGMENTS) if needs.segmented else most
+    most = heuristics.MOST_RESIDENT_WHEN_ALONE if needs.is_alone else most
     shapes: Sequence[tuple[int, int, int]] = (  # warps, strips and resident thread blocks
         [(8, 2, 1)] * (is_wide and fits_wide)
         + [(4, 1, resident) for resident in range(most, 2, -1) if tokens <= 16 and not decoding.is_slow]
@@ -218,7 +219,8 @@ def _preferred(
             columns = step if sums(strips) >= 64 and not target.warpgroups else 2 * step
         batch = min(max(columns, decoding.columns), decoding.period or DEPTH) // step
         producers = 2 if resident > 2 and target.copies_in_background else 4
-        producers *= 1 + (target.warpgroups and not in_warpgroups and warps == 8 and decoding.gathers)
+        is_lagging = decoding.gathers or decoding.coarse_instructions > heuristics.LAGGING_PRODUCER
+        producers *= 1 + (target.warpgroups and not in_warpgroups and warps == 8 and is_lagging)
         registers = heuristics.CONSUMER_REGISTERS[is_busy] * is_crowded
         yield Config(
             tokens,

@@ -69,6 +69,10 @@ class Model(NamedTuple):
         """The time for a stage of each of so many thread blocks, which hide each other's latency."""
         return crowd and crowd * self.stage_us + self.latency_us / crowd
 
+    def with_segments(self, stages: int, segment: int) -> float:
+        """What so many stages cost, counting the ends of the segments among them."""
+        return stages + (ceil_div(stages, segment) - 1) * self.segment_stages
+
     def joining_us(self, pieces: int, rounds: int = 1, crowd: int = 0) -> float:
         """The time to leave pieces in L2, and for the last thread block to add them."""
         size = self.config.rows * self.config.tokens / 256
@@ -83,6 +87,7 @@ class Cut(NamedTuple):
     """How a kernel is launched for a class of calls."""
 
     microseconds: float
+    segment: int  # its stages, for batch invariance
     splits: int
     split_cost: int
     blocks: int
@@ -94,6 +99,7 @@ def plain_cut(model: Model, cols: Index) -> dict[str, Index | int]:
     """A cut for any call, for hosts that lack the model. The kernel splits where it finds room."""
     config, blocks = model.config, model.target.multiprocessors * model.config.resident
     return {
+        "segment": 0,
         "splits": lesser(MOST_SPLITS, greater(cols // (8 * DEPTH), 1)),
         "split_cost": model.split_cost(2),
         "blocks": blocks,
@@ -105,9 +111,11 @@ def plain_cut(model: Model, cols: Index) -> dict[str, Index | int]:
 class Chooser:
     """The kernel and the cut for each number of tokens, which may be symbolic."""
 
-    def __init__(self, models: Sequence[Model], weights: Weights, segments: int = 0) -> None:
-        """With `segments`, K is always cut into so many, for batch invariance."""
-        self._models, self._weights, self._segments = models, weights, segments
+    def __init__(self, models: Sequence[Model], weights: Weights, cuts: int = 0) -> None:
+        """`cuts` fixes the number of segments for batch invariance, or else that of the splits."""
+        self._models, self._weights, self._depth = models, weights, ceil_div(weights.cols, DEPTH)
+        self._segment = ceil_div(self._depth, cuts) if models[0].config.segmented else 0
+        self._splits = 0 if self._segment else cuts
         self._best = cache(self._find_best)
         self._cuts = {model.config: cache(partial(self._find_cut, model)) for model in models}
 
@@ -139,17 +147,24 @@ class Chooser:
         shared = config.shared_bytes if resident == config.resident else shared_share(model.target, resident)
         blocks, tiles = sms * resident, dense * row_tiles * max(experts, 1)
         odd = min(tiles, blocks)
-        parts = odd * splits if config.segmented else min(odd * splits, blocks)
-        slots = (odd + parts + blocks * config.segmented) * (splits > 1)
-        return Cut(microseconds, splits, cost, blocks, shared, slots)
+        if self._segment:
+            slots = blocks + odd * ceil_div(self._depth, self._segment)
+        else:
+            slots = (odd + min(odd * splits, blocks)) * (splits > 1)
+        return Cut(microseconds, self._segment, splits, cost, blocks, shared, slots)
 
     def _policies(self, model: Model, tiles: int) -> Iterator[tuple[int, int]]:
         """Each number of splits and cost of one that is worth estimating."""
-        depth, resident = ceil_div(self._weights.cols, DEPTH), model.config.resident
-        cost = model.split_cost(self._segments or 2)
+        depth, resident, cost = self._depth, model.config.resident, model.split_cost(2)
         counts, blocks = range(1, most_splits(self._weights) + 1), model.target.multiprocessors * resident
-        if self._segments:
-            yield self._segments, cost
+        if self._splits:
+            yield self._splits, cost
+        elif self._segment:  # experts keep them all, since the device chooses between those and none
+            segments = ceil_div(depth, self._segment)
+            options = [segments] if self._weights.experts else range(1, segments + 1)
+            yield from (
+                (splits, model.split_cost(segments) if self._weights.experts else 0) for splits in options
+            )
         elif self._weights.experts:  # only the device knows the tiles
 
             def alone(splits: int) -> float:
@@ -163,12 +178,9 @@ class Chooser:
     def _estimate(self, model: Model, token_tiles: int, splits: int, cost: int) -> tuple[float, int]:
         """The time, and the thread blocks that have work."""
         config, sms, (rows, cols, experts) = model.config, model.target.multiprocessors, self._weights
-        depth, blocks, tiles = (
-            ceil_div(cols, DEPTH),
-            sms * config.resident,
-            token_tiles * ceil_div(rows, config.rows),
-        )
-        odd, parts, share, pitch = cut_work(tiles, depth, blocks, splits, cost, config.segmented)
+        depth, blocks, tiles = self._depth, sms * config.resident, token_tiles * ceil_div(rows, config.rows)
+        odd, parts, share, pitch = cut_work(tiles, depth, blocks, splits, cost, self._segment)
+        segment = self._segment or depth
 
         def waves_us(count: int) -> float:
             """The busiest multiprocessor's time for one stage of each of so many jobs."""
@@ -176,11 +188,11 @@ class Chooser:
             return count // blocks * model.wave_us(config.resident) + model.wave_us(last)
 
         streams = not config.segmented and pitch % share
-        work = waves_us(tiles - odd) * (depth + max(self._segments - 1, 0) * model.segment_stages)
-        work += waves_us(parts) * share * (1.08 if streams else 1)
+        work = waves_us(tiles - odd) * model.with_segments(depth, segment)
+        work += waves_us(parts) * model.with_segments(share, segment) * (1.08 if streams else 1)
         memory = min(experts or 1, token_tiles) * rows * cols * model.weight_bytes / 31_000 / sms
         rounds, crowd = 2 if streams else ceil_div(parts, blocks), min(config.resident, ceil_div(parts, sms))
-        joining = model.joining_us(ceil_div(depth, share), rounds, crowd)
+        joining = model.joining_us(1 + ceil_div(depth - share, min(share, segment)), rounds, crowd)
         total = 1.6 + (work**4 + memory**4) ** 0.25 + joining * (parts > odd)
         return total, parts + tiles - odd
 
@@ -196,15 +208,15 @@ def steadiest(choosers: Sequence[Chooser], free: Chooser, weights: Weights) -> i
     return losses.index(min(losses))
 
 
-def cut_work(tiles: int, depth: int, blocks: int, splits: int, cost: int, segmented: bool) -> tuple[int, ...]:
+def cut_work(tiles: int, depth: int, blocks: int, splits: int, cost: int, segment: int) -> tuple[int, ...]:
     """The cut that gemm_work.h makes."""
     odd = tiles % blocks
     room = blocks // odd if odd else 1
-    share = ceil_div(depth, splits if segmented else min(room, splits))
+    share = ceil_div(depth, splits * segment) * segment if segment else ceil_div(depth, min(room, splits))
     pieces, stream = ceil_div(depth, share), ceil_div(odd * depth, blocks)
-    if segmented and ceil_div(odd * pieces, blocks) * (share + cost) >= depth:
+    if segment and ceil_div(odd * pieces, blocks) * (share + cost) >= depth:
         return 0, 0, share, depth
-    if not segmented and odd and room < splits and stream + cost < share:
+    if not segment and odd and room < splits and stream + cost < share:
         return odd, ceil_div(odd * depth, stream), stream, depth
     return odd, odd * pieces, share, pieces * share
 

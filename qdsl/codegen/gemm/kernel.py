@@ -145,6 +145,7 @@ class _Kernel:
         )
         numbers = {"m": tokens, "x_stride": stride, "splits": self._of_cut("splits")}
         numbers |= {"split_cost": self._of_cut("split_cost"), "height": height}
+        numbers |= {"segment": self._of_cut("segment")} if config.segmented else {}
         pointers = {"out": builder.pointer(buffers.shared_by_all("out"), written=True)}
         slots = self._of_cut("slots")
         scratch = {

@@ -21,6 +21,7 @@ from qdsl.model.numbers import BF16, F32, TYPES, Exponent, Float, Integer, Numbe
 
 _E4M3, _I8 = (TYPES["e4m3"], TYPES["e4m3fnuz"]), TYPES["i8"]
 _HALF_DIGITS = 11  # of f16, and of two bf16 where the second's product with a code must be exact
+_PRODUCT = 4  # the instructions that multiply one operand
 _MOST_STEPS = 32  # from the zero point, for that product
 
 
@@ -74,17 +75,26 @@ class Packed:
             kind, scale, making = f"Gemm::Exponents<{self.shift}>", scale.args[0], 2
         return replace(
             self,
-            instructions=self.instructions + (8 if has_rest else 4),
+            instructions=self.instructions + _PRODUCT * (1 + has_rest),
             factor=Handed(scale, f"{kind}::of({{}})", "" if fits else kind),
             kind=kind,
             factor_instructions=making,
             has_rest=has_rest,
         )
 
+    @property
+    def has_marks(self) -> bool:
+        """Whether a factor may be unusual."""
+        return bool(self.factor and self.factor.check)
+
+    def is_costly_to_mark(self, scale: Node) -> bool:
+        """Whether the producers spend more on the shift than the consumers would."""
+        return (self.factor_instructions + 1) * 8 / scale.grid.block.cols > _PRODUCT
+
     def raised(self) -> "Packed":
         """The decode that makes up for the shift at once."""
         return (
-            replace(self, shift=0, raising=self.shift, instructions=self.instructions + 4)
+            replace(self, shift=0, raising=self.shift, instructions=self.instructions + _PRODUCT)
             if self.shift
             else self
         )
@@ -120,7 +130,7 @@ class Packed:
                 call(f"{self.kind}::{f}", own, words[self.factor].at(loop)) for f in ("times", "times_any")
             )
             usual, other = (ir.Each(loop.size, ir.Assign(own, product)) for product in products)
-            builder.emit(ir.If(["is_usual"], [usual], [other]) if self.factor.check else usual)
+            builder.emit(ir.If(["is_usual"], [usual], [other]) if self.has_marks else usual)
         return name
 
     def _elements(self, codes: Window, order: Order, zero: Text | None) -> Text:

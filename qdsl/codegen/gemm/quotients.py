@@ -14,7 +14,7 @@ from qdsl.codegen.gemm.rewrites import factors_of, is_exact, negated
 from qdsl.codegen.nodes import MultiplyAdd, Round
 from qdsl.model import graph
 from qdsl.model.graph import Apply, Constant, Decode, Encode, Node, Op
-from qdsl.model.numbers import F32, Float, Specials, Table
+from qdsl.model.numbers import BF16, F16, F32, Float, Specials, Table
 
 _USUAL = 32  # the binades from 1 that gemm_codes.h's Magnitudes allows
 _SAFE = 100  # and those within which a quotient's last digit is a normal number
@@ -25,8 +25,9 @@ _MOST_DIGITS = 20
 class Quotients:
     """The `root` of a decode for usual stages, and the coarse values that must be `bounded` there."""
 
-    def __init__(self, root: Node, coarse: Coarseness) -> None:
+    def __init__(self, root: Node, coarse: Coarseness, operand: Float) -> None:
         self._coarse, self._rewritten = coarse, cache(self._rewrite)
+        self._last = root.args[0] if operand == BF16 else None
         self.bounded: dict[Node, bool] = {}  # each with whether it may be 0
         self.root = self._rewritten(root)
 
@@ -39,7 +40,7 @@ class Quotients:
                 unbounded: list[Node] = []
                 if self._binades(node, unbounded) <= _SAFE:
                     self.bounded = dict.fromkeys(unbounded, True) | self.bounded | {divisor: False}
-                    return self._quotient(dividend, divisor)
+                    return self._quotient(dividend, divisor, node is self._last)
             case (
                 Apply(op=Op.ADD | Op.SUBTRACT | Op.MULTIPLY | Op.NEGATE)
                 | Encode()
@@ -51,10 +52,14 @@ class Quotients:
                 return node if args == node.args else replace(node, args=args)
         return node
 
-    def _quotient(self, dividend: Node, divisor: Node) -> Node:
+    def _quotient(self, dividend: Node, divisor: Node, ends_in_bf16: bool) -> Node:
         one, factors = graph.constant(divisor.grid, 1.0), factors_of(dividend)
+        reciprocal = graph.apply(Op.DIVIDE, one, divisor)
+        # No such dividend is a multiple of a tie of bf16, so the quotient lies over 2^-20 from every one.
+        if ends_in_bf16 and digits(dividend).bits <= BF16.man + 1 and digits(divisor).bits <= F16.man + 1:
+            return graph.apply(Op.MULTIPLY, self._rewritten(dividend), reciprocal)
         if digits(divisor).bits > _MOST_DIGITS:
-            return _corrected(self._rewritten(dividend), divisor, graph.apply(Op.DIVIDE, one, divisor))
+            return _corrected(self._rewritten(dividend), divisor, reciprocal)
         if factors and self._coarse.holds(factors[1]) and is_exact(*factors):
             return _in_two_parts(self._rewritten(factors[0]), factors[1], divisor)
         return _in_two_parts(self._rewritten(dividend), one, divisor)

@@ -68,9 +68,9 @@ class _Sharing:
         element, scale = self._factors(codes.args[0])
         stored, unscaled = self._in_pairs(element)
         # Even a constant factor goes through the stage, which marks it if it is unusual.
-        factor = graph.broadcast(scale, scale.grid.per(scale.grid.block.finest(ROW)))
+        factor = graph.broadcast(rewrites.fused(scale), scale.grid.per(scale.grid.block.finest(ROW)))
         scaled = unscaled and unscaled.scaled(factor)
-        if unscaled and spans_range and scaled and scaled.factor and scaled.factor.check:
+        if unscaled and scaled and (spans_range or scaled.is_costly_to_mark(scale)) and scaled.has_marks:
             scaled = unscaled.raised().scaled(factor)
         return stored.decoding(scaled) if stored and scaled else self._value_by_value(codes)
 
@@ -135,7 +135,7 @@ class _Sharing:
 
     def _value_by_value(self, codes: Node) -> Decoding:
         codes, coarse = rewrites.fused(codes), self._coarse
-        usual = Quotients(codes, coarse)
+        usual = Quotients(codes, coarse, self._operand)
         nodes = coarse.needed(usual.root, codes)
         fine = [node for node in nodes if not coarse.holds(node)]
         combined = combined_bits(fine, Butterfly | Pick | Reduce, self._unit)
