@@ -148,8 +148,6 @@ WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64)}
 TOKENS_WHEN_COPIED = 16, 32
 # With more of the producer's instructions for each operand, tiles of up to so many tokens take mma.sync.
 BUSY_PRODUCER, MOST_TOKENS_BY_WARPS = 1.6, 16
-# With more still, or if they gather, a wide one of those has twice the producers.
-LAGGING_PRODUCER = 6
 # From here on two warpgroups that scale their sums take turns, or both would leave the tensor cores at once.
 FEWEST_TOKENS_IN_TURNS = 96
 # With more tokens, scaling the sums of so many columns costs more than scaling the weights.

@@ -14,9 +14,11 @@ typedef float Narrow;
 
 constexpr int PERIOD_STEPS = PERIOD ? STEPS / PERIODS : STEPS;
 // Whether a batch runs on while the next stage begins. ptxas lets the loop overwrite the operands of a lone batch.
-constexpr bool BY_STAGE = true;
 constexpr bool PENDING = WARPGROUPS && !PERIOD;
 static_assert(!PENDING || STEPS * STRIPS >= 2 * BATCH);
+// With one branch for an unusual stage, and not one for each batch, a few warps overlap more of their instructions.
+// That takes registers, which small thread blocks and high tiles lack.
+constexpr bool BRANCHES_ONCE = MARKS && TMA && WARPS == 8 && (STRIPS == 2 || !WARPGROUPS);
 
 // What a consumer's lane keeps at hand: its first row in a tile, and where it loads activations and their scales.
 struct Consumer { u32 warp, lane, first_row, x_scales, x; };
@@ -106,6 +108,8 @@ template <class Decode>
 DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stages, Ring& ring, const Decode& decode, const Consumer& own) {
   const u32 lane = own.lane;
   EACH_SUM sums[s][i] = 0;
+  Sums total = {};  // of the earlier segments
+  u32 in_segment = p.segment;  // the stages that are left
   u32 held = 0;  // the barrier of the stage that a pending batch still reads
   Period last = {};  // is promoted only while the next one's weights are loaded, which wgmmas hold up
   NO_UNROLL do {
@@ -122,13 +126,19 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
       multiply_batch(last.sums, operands, ring.stage, step, begins, own);
       if (ends) load_scales(last, stage, strip, step / PERIOD_STEPS, own), finish_batches(last.sums, SUMS);
 #else
+      if (SEGMENTED && strip == 0 && batch == 0 && !in_segment--) {
+        finish_batches(sums[0], STRIPS * SUMS), in_segment = p.segment - 1;
+        EACH_SUM total[s][i] += sums[s][i], sums[s][i] = 0;
+      }
       multiply_batch(sums[strip], operands, ring.stage, step, false, own);
       if (PENDING && strip == 0 && batch == 0) give_back(held, lane);
 #endif
     };
-    if (!BY_STAGE) decode(place, stage + W_AT, is_usual, take);
-    else if (is_usual) decode(place, stage + W_AT, true, take);
-    else {
+    if (!BRANCHES_ONCE) {
+      decode(place, stage + W_AT, is_usual, take);
+    } else if (is_usual) {
+      decode(place, stage + W_AT, true, take);
+    } else {  // no wgmma runs into this branch or out of it, so ptxas may give it other registers
       if (PENDING) finish_batches(sums[0], STRIPS * SUMS);
       decode(place, stage + W_AT, false, take);
       if (PENDING) finish_batches(sums[0], STRIPS * SUMS);
@@ -139,6 +149,7 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
   } while (--stages);
   if (PERIOD) promote(sums[STRIPS - 1], last);
   if (PENDING) finish_batches(sums[0], STRIPS * SUMS), give_back(held, lane);
+  if (SEGMENTED && !PERIOD) EACH_SUM sums[s][i] += total[s][i];
 }
 
 // A counter lies in scratch memory that nobody has cleared. It counts only while its upper 56 bits hold this mark, which
@@ -154,22 +165,17 @@ DEVICE void publish_sums(float* slot, const Sums& sums) {
   UNROLL for (int v = 0; v < VECTORS; v++) publish(slot + v * VECTOR, &sums[4 * v / SUMS][4 * v % SUMS]);
 }
 
-// Adds a segment to the earlier ones of a tile's first piece, or leaves it as a piece of its own if another follows.
-// Those earlier ones are kept in `total`, or in L2 if periods take its registers.
-DEVICE void add_segment(const Problem& p, const Job& job, Sums& sums, Sums& total, u32 warp, u32 lane) {
+// Leaves a segment in L2 if another follows. Where periods take the registers for a total, the first piece grows there.
+DEVICE void end_segment(const Problem& p, const Job& job, Sums& sums, u32 warp, u32 lane) {
   float* const slot = own_slots(p, job, warp, lane) + job.piece * SLOT;
-#if PERIOD
-  if (uniform(!job.piece && job.place.chunk)) {
+  if (PERIOD && uniform(!job.piece && job.place.chunk)) {
     UNROLL for (int v = 0; v < VECTORS; v++) {
       float earlier[4];
       collect(earlier, slot + v * VECTOR);
       UNROLL for (int i = 0; i < 4; i++) sums[4 * v / SUMS][4 * v % SUMS + i] += earlier[i];
     }
   }
-#else
-  EACH_SUM sums[s][i] += total[s][i], total[s][i] = job.goes_on && !job.piece ? sums[s][i] : 0;
-#endif
-  if (uniform(job.goes_on && (PERIOD || job.piece))) publish_sums(slot, sums);
+  if (uniform(job.goes_on)) publish_sums(slot, sums);
 }
 
 // A warp leaves its last piece of a tile in L2. The last to do so adds them all in the order of K, and returns true.
@@ -244,7 +250,6 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
   const u32 x_scales = X_BLOCK ? kept(warp * PARTS / WARPS * X_SCALES * TOKENS + first_token_of(lane)) : 0;
   const Consumer own = {warp, lane, kept(first_row_of(warp, lane)), x_scales, WARPGROUPS ? 0 : kept(own_x(lane))};
   Ring ring;
-  Sums total = {};
   for (u32 slot = 0;; slot = next_job(slot)) {
     wait(ring.full(), ring.parity);
     const Job& announced = job_at(slot);
@@ -256,7 +261,7 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
     Sums sums;
     multiply_stages(p, sums, place, stages, ring, decode, own);
     const Job job = announced;
-    if (SEGMENTED) add_segment(p, job, sums, total, warp, lane);
+    if (SEGMENTED) end_segment(p, job, sums, warp, lane);
     if (SEGMENTED && uniform(job.goes_on)) continue;
     if (COLUMN_GROUPS) EACH_SUM sums[s][i] = job.parts ? sums[s][i] : 0;
     if (COLUMN_GROUPS || uniform(job.parts) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, own.first_row, lane);

@@ -193,7 +193,7 @@ def _preferred(
     in_warpgroups = target.warpgroups and not (is_halting and tokens <= heuristics.MOST_TOKENS_BY_WARPS)
     # Several small thread blocks hide that wait, and strided loads, unless there is little of either.
     is_steady = (
-        bool(decoding.packed and decoding.operand.bits == 16)
+        bool(decoding.packed and decoding.operand.bits == 16 and not decoding.packed.has_rest)
         and all(node.grid.block.cols >= DEPTH for node in decoding.coarse)
         and all(staging.is_one_run(each, tile_bits(256)) for each in decoding.staged.values())
     )
@@ -219,8 +219,7 @@ def _preferred(
             columns = step if sums(strips) >= 64 and not target.warpgroups else 2 * step
         batch = min(max(columns, decoding.columns), decoding.period or DEPTH) // step
         producers = 2 if resident > 2 and target.copies_in_background else 4
-        is_lagging = decoding.gathers or decoding.coarse_instructions > heuristics.LAGGING_PRODUCER
-        producers *= 1 + (target.warpgroups and not in_warpgroups and warps == 8 and is_lagging)
+        producers *= 1 + (target.warpgroups and not in_warpgroups and warps == 8 and decoding.gathers)
         registers = heuristics.CONSUMER_REGISTERS[is_busy] * is_crowded
         yield Config(
             tokens,

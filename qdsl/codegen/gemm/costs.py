@@ -185,6 +185,8 @@ class Chooser:
         def waves_us(count: int) -> float:
             """The busiest multiprocessor's time for one stage of each of so many jobs."""
             last = ceil_div(count % blocks, sms)
+            # Thread blocks that start early lie anywhere, so those with a second part may share one.
+            last = config.resident if last and count > blocks and config.segmented else last
             return count // blocks * model.wave_us(config.resident) + model.wave_us(last)
 
         streams = not config.segmented and pitch % share
