@@ -16,6 +16,7 @@ from qdsl.dispatch import ops, plans
 from qdsl.dispatch.requests import QUANTIZE, WRITE, recipe_of
 from qdsl.dispatch.tasks import FLOATS, Operands, Tensors, require_tensor
 from qdsl.dispatch.torch_private import constant_result
+from qdsl.dispatch.tracing import after
 from qdsl.errors import QdslError
 from qdsl.model.calls import COUNTS, OFFSETS, ROW_INDEX, SEED, SLOTS
 from qdsl.transforms.meanings import meaning
@@ -27,21 +28,28 @@ def plain(format: Format, x: Tensor, out: Any) -> Quantized | None:
     """The short way for a call with no option but `out`. None if the call needs `single`."""
     if type(x) is not Tensor or not format._is_plain:
         return None
-    shape = x.shape
     try:
         if out is None:
+            shape = x.shape
             tensors = plans.run(_plan_plain, (format._text, shape and shape[-1]), (x,))
-        elif type(out) is Quantized and out.format._text == format._text:
-            tensors = plans.run(_plan_plain, (format._text, shape and shape[-1], None), (x, out._tensors))
-        else:
+            return tensors and Quantized(format, shape, x.dtype, tensors)
+        if type(out) is not Quantized or out.format._text != format._text:
             return None
+        if out.batched or out.offsets is not None or out._copied:
+            return None
+        key = format._text, out.shape and out.shape[-1], out.dtype
+        return out if plans.run(_plan_again, key, (x, out._tensors, out.shape)) else None
     except QdslError:  # `single` knows the operands' names
         return None
-    return tensors and Quantized(format, shape, x.dtype, tensors)
 
 
 def _plan_plain(key: tuple[Any, ...], x: Any, outs: Operands | None = None) -> Operands:
     return ops.plan(((QUANTIZE, key[0], "", "", False, False, None, ""),), (), {"x": x}, outs or {})
+
+
+def _plan_again(key: tuple[Any, ...], x: Any, outs: Operands, shape: tuple[int, ...]) -> Any:
+    """Whether `out` is the result as it stands, since it is an earlier one for the same shape and dtype."""
+    return x.dtype == key[2] and x.shape == shape and after(_plan_plain(key, x, outs), True)
 
 
 def single(

@@ -5,6 +5,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 
 import pytest
 import torch
@@ -129,6 +130,15 @@ def test_an_x_that_differs_is_planned_for(change):
     TOKEN.quantize(normal(64, 64))
     x = change(normal(64, 64))
     assert described(TOKEN.quantize(x)) == afresh(lambda: TOKEN.quantize(x))
+
+
+def test_a_result_has_the_shape_and_dtype_of_x_whatever_out_had():
+    x = normal(6, 64)
+    outs = TOKEN.quantize(-x), TOKEN.quantize(-x.view(2, 3, 64), batched=True), TOKEN.quantize(-x.float())
+    for out, own in [*product(outs[::2], (x, x.half(), x.view(3, 2, 64))), (outs[1], x.view(2, 3, 64))] * 2:
+        found = TOKEN.quantize(own, out=out)
+        assert (found.shape, found.dtype, found.batched) == (own.shape, own.dtype, False)
+        assert stored(found) == stored(out) == stored(TOKEN.quantize(own))
 
 
 def test_other_arguments_are_still_refused():
