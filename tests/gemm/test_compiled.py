@@ -13,6 +13,7 @@ from qdsl.gemm.prepacking import prepacked
 from qdsl.model import jobs
 from qdsl.model.calls import Stacking
 from qdsl.model.numbers import BF16
+from tests.support.hazards import overwritten_operands
 from tests.support.programs import gemm_call, instructions, multiplying, scratch_bytes
 
 MATRIX_INSTRUCTION = {Family.CUDA: "HG?MMA", Family.HIP: "v_mfma|v_wmma"}
@@ -53,11 +54,38 @@ def test_nor_do_a_ragged_k_and_a_bias_spill(spec, target, experts):
     assert set(scratch_bytes(generate(job, call, TARGETS[target]).source).values()) == {0}
 
 
-@pytest.mark.parametrize(("spec", "tokens"), [("mxfp4", 4096), ("gptq_int4", 32)])
+@pytest.mark.parametrize(("spec", "tokens"), [("mxfp4", 4096), ("mxfp4", 16), ("gptq_int4", 32)])
 def test_ptxas_lets_wgmmas_overlap(spec, tokens):
     """Where it doubts a register it waits for each, and then each ends a group."""
     found = re.findall(r"HGMMA.*", instructions(program_for(spec, "sm_90", tokens)))
     assert 0 < sum("gsb0" in line for line in found) <= len(found) // 2
+
+
+DIVIDING = "format f { s: f16 per 1x64  q: i4  decode = q * s / 7 }"
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("spec", [DIVIDING, "mxfp4", "hif4", "if4", "nf4"])
+@pytest.mark.parametrize("depth", [8192, 2880])
+@pytest.mark.sampled(20)
+def test_ptxas_keeps_the_operands_of_a_wgmma_in_flight(spec, tokens, depth):
+    """The simulator runs the source, and so cannot see this. Branches between wgmmas put it at risk."""
+    assert not overwritten_operands(instructions(multiplying(spec, "sm_90", tokens, shape=(28672, depth))))
+
+
+def test_an_overwritten_operand_is_found():
+    loop = """
+    .L_x_1:
+        F2FP.BF16.F32.PACK_AB R{}, R2, R3 ;
+        HGMMA.64x8x16.F32.BF16 R24, R28, gdesc[UR4], R24, gsb0 ;
+        WARPGROUP.DEPBAR.LE gsb0, {} ;
+        @P0 BRA `(.L_x_1) ;
+        EXIT ;
+    """
+    found = [
+        len(overwritten_operands(loop.format(*case))) for case in ((31, "0x1"), (32, "0x1"), (31, "0x0"))
+    ]
+    assert found == [1, 0, 0]
 
 
 @pytest.mark.parametrize("is_prepacked", [False, True])
