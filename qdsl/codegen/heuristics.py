@@ -146,19 +146,27 @@ EXPERT_TOKENS = {
 WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64)}
 # Where a warp holds each operand twice, more would spill.
 TOKENS_WHEN_COPIED = 16, 32
-# With more of the producer's instructions for each operand, tiles of up to so many tokens take mma.sync.
-BUSY_PRODUCER, MOST_TOKENS_BY_WARPS = 1.6, 16
+# The most tokens of a tile that may take mma.sync or more than two thread blocks, 64 rows, and 256 rows.
+FEW_TOKENS, LOW_TOKENS, MOST_WIDE_TOKENS = 16, 64, 96
+# With more of the producers' instructions for each operand, they hold a warpgroup up.
+BUSY_PRODUCER = 1.6
 # From here on two warpgroups that scale their sums take turns, or both would leave the tensor cores at once.
 FEWEST_TOKENS_IN_TURNS = 96
 # With more tokens, scaling the sums of so many columns costs more than scaling the weights.
 MOST_TOKENS_WITH_SCALED_SUMS = {16: 16, 32: 16, 64: 16, 128: 128}
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
 WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
-# The registers that a consumer spends on sums, and those that it has if the producers give up some: fewer
-# if they are busy.
-MOST_SUMS, CONSUMER_REGISTERS = 144, {False: 216, True: 208}
-# A decode of up to so many instructions needs few registers, and so many thread blocks fit a multiprocessor.
-LIGHT_DECODING, MOST_RESIDENT_WHEN_LIGHT = 24, 4
+# A decode of up to so many instructions is light, and needs few registers. The next four depend on that.
+LIGHT_DECODING = 24
+# The small thread blocks that fit a multiprocessor.
+RESIDENT = {False: 3, True: 4}
+# The registers for sums with two resident thread blocks, with one, and if its producers give up some.
+SUMS_IN_HALF, SUMS_IN_OWN_SHARE = {False: 32, True: 64}, {False: 64, True: 80}
+MOST_SUMS = {False: 96, True: 144}
+# The registers that a consumer then has: fewer if the producers are busy.
+CONSUMER_REGISTERS = {False: 216, True: 208}
+# From so many sums on, a consumer that has only its own share decodes half as much at once.
+SUMS_BESIDE_A_BATCH = 32
 # Where fixed segments leave a thread block alone, the two producers of a small one cannot hide their latency.
 MOST_RESIDENT_WHEN_ALONE = 2
 # More stages than this hide no more latency.

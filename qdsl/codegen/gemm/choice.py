@@ -6,12 +6,13 @@ from functools import lru_cache
 from qdsl.codegen import heuristics
 from qdsl.codegen.builder import KernelBody, Unit, UntiledError
 from qdsl.codegen.gemm import costs
-from qdsl.codegen.gemm.configs import Config, Needs, Tiling, tilings
+from qdsl.codegen.gemm.configs import Config, Tiling
 from qdsl.codegen.gemm.costs import Chooser, Cut, Model, Weights
 from qdsl.codegen.gemm.decoding import Decoding
 from qdsl.codegen.gemm.kernel import kernel
 from qdsl.codegen.gemm.sharing import decodings
 from qdsl.codegen.gemm.staging import DEPTH
+from qdsl.codegen.gemm.tilings import Needs, tilings
 from qdsl.codegen.schedule import schedule
 from qdsl.codegen.targets import Target
 from qdsl.codegen.tiled.tile_limits import tile_limits
@@ -62,7 +63,7 @@ def choose(job: Job, call: Call, variant: Variant, target: Target, tuning: Tunin
     assert x.type
     if spacing.dense_axis != COLS or spacing.multiple * x.type.bits < 8 * VECTOR_BYTES:
         raise UntiledError(f"the rows of the activations are not multiples of {VECTOR_BYTES} bytes")
-    blocks = target.multiprocessors * heuristics.MOST_RESIDENT_WHEN_LIGHT
+    blocks = target.multiprocessors * max(heuristics.RESIDENT.values())
     if blocks * (ceil_div(weights.cols, DEPTH) + heuristics.MOST_SPLITS) >= costs.MOST_COUNTED:
         raise UntiledError("K is too large for the kernel to count its stages")
     is_wide = weights.rows * max(weights.experts, 1) >= heuristics.WIDE_ROWS * target.multiprocessors

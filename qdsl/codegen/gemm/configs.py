@@ -1,9 +1,7 @@
-"""The GEMM's configurations: the at most eight kernels that serve one format and shape at any batch size."""
+"""A GEMM kernel's configuration, and how a decoding lies on its tile."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
 from math import ceil
 from typing import NamedTuple
 
@@ -17,8 +15,6 @@ from qdsl.codegen.nodes import Gather, Read
 from qdsl.codegen.targets import Target
 from qdsl.model.graph import Constant, Lookup, Node
 from qdsl.model.grids import COLS, ROWS, WHOLE, ceil_div, round_up
-
-_JOB_BYTES, _RESERVED_BYTES = 48, 1024  # of gemm_work.h's Job, and what NVIDIA keeps for each thread block
 
 
 class Config(NamedTuple):
@@ -144,107 +140,3 @@ class Tiling:
 
 def _rows(low: int, high: int) -> list[Bit]:
     return [Bit(ROWS, level) for level in range(low, high)]
-
-
-class Needs(NamedTuple):
-    """What a series of kernels must suit, besides the format."""
-
-    block: int  # the columns that share a scale of the activations
-    grouped: bool
-    segmented: bool
-    is_wide: bool  # the weights fill the GPU with tiles of 256 rows
-    is_alone: bool  # the segments leave each multiprocessor one thread block at most
-    rows: int | None = None  # of a tile, if a tuning asks
-
-
-def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Needs) -> Iterator[Tiling]:
-    """The tilings that fit the target, in the order of their tokens."""
-    sets = 1 + bool(whole.period or needs.segmented)  # of sums
-    of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
-    choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
-    choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
-    for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
-        is_cheap = cheap is whole or bool(
-            cheap and tokens <= heuristics.MOST_TOKENS_WITH_SCALED_SUMS[cheap.period]
-        )
-        decoding = cheap if cheap and is_cheap else whole
-        configs = _preferred(decoding, target, tokens, is_cheap, needs)
-        fitted = (_fitted(Tiling(decoding, config, target), needs.block) for config in configs)
-        yield from islice(filter(None, fitted), 1)
-
-
-def _preferred(
-    decoding: Decoding, target: Target, tokens: int, is_cheap: bool, needs: Needs
-) -> Iterator[Config]:
-    """The configurations for so many tokens, the best first. A later one needs less shared memory."""
-
-    def sums(strips: int) -> int:
-        """The registers that a consumer's sums take."""
-        return (
-            tokens * 16 // target.wave * (strips + 1 if decoding.period else strips * (1 + needs.segmented))
-        )
-
-    is_light = decoding.instructions <= heuristics.LIGHT_DECODING and not decoding.is_slow
-    # A warpgroup waits for its slowest warp, which is the one that shares a scheduler with a busy producer.
-    is_busy = decoding.coarse_instructions > heuristics.BUSY_PRODUCER and decoding.operand.bits == 16
-    # It also waits after each period, which shows if those are short, or if few segments leave it alone.
-    waits = decoding.period and (decoding.period < DEPTH or needs.segmented)
-    is_halting = is_busy or (waits and decoding.operand.bits == 16)
-    in_warpgroups = target.warpgroups and not (is_halting and tokens <= heuristics.MOST_TOKENS_BY_WARPS)
-    # Several small thread blocks hide that wait, and strided loads, unless there is little of either.
-    is_steady = (
-        bool(decoding.packed and decoding.operand.bits == 16 and not decoding.packed.has_rest)
-        and all(node.grid.block.cols >= DEPTH for node in decoding.coarse)
-        and all(staging.is_one_run(each, tile_bits(256)) for each in decoding.staged.values())
-    )
-    is_wide = needs.is_wide and (needs.grouped or is_steady or not in_warpgroups or decoding.gathers)
-    is_wide = needs.rows == 256 if needs.rows else is_wide
-    fits_wide = target.warpgroups and tokens <= 96 and sums(2) <= heuristics.MOST_SUMS - 48 * (not is_light)
-    most = heuristics.MOST_RESIDENT_WHEN_LIGHT if is_light else heuristics.MOST_RESIDENT_WHEN_LIGHT - 1
-    most = heuristics.MOST_RESIDENT_WHEN_ALONE if needs.is_alone else most
-    shapes: Sequence[tuple[int, int, int]] = (  # warps, strips and resident thread blocks
-        [(8, 2, 1)] * (is_wide and fits_wide)
-        + [(4, 1, resident) for resident in range(most, 2, -1) if tokens <= 16 and not decoding.is_slow]
-        + [(4, 1, 2)] * (tokens <= 64 and sums(1) <= 32 + 32 * is_light and not decoding.is_slow)
-        + [(8, 1, 1)]
-        + [(4, 1, 1)] * (tokens <= 64)
-    )
-    operand = target.operand(decoding.operand)
-    step = 1 << sum(bit.axis == COLS for bit in operand.registers.bits + operand.threads.bits)
-    for warps, strips, resident in shapes:
-        is_crowded = target.warpgroups and warps == 8 and sums(strips) > 64 + 16 * is_light
-        columns = 4 * step
-        if sums(strips) >= 32 and not is_crowded and decoding.operand.bits == 16:
-            # Without warpgroups the activations take registers too.
-            columns = step if sums(strips) >= 64 and not target.warpgroups else 2 * step
-        batch = min(max(columns, decoding.columns), decoding.period or DEPTH) // step
-        producers = 2 if resident > 2 and target.copies_in_background else 4
-        producers *= 1 + (target.warpgroups and not in_warpgroups and warps == 8 and decoding.gathers)
-        registers = heuristics.CONSUMER_REGISTERS[is_busy] * is_crowded
-        yield Config(
-            tokens,
-            warps,
-            strips,
-            producers,
-            resident,
-            batch,
-            registers,
-            is_cheap,
-            needs.segmented,
-            in_warpgroups,
-        )
-
-
-def _fitted(tiling: Tiling, block: int) -> Tiling | None:
-    """The tiling with as many stages as there is room for, if those are enough."""
-    config, stage = tiling.config, tiling.stage_bytes(block) + _JOB_BYTES
-    stages = min((shared_share(tiling.target, config.resident) - _JOB_BYTES) // stage, heuristics.MOST_STAGES)
-    if stages < (2 if (config.warps, config.resident) == (4, 1) else 3):
-        return None
-    config = config._replace(stages=stages, shared_bytes=stages * stage + _JOB_BYTES)
-    return Tiling(tiling.decoding, config, tiling.target)
-
-
-def shared_share(target: Target, resident: int) -> int:
-    """The most shared memory that each of so many thread blocks on a multiprocessor can have."""
-    return (target.shared_bytes + _RESERVED_BYTES) // resident // 1024 * 1024 - _RESERVED_BYTES

@@ -9,9 +9,10 @@ from functools import cache, partial
 from math import ceil, erfc, exp, sqrt
 from typing import Any, NamedTuple
 
-from qdsl.codegen.gemm.configs import Config, Tiling, shared_share
+from qdsl.codegen.gemm.configs import Config, Tiling
 from qdsl.codegen.gemm.staging import DEPTH
-from qdsl.codegen.heuristics import MOST_SPLITS
+from qdsl.codegen.gemm.tilings import shared_share
+from qdsl.codegen.heuristics import FEW_TOKENS, MOST_SPLITS
 from qdsl.codegen.index import Index, greater, lesser
 from qdsl.codegen.targets import Target
 from qdsl.model.grids import WHOLE, ceil_div
@@ -26,6 +27,8 @@ _CLASSES = (
 )
 _class_of = partial(bisect_left, _CLASSES)
 MOST_COUNTED = 1 << 21  # tiles or stages, since gemm_work.h divides in float32
+_L2_BYTES_PER_NS, _MEMORY_BYTES_PER_US = 100, 31_000  # for each multiprocessor
+_LAUNCH_US = 1.6
 _NEVER = 1 << 20  # a cost of splitting that rules out streaming
 
 
@@ -49,21 +52,18 @@ class Model(NamedTuple):
 
     @classmethod
     def of(cls, tiling: Tiling, block: int) -> "Model":
-        """A tiling's model. A stage is bound by the tensor cores, by issuing instructions, or by L2."""
+        """A tiling's model, for activations with a scale for each `block` of columns."""
         config, decoding = tiling.config, tiling.decoding
-        x_bytes, periods = decoding.operand.bits // 8, decoding.period and DEPTH // decoding.period
-        promoting = periods * (0.1 + 0.1 * (block != WHOLE) / config.strips) / x_bytes
-        issue = max(8.9, 5.5 + 0.85 * decoding.instructions) + config.tokens * (
-            0.15 + 4 / config.rows + promoting
-        )
-        operand_ns = max(0.3 * (config.tokens + decoding.instructions), issue)
-        # With 8-bit operands, loads from shared memory wait for the other warpgroup's wgmmas.
-        operand_ns *= 1.15 if x_bytes == 1 and config.warps == 8 else 1
-        stage_ns = max(operand_ns * x_bytes * config.rows / 16, tiling.stage_bytes(block) / 100)
-        segment = 0.3 + bool(periods) * (400 + config.rows * config.tokens / 16) / stage_ns
-        latency = max(0.1, 0.01 * decoding.instructions * (config.tokens <= 16)) * (config.warps < 8)
+        operands = (
+            config.rows // 16 * decoding.operand.bits // 8
+        )  # that each of four schedulers takes in a stage
+        stage_ns = max(_operand_ns(tiling, block) * operands, tiling.stage_bytes(block) / _L2_BYTES_PER_NS)
+        through_l2_ns = bool(decoding.period) * (400 + config.rows * config.tokens / 16)
+        latency = max(0.1, 0.01 * decoding.instructions * (config.tokens <= FEW_TOKENS)) * (config.warps < 8)
         weight_bytes = tiling.weight_bytes / config.rows / DEPTH
-        return cls(config, tiling.target, stage_ns / 1000, latency, weight_bytes, segment)
+        return cls(
+            config, tiling.target, stage_ns / 1000, latency, weight_bytes, 0.3 + through_l2_ns / stage_ns
+        )
 
     def wave_us(self, crowd: int) -> float:
         """The time for a stage of each of so many thread blocks, which hide each other's latency."""
@@ -81,6 +81,19 @@ class Model(NamedTuple):
     def split_cost(self, pieces: int) -> int:
         """The time to join so many pieces, in stages."""
         return ceil(self.joining_us(pieces) / self.stage_us / self.config.resident)
+
+
+def _operand_ns(tiling: Tiling, block: int) -> float:
+    """A scheduler's time for one operand, which is bound by the tensor cores or by issuing instructions."""
+    config, decoding = tiling.config, tiling.decoding
+    x_bytes, periods = decoding.operand.bits // 8, decoding.period and DEPTH // decoding.period
+    scaling = periods * (0.1 + 0.1 * (block != WHOLE) / config.strips) / x_bytes
+    issuing = max(8.9, 5.5 + 0.85 * decoding.instructions) + config.tokens * (
+        0.15 + 4 / config.rows + scaling
+    )
+    multiplying = 0.3 * (config.tokens + decoding.instructions)
+    # With 8-bit operands, loads from shared memory wait for the other warpgroup's wgmmas.
+    return max(multiplying, issuing) * (1.15 if x_bytes == 1 and config.warps == 8 else 1)
 
 
 class Cut(NamedTuple):
@@ -192,10 +205,12 @@ class Chooser:
         streams = not config.segmented and pitch % share
         work = waves_us(tiles - odd) * model.with_segments(depth, segment)
         work += waves_us(parts) * model.with_segments(share, segment) * (1.08 if streams else 1)
-        memory = min(experts or 1, token_tiles) * rows * cols * model.weight_bytes / 31_000 / sms
+        memory = (
+            min(experts or 1, token_tiles) * rows * cols * model.weight_bytes / _MEMORY_BYTES_PER_US / sms
+        )
         rounds, crowd = 2 if streams else ceil_div(parts, blocks), min(config.resident, ceil_div(parts, sms))
         joining = model.joining_us(1 + ceil_div(depth - share, min(share, segment)), rounds, crowd)
-        total = 1.6 + (work**4 + memory**4) ** 0.25 + joining * (parts > odd)
+        total = _LAUNCH_US + (work**4 + memory**4) ** 0.25 + joining * (parts > odd)
         return total, parts + tiles - odd
 
 
