@@ -167,7 +167,7 @@ MOST_SUMS = {False: 96, True: 144}
 CONSUMER_REGISTERS = {False: 216, True: 208}
 # From so many sums on, a consumer that has only its own share decodes half as much at once.
 SUMS_BESIDE_A_BATCH = 32
-# Where fixed segments leave a thread block alone, the two producers of a small one cannot hide their latency.
+# Where fixed segments leave no more thread blocks than this, two producers each cannot keep up with mma.sync.
 MOST_RESIDENT_WHEN_ALONE = 2
 # More stages than this hide no more latency.
 MOST_STAGES = 12

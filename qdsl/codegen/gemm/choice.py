@@ -124,12 +124,11 @@ def _steadiest(job: Job, variant: Variant, target: Target, is_wide: bool, weight
     cheap = _decodings(job, variant, target)[1]
     kinds = (False, True) if cheap and cheap.period == DEPTH else (False,)
     counts = range(1, costs.most_splits(weights) + 1)
-    room = target.multiprocessors // (
-        ceil_div(weights.rows, heuristics.GEMM_FEWEST_ROWS) * max(weights.experts, 1)
-    )
+    tiles = ceil_div(weights.rows, heuristics.GEMM_FEWEST_ROWS) * max(weights.experts, 1)
+    few = heuristics.MOST_RESIDENT_WHEN_ALONE * target.multiprocessors // tiles
     options = [
-        _Series(job, variant, target, is_wide, count, None, kind, count <= room)
-        for kind in kinds
+        _Series(job, variant, target, is_wide, count, None, is_cheap, is_cheap and count <= few)
+        for is_cheap in kinds
         for count in counts
     ]
     free = _chooser(_Series(job, variant, target, is_wide, 0), weights, None)

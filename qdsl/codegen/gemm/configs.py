@@ -77,7 +77,7 @@ class Tiling:
         is_tight = config.consumer_registers or config.resident > 2
         most = heuristics.PRODUCER_WORDS * (1 if is_tight else 2)
         turns = ceil(max(loaded / most, handed / heuristics.PRODUCER_RESULTS) / self.target.wave)
-        count = min(ceil_pow2(turns), config.rows // heuristics.GEMM_FEWEST_ROWS)
+        count = min(ceil_pow2(turns), config.rows // self.target.wave)
         return tile.split(len(tile.bits) - log2(count))[1]
 
     @cached_property

@@ -25,7 +25,7 @@ class Needs(NamedTuple):
     grouped: bool
     segmented: bool
     is_wide: bool  # the weights fill the GPU with the widest tiles
-    is_alone: bool  # the segments leave each multiprocessor one thread block at most
+    is_alone: bool  # few segments leave its thread blocks little company, and it scales its sums
     rows: int | None = None  # of a tile, if a tuning asks
 
 
