@@ -167,6 +167,8 @@ MOST_SUMS = {False: 96, True: 144}
 CONSUMER_REGISTERS = {False: 216, True: 208}
 # From so many sums on, a consumer that has only its own share decodes half as much at once.
 SUMS_BESIDE_A_BATCH = 32
+# A decode of more instructions is heavy, and leaves registers for the sums of so many tokens.
+HEAVY_DECODING, MOST_TOKENS_WHEN_HEAVY = 72, 128
 # Where fixed segments leave no more thread blocks than this, two producers each cannot keep up with mma.sync.
 MOST_RESIDENT_WHEN_ALONE = 2
 # More stages than this hide no more latency.
@@ -175,9 +177,8 @@ MOST_STAGES = 12
 MOST_SPLITS = 8
 # A consumer loads a field for a whole stage at once if that takes at most so many words for each strip.
 WORDS_LOADED_AHEAD = 8
-# The words that each lane of a producer loads for its coarse values at once, where registers are short.
-PRODUCER_WORDS = 28
-# The most values of one kind that it computes at once.
-PRODUCER_RESULTS = 64
+# The words that each lane of a producer loads at once, and those of one kind that it computes from them,
+# where registers are short.
+PRODUCER_WORDS, PRODUCER_RESULTS = 28, 32
 # The vectors that each lane of a producer copies in one turn of its loop.
 COPIES_IN_FLIGHT = 8

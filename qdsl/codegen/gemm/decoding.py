@@ -10,6 +10,7 @@ from functools import cache, cached_property
 
 from qdsl.codegen.gemm.packed import Handed, Packed
 from qdsl.codegen.gemm.staging import DEPTH
+from qdsl.codegen.heuristics import HEAVY_DECODING
 from qdsl.codegen.layout import Bit, Order, log2
 from qdsl.codegen.nodes import Gather, Read, operands
 from qdsl.codegen.tiled.access import Access
@@ -60,6 +61,11 @@ class Decoding:
         return any(
             isinstance(node, Read | Gather | Lookup) and node not in self.staged for node in self._fine
         )
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it takes many registers for each weight."""
+        return self.is_slow or self.instructions > HEAVY_DECODING
 
     @property
     def rows_of_a_scale(self) -> int:

@@ -1,6 +1,6 @@
 """The at most eight tilings that serve one format and shape at any batch size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -33,8 +33,9 @@ def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Need
     """The tilings that fit the target, in the order of their tokens."""
     sets = 1 + bool(whole.period or needs.segmented)  # of sums
     of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
-    choices = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
+    choices: Sequence[int] = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
+    choices = [n for n in choices if n <= heuristics.MOST_TOKENS_WHEN_HEAVY or not whole.is_heavy]
     most_when_cheap = heuristics.MOST_TOKENS_WITH_SCALED_SUMS[cheap.period] if cheap else 0
     for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
         is_cheap = cheap is whole or tokens <= most_when_cheap
@@ -64,7 +65,7 @@ class _Preference:
         if self._wants_wide and self._fits_wide:
             yield self._config(warps=8, strips=2)
         most = heuristics.MOST_RESIDENT_WHEN_ALONE if self.needs.is_alone else heuristics.RESIDENT[is_light]
-        if self.tokens <= heuristics.FEW_TOKENS and not is_slow:
+        if self.tokens <= heuristics.FEW_TOKENS and not self.decoding.is_heavy:
             yield from (self._config(warps=4, resident=resident) for resident in range(most, 2, -1))
         if is_low and self._sums(1) <= heuristics.SUMS_IN_HALF[is_light] and not is_slow:
             yield self._config(warps=4, resident=2)
@@ -84,7 +85,7 @@ class _Preference:
             strips,
             producers,
             resident,
-            self._batch(0 if is_crowded else sums),
+            self._batch(0 if is_crowded and not self.decoding.is_heavy else sums),
             heuristics.CONSUMER_REGISTERS[self._is_busy] * is_crowded,
             self.is_cheap,
             self.needs.segmented,
@@ -145,7 +146,7 @@ class _Preference:
             self.tokens <= heuristics.MOST_WIDE_TOKENS
             and self._sums(2) <= heuristics.MOST_SUMS[self._is_light]
         )
-        return self.target.warpgroups and fits
+        return self.target.warpgroups and fits and not self.decoding.is_slow
 
 
 def _fitted(tiling: Tiling, block: int) -> Tiling | None:
