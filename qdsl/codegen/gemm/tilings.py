@@ -65,7 +65,7 @@ class _Preference:
         if self._wants_wide and self._fits_wide:
             yield self._config(warps=8, strips=2)
         most = heuristics.MOST_RESIDENT_WHEN_ALONE if self.needs.is_alone else heuristics.RESIDENT[is_light]
-        if self.tokens <= heuristics.FEW_TOKENS and not self.decoding.is_heavy:
+        if self.tokens <= heuristics.FEW_TOKENS and self._suits_small_blocks:
             yield from (self._config(warps=4, resident=resident) for resident in range(most, 2, -1))
         if is_low and self._sums(1) <= heuristics.SUMS_IN_HALF[is_light] and not is_slow:
             yield self._config(warps=4, resident=2)
@@ -75,9 +75,15 @@ class _Preference:
 
     def _config(self, warps: int, strips: int = 1, resident: int = 1) -> Config:
         target, sums = self.target, self._sums(strips)
-        is_crowded = target.warpgroups and warps == 8 and sums > heuristics.SUMS_IN_OWN_SHARE[self._is_light]
+        needs_more = sums > heuristics.SUMS_IN_OWN_SHARE[self._is_light] or self.decoding.is_slow
+        is_crowded = target.warpgroups and warps == 8 and needs_more
         producers = 2 if resident > 2 and target.copies_in_background else 4
-        if self.decoding.gathers and warps == 8 and target.warpgroups and not self._in_warpgroups:
+        if (
+            self.decoding.gathers
+            and warps == 8
+            and target.warpgroups
+            and not (self._in_warpgroups or is_crowded)
+        ):
             producers *= 2
         return Config(
             self.tokens,
@@ -98,7 +104,8 @@ class _Preference:
         step = 1 << sum(bit.axis == COLS for bit in operand.registers.bits + operand.threads.bits)
         steps = 4
         if decoding.operand.bits == 16 and sums >= heuristics.SUMS_BESIDE_A_BATCH:
-            steps = 1 if sums >= 2 * heuristics.SUMS_BESIDE_A_BATCH and not self.target.warpgroups else 2
+            is_full = sums >= 2 * heuristics.SUMS_BESIDE_A_BATCH and not self.target.warpgroups
+            steps = 1 if is_full or decoding.is_slow else 2
         return min(max(steps * step, decoding.columns), decoding.period or DEPTH) // step
 
     def _sums(self, strips: int) -> int:
@@ -109,6 +116,12 @@ class _Preference:
     @cached_property
     def _is_light(self) -> bool:
         return self.decoding.instructions <= heuristics.LIGHT_DECODING and not self.decoding.is_slow
+
+    @property
+    def _suits_small_blocks(self) -> bool:
+        """Whether both kinds of warp can do with the registers of one of three thread blocks."""
+        finest = (each.node.grid.block.cols == heuristics.COARSE_COLS[0] for each in self.decoding.handed)
+        return not (self.decoding.is_heavy or any(finest))
 
     @cached_property
     def _is_busy(self) -> bool:
