@@ -22,15 +22,20 @@ EXPERT_TOKENS = 1, 16, 64, 256, 1024, 4096
 EXPERT_SHAPES = (128, 8, 1536, 2048), (8, 2, 28672, 4096)  # experts, those chosen for a token, N and K
 ROUNDS, REST = 5, 5  # replays of a case, and how many times as long the GPU then rests
 
-USERS = """
-type level = table(-1, -0.6, -0.35, -0.12, 0.12, 0.35, 0.6, 1)
-format users { scale: bf16 per 1x64 = amax(x)  data: level = x / scale  decode = data * scale }
-"""
+LEVELS = "type level = table(-1, -0.6, -0.35, -0.12, 0.12, 0.35, 0.6, 1)"
+USERS = {
+    "a table": "scale: bf16 per 1x64 = amax(x)  data: level = x / scale  decode = data * scale",
+    "blocks of 8": "scale: e8m0 per 1x8 = amax(x) / 6  data: e2m1 = x / scale  decode = data * scale",
+    "blocks of 96": "scale: f16 per 1x96 = amax(x) / 7  data: i4 = x / scale  decode = data * scale",
+    "a divisor": "gain: f16 per 1x64 = 7 / amax(x)  data: i4 = x * gain  decode = data / gain",
+    "two scales": """outer: f32 per row = amax(x) / 2688  scale: e4m3 per 1x16 = amax(x) / 6 / outer
+        data: e2m1 = x / (scale * outer)  decode = data * scale * outer""",
+}
 
 
 @lru_cache(maxsize=1)
 def weights(spec, shape, prepacked):
-    format = qdsl.parse(USERS) if spec == "users" else qdsl.load(spec)
+    format = qdsl.parse(f"{LEVELS}  format users {{ {USERS[spec]} }}") if spec in USERS else qdsl.load(spec)
     w = format.quantize(random(*shape), batched=len(shape) == 3)
     return qdsl.prepack(w) if prepacked else w
 
@@ -55,10 +60,9 @@ def plain(*shape):
     return lambda ids: partial(torch._grouped_mm, random(ids.numel(), shape[2]), w.mT, ends(ids, shape[0]))
 
 
-MAIN, OTHERS = (
-    ("gptq_int4", "symmetric_int", "mxfp4"),
-    ("nvfp4", "nf4", "gguf_q4_0", "gguf_q4_k", "fp3", "users"),
-)
+MAIN = "gptq_int4", "symmetric_int", "mxfp4"
+OTHERS = "nvfp4", "nf4", "gguf_q4_0", "gguf_q4_k", "fp3", *USERS
+COSTLY = "hif4", "mx6", "razer", "if4"
 FP8_PAIRS = {"ptpc_fp8": "ptpc_fp8", "fp8_block": "fp8_per_group_tma"}
 BOTH = {
     "bf16": plain,
@@ -74,7 +78,7 @@ DENSE = BOTH | {
     "Humming int4 x FP8": partial(peers.humming, INT4, FP8),
     "CUTLASS per token": partial(peers.cutlass, False),
     "CUTLASS blocks": partial(peers.cutlass, True),
-    **{f"qdsl {spec}": partial(ours, spec) for spec in OTHERS},
+    **{f"qdsl {spec}": partial(ours, spec) for spec in OTHERS + COSTLY},
     **{f"qdsl {spec} as stored": partial(ours, spec, prepacked=False) for spec in MAIN},
     **{
         f"qdsl {spec} invariant": partial(ours, spec, batch_invariant=True) for spec in ("gptq_int4", "mxfp4")
@@ -105,6 +109,7 @@ JOBS = {
         {f"qdsl {s} invariant": f"qdsl {s}" for s in ("gptq_int4", "mxfp4")},
     ),
     "FP8 experts, to bf16": (True, {r"qdsl \w+ x FP8": "bf16"}),
+    "costly decodes": (False, {f"qdsl ({'|'.join(COSTLY)})": _INT4}),
 }
 
 

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 SHAPE = [4096, 14336]
 ROWS = "qdsl mxfp4", "Humming MXFP4", "Marlin MXFP4", "qdsl gguf_q4_0", "qdsl nf4", "qdsl ptpc_fp8 x FP8"
+TICKS = 0.4, 0.6, 0.8, 1, 1.5, 2, 3
 
 
 def beside_bf16(axes, table):
@@ -26,7 +27,7 @@ def beside_peers(axes, jobs):
         axes.plot(ratios, [place + (number % 7 - 3) / 20 for number in range(len(ratios))], ".", color="C0")
     axes.axvline(1, color="gray", linewidth=1)
     axes.set(xscale="log", xlabel="Times as fast as the fastest peer")
-    axes.set_xticks([0.6, 0.8, 1, 1.5, 2, 3], labels=["0.6", "0.8", "1", "1.5", "2", "3"])
+    axes.set_xticks(TICKS, labels=TICKS)
     axes.set_yticks(range(len(jobs)), labels=jobs)
     axes.invert_yaxis()
 

@@ -130,9 +130,9 @@ CLEARING_BLOCKS, ELEMENTS_OF_A_CLEARING_BLOCK = 128, 1 << 18
 
 # The GEMM. costs.py has the model by which a call chooses among its kernels.
 
-# The columns along which a value is the same, if the producers compute it. The first is taken that leaves
-# them fewer than so many words to hand over for each weight, or else the last.
-COARSE_COLS, HANDED_WORDS = (4, 8, 16), 0.3
+# The columns along which a value is the same, if the producers compute it. The first is taken for which there
+# is room, or else the last. Handing over a word for each weight would take so much shared memory.
+COARSE_COLS, SHARED_FOR_A_HANDED_WORD = (4, 8, 16), 768 << 10
 # The tokens of the tiles, for one and two sets of sums in registers.
 WARPGROUP_TOKENS = {
     1: (8, 16, 32, 64, 96, 128, 192, 256),
@@ -167,8 +167,9 @@ MOST_SUMS = {False: 96, True: 144}
 CONSUMER_REGISTERS = {False: 216, True: 208}
 # From so many sums on, a consumer that has only its own share decodes half as much at once.
 SUMS_BESIDE_A_BATCH = 32
-# A decode of more instructions is heavy, and leaves registers for the sums of so many tokens.
-HEAVY_DECODING, MOST_TOKENS_WHEN_HEAVY = 72, 128
+# A decode of more instructions is heavy, and leaves registers for the sums of so many tokens: fewer if it
+# waits for global memory.
+HEAVY_DECODING, MOST_TOKENS_WHEN_HEAVY = 72, {False: 128, True: 96}
 # Where fixed segments leave no more thread blocks than this, two producers each cannot keep up with mma.sync.
 MOST_RESIDENT_WHEN_ALONE = 2
 # More stages than this hide no more latency.

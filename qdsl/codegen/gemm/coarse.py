@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from qdsl.codegen import heuristics
 from qdsl.codegen.nodes import Total, operands
+from qdsl.codegen.targets import Target
 from qdsl.model.graph import Butterfly, Constant, Final, Loop, Node, Pick, Reduce, walk
 
 
@@ -13,10 +14,11 @@ class Coarseness(NamedTuple):
     cols: int
 
     @classmethod
-    def of(cls, root: Node) -> "Coarseness":
+    def of(cls, root: Node, target: Target) -> "Coarseness":
         """The least at which a stage has room for what is handed over."""
         *finer, usual = map(cls, heuristics.COARSE_COLS)
-        return next((each for each in finer if each._words(root) < heuristics.HANDED_WORDS), usual)
+        room = target.shared_bytes / heuristics.SHARED_FOR_A_HANDED_WORD
+        return next((each for each in finer if each._words(root) < room), usual)
 
     def holds(self, node: Node) -> bool:
         return all(map(self._holds_itself, walk([node], operands)))

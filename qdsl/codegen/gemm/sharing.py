@@ -60,7 +60,8 @@ class _Sharing:
     """The decodings of weights whose `codes` are of an `operand` type."""
 
     def __init__(self, codes: Node, operand: Float, unit: Unit) -> None:
-        self._codes, self._operand, self._unit, self._coarse = codes, operand, unit, Coarseness.of(codes)
+        self._codes, self._operand, self._unit = codes, operand, unit
+        self._coarse = Coarseness.of(codes, unit.target)
         self._element, self._scale = self._factors(codes.args[0])
 
     def whole(self, codes: Node, spans_range: bool = False) -> Decoding:

@@ -35,7 +35,8 @@ def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Need
     of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
     choices: Sequence[int] = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
-    choices = [n for n in choices if n <= heuristics.MOST_TOKENS_WHEN_HEAVY or not whole.is_heavy]
+    most = heuristics.MOST_TOKENS_WHEN_HEAVY[whole.is_slow]
+    choices = [n for n in choices if n <= most or not whole.is_heavy]
     most_when_cheap = heuristics.MOST_TOKENS_WITH_SCALED_SUMS[cheap.period] if cheap else 0
     for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
         is_cheap = cheap is whole or tokens <= most_when_cheap
@@ -65,11 +66,13 @@ class _Preference:
         if self._wants_wide and self._fits_wide:
             yield self._config(warps=8, strips=2)
         most = heuristics.MOST_RESIDENT_WHEN_ALONE if self.needs.is_alone else heuristics.RESIDENT[is_light]
-        if self.tokens <= heuristics.FEW_TOKENS and self._suits_small_blocks:
+        if self.tokens <= heuristics.FEW_TOKENS and not self.decoding.is_heavy:
             yield from (self._config(warps=4, resident=resident) for resident in range(most, 2, -1))
         if is_low and self._sums(1) <= heuristics.SUMS_IN_HALF[is_light] and not is_slow:
             yield self._config(warps=4, resident=2)
-        yield self._config(warps=8)
+        # A slow decode needs the registers that only Hopper's producers can give up.
+        if self.target.warpgroups or not is_slow or self.tokens <= heuristics.FEW_TOKENS:
+            yield self._config(warps=8)
         if is_low:
             yield self._config(warps=4)
 
@@ -104,8 +107,7 @@ class _Preference:
         step = 1 << sum(bit.axis == COLS for bit in operand.registers.bits + operand.threads.bits)
         steps = 4
         if decoding.operand.bits == 16 and sums >= heuristics.SUMS_BESIDE_A_BATCH:
-            is_full = sums >= 2 * heuristics.SUMS_BESIDE_A_BATCH and not self.target.warpgroups
-            steps = 1 if is_full or decoding.is_slow else 2
+            steps = 1 if sums >= 2 * heuristics.SUMS_BESIDE_A_BATCH and not self.target.warpgroups else 2
         return min(max(steps * step, decoding.columns), decoding.period or DEPTH) // step
 
     def _sums(self, strips: int) -> int:
@@ -116,12 +118,6 @@ class _Preference:
     @cached_property
     def _is_light(self) -> bool:
         return self.decoding.instructions <= heuristics.LIGHT_DECODING and not self.decoding.is_slow
-
-    @property
-    def _suits_small_blocks(self) -> bool:
-        """Whether both kinds of warp can do with the registers of one of three thread blocks."""
-        finest = (each.node.grid.block.cols == heuristics.COARSE_COLS[0] for each in self.decoding.handed)
-        return not (self.decoding.is_heavy or any(finest))
 
     @cached_property
     def _is_busy(self) -> bool:
