@@ -8,6 +8,7 @@ import statistics
 
 import torch
 from harness import save, warm
+from torch.autograd import DeviceType
 
 import qdsl
 from qdsl.model.numbers import BF16
@@ -86,11 +87,18 @@ def run_once(_, spec, verb, details):
 
 
 def kernel_us(work):
-    """A repack may wait for a check of its input, which no graph can hold: this adds up its kernels."""
+    """A repack may wait for a check of its input, which no graph can hold: this is its kernels' time.
+
+    They overlap, since one may be launched while it still waits for another.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         outputs = [work.call(each) for each in work.inputs]
         torch.cuda.synchronize()
-    return sum(event.device_time_total for event in profile.key_averages()) / len(outputs)
+    spans = (event.time_range for event in profile.events() if event.device_type == DeviceType.CUDA)
+    busy = reached = 0
+    for start, end in sorted((span.start, span.end) for span in spans):
+        busy, reached = busy + max(end - max(start, reached), 0), max(end, reached)
+    return busy / len(outputs)
 
 
 def measure(chosen):

@@ -25,8 +25,10 @@ LARGEST_TILE = 1 << 15
 LONGEST_ROW = 1 << 16
 # A tile that needs more threads than this gives each thread more values instead.
 MOST_THREADS = 512
-# A tile grows this far so that its stores fill whole sectors.
+# A tile grows this far so that its stores fill whole sectors. One that skips rows may grow to the largest.
 SECTOR_FILLING_TILE = 1 << 13
+# Tall blocks leave it short rows, so it grows this far for codes of an odd width to end where a sector does.
+SECTOR_ALIGNED_TILE = 1 << 14
 
 # Values in a thread: enough for several loads in flight.
 ELEMENTS = 32
@@ -36,6 +38,8 @@ ELEMENTS_WHEN_COSTLY, COSTLY_TILE = 64, 1 << 14
 ELEMENTS_WHEN_DECODING = 16
 # With narrower codes its thread blocks would end faster than the GPU starts them.
 FEWEST_PLAIN_BITS = 3
+# Unless so many columns divide the width, masks and the addresses of several rows cost too much for so few.
+FEWEST_PLAIN_COLS = 512
 # It hides one slow load: of codes that spill over a word, or of scales that lie across its rows, unless
 # they are so small a share of the cells that they are mostly in the cache.
 MOST_SLOW_LOADS, UNCACHED_SHARE = 1, 1 / 256

@@ -55,7 +55,7 @@ def is_busy_decoder(nodes: Sequence[Node], heavy: Sequence[Access]) -> bool:
 
 
 def is_plain_decoder(
-    nodes: Sequence[Node], accesses: Sequence[Access], heavy: Sequence[Access], target: Target
+    nodes: Sequence[Node], accesses: Sequence[Access], heavy: Sequence[Access], unit: Unit
 ) -> bool:
     """Whether a pass widens one plane of codes in a few steps, and does little besides."""
     out, codes = heavy[0], heavy[-1]
@@ -63,11 +63,12 @@ def is_plain_decoder(
         return False
     fine = [access for access in accesses if access.cells >= heuristics.FINE_SHARE]
     scales = [each for each in accesses if each not in heavy and each.cells >= heuristics.UNCACHED_SHARE]
-    scattered = sum(not _is_along_rows(access, target.sector_bytes) for access in scales)
+    scattered = sum(not _is_along_rows(access, unit.target.sector_bytes) for access in scales)
     return (
         all(each.order.bits[0].axis == COLS and not (each.gathered or each.overhangs) for each in fine)
         and _is_along_rows(codes, VECTOR_BYTES)
         and codes.at.bits >= heuristics.FEWEST_PLAIN_BITS
+        and unit.variant.multiple_of(out.at.grid.frame) >= heuristics.FEWEST_PLAIN_COLS
         and scattered + (codes.straddles and codes.at.bits > 4) <= heuristics.MOST_SLOW_LOADS
     )
 

@@ -46,7 +46,15 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning, backwards: bool =
     corner = tile.corner(TILE_ROW, 0 if across == 1 else TILE_COL)
     opening = list(_find_tile(builder, blocks, across, backwards))
     cursor = Cursor.locate(builder, tile, corner, bounds)
-    if unit.target.prefetch_bytes and not (backwards or unit.variant.small) and _waits_twice(nodes):
+    is_alone = (
+        bool(tile.skipped.bits)
+        and tile.fragment.threads.size * tile.fragment.registers.size >= heuristics.LARGEST_TILE
+    )  # on its multiprocessor
+    if (
+        unit.target.prefetch_bytes
+        and not (backwards or unit.variant.small)
+        and (is_alone or _waits_twice(nodes))
+    ):
         loads.prefetch(builder, cursor, reads.values())
     lowering = Lowering(builder, cursor, nodes, reads, ends_in_codes=True)
     fenced = unit.target.dependent_launch and has_spare_registers(nodes)

@@ -74,7 +74,7 @@ class Lowering:
     def run(self, fenced: bool = False) -> Iterator[Node]:
         """Yields each node once it is computed. The loads come first, so that all are in flight together.
 
-        If it is `fenced`, the assembler is held to that order as far as later loads allow.
+        If it is `fenced`, the assembler is held to that order unless other loads rule that out.
         """
         self._builder.emit(ir.BlankLine())
         outside_loops = [node for node in self._nodes if not node.loops]
@@ -84,7 +84,7 @@ class Lowering:
             self.values.compute(node, partial(self._value, later=shifts))
             if node in self._words and not shifts and self._is_divided(node):
                 loads.fill_past_the_end(self._builder, self.values.cursor, node.grid, self._words[node])
-        late = [node for node in self._nodes if _loads(node) and node not in first]
+        late = [node for node in self._nodes if _loads(node) and node not in self._words]
         if fenced and all(map(is_counted_gather, late)):
             self._builder.emit(ir.Evaluate(call("keep_loads_early" if late else "keep_loads_together")))
         self._builder.emit(*shifts)

@@ -26,7 +26,7 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     reduced += _reframed_bits(nodes, unit, odd)
     is_costly = _is_costly(nodes, reduced, unit, odd) or is_busy_encoder(nodes, accesses, reduced, target)
     is_costly = is_costly or is_busy_row(nodes, unit)
-    is_plain = is_plain_decoder(nodes, accesses, heavy, target)
+    is_plain = is_plain_decoder(nodes, accesses, heavy, unit)
     elements = log2(tuning.elements or _default_elements(nodes, heavy, unit, is_costly, is_plain))
     if not tuning.run and sorted(access.written for access in accesses if access.overhangs) == [False, True]:
         tuning = replace(tuning, run=heuristics.RUN_WHEN_OVERHANGING)
@@ -43,9 +43,7 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
     whole_bytes = [bit for access in accesses if access.written for bit in access.byte_bits]
     needed = {*registers, *reduced, *paired, *whole_bytes, *heavy[0].run(target.sector_bytes)}
     needed |= {Bit(axis, level) for axis in AXES for level in range(floor[axis], bits_for(odd[axis]))}
-    with_sectors = needed.union(*(access.run(target.sector_bytes) for access in heavy if access.written))
-    is_affordable = 1 << sum(_levels(with_sectors, floor)) - sum(floor) <= heuristics.SECTOR_FILLING_TILE
-    least, skipped = _smallest(with_sectors if is_affordable else needed, floor)
+    least, skipped = _smallest(_with_sectors(needed, reduced, floor, heavy, target), floor)
 
     elements = max(elements, len(registers))
     threads = log2(max(tuning.threads or _default_warps(heavy) * target.wave, target.wave))
@@ -75,6 +73,25 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
 
 def _levels(bits: set[Bit], floor: Sequence[int]) -> list[int]:
     return [max([floor[axis], *(bit.level + 1 for bit in bits if bit.axis == axis)]) for axis in AXES]
+
+
+def _with_sectors(
+    needed: set[Bit], reduced: Sequence[Bit], floor: Sequence[int], heavy: Sequence[Access], target: Target
+) -> set[Bit]:
+    """The needed bits, with those that let the stores fill their sectors if the tile can afford them."""
+
+    def size(bits: set[Bit]) -> int:
+        least, skipped = _smallest(bits, floor)
+        return 1 << sum(least) - sum(floor) - len(skipped)
+
+    stores = [access for access in heavy if access.written]
+    filled = needed.union(*(access.run(target.sector_bytes) for access in stores))
+    most = heuristics.LARGEST_TILE if _smallest(needed, floor)[1] else heuristics.SECTOR_FILLING_TILE
+    if size(filled) > most:
+        return needed
+    aligned = filled.union(*(access.aligned_run(target.sector_bytes) for access in stores))
+    has_tall_blocks = any(bit.axis == ROWS for bit in reduced)
+    return aligned if has_tall_blocks and size(aligned) <= heuristics.SECTOR_ALIGNED_TILE else filled
 
 
 def _smallest(needed: set[Bit], floor: Sequence[int]) -> tuple[list[int], tuple[Bit, ...]]:
