@@ -57,6 +57,15 @@ def test_the_halves_of_a_dual_share_the_tensors_maximum(spec):
     assert len(dual) == len(single)
 
 
+SQUARES = "format f { s: f32 per 64x64 = amax(x) / 15  data: i5 = x / s  decode = data * s }"
+
+
+# A sector of the first holds 4 rows. 256 codes of the second are the fewest that end with a sector.
+@pytest.mark.parametrize(("spec", "tile"), [("allspark_int8", "4 rows from"), (SQUARES, "64x256")])
+def test_a_tile_grows_until_its_stores_fill_sectors(spec, tile):
+    assert tile in program_of(job_of(spec)).summary[0]
+
+
 def test_the_check_before_a_repack_is_tiled():
     source, target = (definition(name).recipe(BF16) for name in ("gptq_int4", "marlin_int4"))
     assert program_of(repacking(source, target).proof).general_because is None
