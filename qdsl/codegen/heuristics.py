@@ -27,8 +27,9 @@ LONGEST_ROW = 1 << 16
 MOST_THREADS = 512
 # A tile grows this far so that its stores fill whole sectors. One that skips rows may grow to the largest.
 SECTOR_FILLING_TILE = 1 << 13
-# Tall blocks leave it short rows, so it grows this far for codes of an odd width to end where a sector does.
-SECTOR_ALIGNED_TILE = 1 << 14
+# Tall blocks leave it short rows, in which codes that straddle words end inside a sector. It grows this far
+# for a run of so many of them.
+STRADDLING_TILE, STRADDLING_RUN = 1 << 14, 256
 
 # Values in a thread: enough for several loads in flight.
 ELEMENTS = 32
@@ -38,7 +39,7 @@ ELEMENTS_WHEN_COSTLY, COSTLY_TILE = 64, 1 << 14
 ELEMENTS_WHEN_DECODING = 16
 # With narrower codes its thread blocks would end faster than the GPU starts them.
 FEWEST_PLAIN_BITS = 3
-# Unless so many columns divide the width, masks and the addresses of several rows cost too much for so few.
+# With codes of a byte it takes so few only if this many columns divide the width, and so none is masked.
 FEWEST_PLAIN_COLS = 512
 # It hides one slow load: of codes that spill over a word, or of scales that lie across its rows, unless
 # they are so small a share of the cells that they are mostly in the cache.
@@ -82,6 +83,9 @@ HEAVY_SHARE = 1 / 8
 GATHER_COST = 1 / 4
 # The cost of a tile's shape, in loads of whole sectors: a store, a run of just a sector, and an idle lane.
 STORE_COST, SHORT_RUN_COST, IDLE_COST = 2, 1 / 2, 1 / 2
+# And a sector that two thread blocks each store a part of, as at the end of a row of records. From so many
+# columns on, those are too few to matter.
+SHARED_SECTOR_COST, RECORD_COLS = 8, 512
 
 # Reductions that are larger than a tile
 

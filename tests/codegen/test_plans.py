@@ -66,6 +66,10 @@ def test_a_tile_grows_until_its_stores_fill_sectors(spec, tile):
     assert tile in program_of(job_of(spec)).summary[0]
 
 
+def test_rows_of_records_are_stored_in_long_runs_at_a_width_with_few_factors_of_two():
+    assert "x512," in program_of(job_of("gguf_q8_0"), shape=(16384, 2880)).summary[0]
+
+
 def test_the_check_before_a_repack_is_tiled():
     source, target = (definition(name).recipe(BF16) for name in ("gptq_int4", "marlin_int4"))
     assert program_of(repacking(source, target).proof).general_because is None

@@ -75,10 +75,6 @@ class Access:
         """The leading bits that make up to `nbytes` of neighbours."""
         return self.order.bits[: min(self.adjacent, log2(max(8 * nbytes // self.at.bits, 1)))]
 
-    def aligned_run(self, nbytes: int) -> tuple[Bit, ...]:
-        """The fewest leading bits that make a multiple of `nbytes`, as far as they are neighbours."""
-        return self.order.bits[: min(self.adjacent, log2(8 * nbytes // gcd(8 * nbytes, self.at.bits)))]
-
     def vector(self, nbytes: int) -> tuple[Bit, ...]:
         """The part of that run that moves as one."""
         return self.run(nbytes)[: self.longest]

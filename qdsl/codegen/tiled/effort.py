@@ -68,7 +68,7 @@ def is_plain_decoder(
         all(each.order.bits[0].axis == COLS and not (each.gathered or each.overhangs) for each in fine)
         and _is_along_rows(codes, VECTOR_BYTES)
         and codes.at.bits >= heuristics.FEWEST_PLAIN_BITS
-        and unit.variant.multiple_of(out.at.grid.frame) >= heuristics.FEWEST_PLAIN_COLS
+        and (codes.at.bits < 8 or unit.variant.multiple_of(out.at.grid.frame) >= heuristics.FEWEST_PLAIN_COLS)
         and scattered + (codes.straddles and codes.at.bits > 4) <= heuristics.MOST_SLOW_LOADS
     )
 

@@ -53,7 +53,8 @@ def plan(nodes: Sequence[Node], accesses: Sequence[Access], unit: Unit, tuning: 
         raise UntiledError(f"it needs a tile of {Block(*(1 << level for level in least))}")
     most_threads = log2(heuristics.MOST_THREADS) + max(size - log2(heuristics.LARGEST_TILE), 0)
     threads = min(size - elements, max(threads, most_threads))
-    levels = _shape(floor, least, size + len(skipped), accesses, unit, tuning)
+    shares_sectors = _stores_records(accesses) and not serial  # a search hides it
+    levels = _shape(floor, least, size + len(skipped), accesses, unit, tuning, shares_sectors)
     bits = [Bit(axis, level) for axis in (COLS, ROWS) for level in range(floor[axis], levels[axis])]
 
     free = _ranked([paired, *_by_sectors(heavy, target), bits], set(bits) - registers - set(skipped))
@@ -89,9 +90,9 @@ def _with_sectors(
     most = heuristics.LARGEST_TILE if _smallest(needed, floor)[1] else heuristics.SECTOR_FILLING_TILE
     if size(filled) > most:
         return needed
-    aligned = filled.union(*(access.aligned_run(target.sector_bytes) for access in stores))
-    has_tall_blocks = any(bit.axis == ROWS for bit in reduced)
-    return aligned if has_tall_blocks and size(aligned) <= heuristics.SECTOR_ALIGNED_TILE else filled
+    runs = (a.run(heuristics.STRADDLING_RUN * a.at.bits // 8) for a in stores if a.straddles)
+    wider, has_tall_blocks = filled.union(*runs), any(bit.axis == ROWS for bit in reduced)
+    return wider if has_tall_blocks and size(wider) <= heuristics.STRADDLING_TILE else filled
 
 
 def _smallest(needed: set[Bit], floor: Sequence[int]) -> tuple[list[int], tuple[Bit, ...]]:
@@ -271,6 +272,7 @@ def _shape(
     accesses: Sequence[Access],
     unit: Unit,
     tuning: Tuning,
+    shares_sectors: bool,
 ) -> tuple[int, int]:
     """The levels of the tile of 2^size values that wastes least of its sectors and its lanes."""
     frame, levels = heaviest(accesses)[0].at.grid.frame, size + sum(floor)
@@ -281,7 +283,8 @@ def _shape(
             return abs(rows - log2(tuning.tile_rows))
         cols = levels - rows
         bits = {Bit(axis, level) for axis, top in enumerate((rows, cols)) for level in range(top)}
-        traffic = 0.0
+        shared_bits = shares_sectors * 8 * unit.target.sector_bytes / min(1 << cols, heuristics.RECORD_COLS)
+        traffic = shared_bits * heuristics.SHARED_SECTOR_COST
         for access in accesses:
             sectors = unit.target.sector_bytes / access.span(bits)
             each = heuristics.STORE_COST if access.written else 1
@@ -291,6 +294,12 @@ def _shape(
 
     rows = min(range(least[ROWS], levels - least[COLS] + 1), key=cost)
     return rows, levels - rows
+
+
+def _stores_records(accesses: Sequence[Access]) -> bool:
+    """Whether several planes go to one buffer, in rows that follow each other."""
+    buffers = [access.at.buffer for access in accesses if access.written and not access.at.has_rows_apart]
+    return len(set(buffers)) < len(buffers)
 
 
 def _by_sectors(heavy: Sequence[Access], target: Target) -> list[tuple[Bit, ...]]:
