@@ -75,9 +75,8 @@ class Tiling:
         loaded = sum(cells(node) * (node.at.bits if isinstance(node, Read) else 32) for node in reads) / 32
         handed = max((cells(each.node) for each in self.decoding.handed), default=0)
         is_tight = config.consumer_registers or config.resident > 2
-        loads = loaded / heuristics.PRODUCER_WORDS / (1 if is_tight else 2)
-        results = handed / heuristics.PRODUCER_RESULTS / (1 if is_tight or config.resident > 1 else 2)
-        turns = ceil(max(loads, results) / self.target.wave)
+        shares = max(loaded / heuristics.PRODUCER_WORDS, handed / heuristics.PRODUCER_RESULTS)
+        turns = ceil(shares / self.target.wave / (1 if is_tight else 2))
         count = min(ceil_pow2(turns), config.rows // self.target.wave)
         return tile.split(len(tile.bits) - log2(count))[1]
 
