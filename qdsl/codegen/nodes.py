@@ -16,6 +16,7 @@ from qdsl.model.graph import (
     Op,
     Reduction,
     Reinterpret,
+    Resize,
 )
 from qdsl.model.grids import Block, Grid
 from qdsl.model.numbers import Integer, Mode, Number
@@ -187,6 +188,10 @@ def is_in_memory(node: Node) -> bool:
     return isinstance(node, Read) or (
         isinstance(node, Decode | Join | Broadcast) and all(map(is_in_memory, node.args))
     )
+
+
+def is_crop(node: Node) -> bool:
+    return isinstance(node, Resize) and len(node.grid.frame.steps) < len(node.args[0].grid.frame.steps)
 
 
 def name_of(node: Node) -> str:

@@ -1,14 +1,18 @@
 """Decodes that the GEMM rewrites: small and odd blocks, several scales, divisions and choices of a type."""
 
+import random
+
 import pytest
 import torch
 
 import qdsl
-from qdsl.model import numbers
-from tests.support.operands import check, values, varied
+from tests.support.decodes import random_format, with_random_codes, with_usual_values
+from tests.support.operands import check, quantized, values, varied
 from tests.support.tensors import normal
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+SHAPES = (77, 403), (128, 384), (300, 136), (128, 128)
+SIMULATORS = *["sim:sm_90"] * 4, "sim:sm_80", "sim:gfx942", "sim:gfx950", "sim:gfx1201"
 
 SPECS = {
     "blocks of 8": "s: e8m0 per 1x8  q: e2m1  decode = q * s",
@@ -20,6 +24,7 @@ SPECS = {
     "a scale that may be subnormal": "s: f32 per 1x32  q: i8  decode = q * s",
     "blocks of 48": "s: f16 per 1x48  q: i4  decode = q * s",
     "blocks of 24 and 72": "s: u4 per 1x24  t: f16 per 1x72  q: i3  decode = q * s * t",
+    "blocks of 20": "s: e8m0 per 1x20  q: i5  decode = q * s",
     "blocks of 6": "s: bf16 per 1x6  q: e2m1  decode = q * s",
     "blocks of 3x96": "s: f32 per 3x96  low: f16 per 3x96  q: u2  decode = q * s + low",
     "a short divisor": "s: f16 per 1x32  q: i8  decode = q / s",
@@ -35,24 +40,6 @@ SPECS = {
 
 def format_of(name):
     return qdsl.parse(f"format f {{ {SPECS[name]} }}")
-
-
-def with_random_codes(format, shape):
-    """Weights whose fields have any codes at all."""
-    random = torch.Generator().manual_seed(0)
-    shaped = format.quantize(torch.zeros(shape), **dict.fromkeys(format._tensors, 0.0))
-    stored = {n: torch.randint(256, shaped.raw(n).shape, dtype=torch.uint8, generator=random) for n in shaped}
-    return format.wrap(shape, **stored)
-
-
-def with_usual_values(format, shape):
-    """Weights whose fields hold values of a few binades around 1."""
-    fields = format.definition.recipe(numbers.BF16).fields
-    sizes = {field.name: field.codes.grid.shape(*shape) for field in fields}
-    given = {name: varied(*size, dtype=F32, seed=len(size) + size[1]) * 4 for name, size in sizes.items()}
-    return format.quantize(
-        torch.zeros(shape), **{n: v if n == "q" else v.abs() + 0.25 for n, v in given.items()}
-    )
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(7, BF16), (16, F16), (40, BF16)])
@@ -78,3 +65,45 @@ def test_one_hot_rows_give_the_decoded_weights(nvidia, name, make, dtype):
         found = torch.cat([qdsl.matmul(a, w, backend=nvidia.backend) for a in batches]).cpu().double().T
         assert finite.sum() > len(finite) // 64 and torch.equal(found[finite], wanted[finite])
         assert not found[wanted.isnan().any(1)].isfinite().any()
+
+
+@pytest.mark.parametrize("name", ["blocks of 48", "blocks of 3x96", "a constant divisor", "an outer scale"])
+@pytest.mark.sampled(4)
+def test_experts(kernels, name):
+    w, offsets = with_usual_values(format_of(name), (3, 40, 200)), torch.tensor([9, 9, 30])
+    a, w, offsets = kernels.move(normal(33, 200), kernels.prepack(w), offsets)
+    check("fused", a, w, backend=kernels.backend, offsets=offsets)
+
+
+def test_odd_blocks_take_the_8_bit_tensor_cores(nvidia):
+    w = quantized("symmetric_int(block = 1x96)", varied(70, 403))
+    a, w = nvidia.move(quantized("fp8_per_token", varied(21, 403, seed=1)), nvidia.prepack(w))
+    assert "multiplies e4m3" in qdsl.explain_matmul(a, w, backend=nvidia.backend).how
+    check("fused", a, w, backend=nvidia.backend)
+
+
+def check_random_decode(seed, backend, device):
+    """One-hot rows give each row of the weights that is finite."""
+    choice, format = random.Random(seed).choice, random_format(seed)
+    dtype, count, (n, k) = choice([BF16, BF16, F16]), choice([8, 16, 40, 100]), choice(SHAPES)
+    columns = torch.randperm(k, generator=torch.Generator().manual_seed(seed))[:count]
+    hot, is_prepacked, invariant = torch.eye(k, dtype=dtype)[columns].to(device), seed % 3, seed % 7 == 0
+    for w in (with_usual_values(format, (n, k)), with_random_codes(format, (n, k))):
+        wanted, w = values(w, dtype), w.to(device)
+        w = qdsl.prepack(w, backend=backend) if is_prepacked else w
+        found = qdsl.matmul(hot, w, backend=backend, batch_invariant=invariant).cpu().double().T
+        finite = wanted.isfinite().all(1)
+        assert torch.equal(found[finite], wanted[finite][:, columns]), format.definition.export()
+        assert not found[wanted.isnan().any(1)].isfinite().any()
+
+
+@pytest.mark.parametrize("seed", range(600))
+@pytest.mark.sampled(50)
+def test_random_decodes(seed):
+    check_random_decode(seed, SIMULATORS[seed % len(SIMULATORS)], "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(600, 720))
+def test_random_decodes_on_the_gpu(seed):
+    check_random_decode(seed, "gpu", "cuda")

@@ -191,8 +191,10 @@ def test_sound_kernels_pass_the_check(spec, dtype):
 
 
 def test_a_choice_says_when_the_scalar_kernel_runs(w):
-    odd = quantized("mxfp4(block = 1x24)", varied(24, 96))
-    for x, weights in (normal(2, 96), odd), (normal(2, 96, dtype=F32), w):
+    picked = qdsl.parse("format f { data: i8 = x  decode = pick(data, 0, 1x24) * data }").quantize(
+        varied(24, 96)
+    )
+    for x, weights in (normal(2, 96), picked), (normal(2, 96, dtype=F32), w):
         assert "scalar kernel" in qdsl.explain_matmul(x, weights, backend="sim:sm_90").how
     assert "scalar" not in qdsl.explain_matmul(normal(2, 96), w, backend="sim:sm_90").how
 

@@ -89,7 +89,7 @@ class Tiling:
         slab = tile_bits(self.config.rows // self.slabs.size)
         gathers = [node.grid for node in self.decoding.coarse if isinstance(node, Gather)]
         cols = [bit for bit in tile_bits(1).bits if any(map(bit.changes, gathers))]
-        lanes = Order([*cols, *slab.bits[len(cols) - self.target.lane_bits :]])
+        lanes = Order([*cols, *slab.bits[len(slab.bits) + len(cols) - self.target.lane_bits :]])
         return Fragment(slab.only(lambda bit: bit not in lanes.bits), lanes)
 
     @cached_property

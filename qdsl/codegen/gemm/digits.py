@@ -61,7 +61,9 @@ def digits(node: Node) -> Digits:
         largest = max(map(abs, bounds))
         return _counted(1.0, largest)
     exact = _unrounded(node)
-    return exact if exact.fit_float32 else _ANY
+    if not exact.fit_float32:
+        return _ANY
+    return Digits(exact.bits, min(exact.grain, Exponent.largest), min(exact.largest, F32.largest))
 
 
 def _unrounded(node: Node) -> Digits:
@@ -85,10 +87,11 @@ def _counted(grain: float, largest: float) -> Digits:
 
 
 def _of_values(values: tuple[float, ...]) -> Digits:
-    ratios = [abs(value).as_integer_ratio() for value in values if 0 < abs(value) < inf]
+    sizes = [abs(value) for value in values if 0 < abs(value) < inf]
+    ratios = [size.as_integer_ratio() for size in sizes]
     counts = ((top // (top & -top)).bit_length() for top, _ in ratios)
     grains = ((top & -top) / bottom for top, bottom in ratios)
-    return Digits(max(counts, default=1), min(grains, default=1.0), max(map(abs, values)))
+    return Digits(max(counts, default=1), min(grains, default=1.0), max(sizes, default=0.0))
 
 
 @lru_cache(maxsize=4096)

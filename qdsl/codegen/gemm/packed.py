@@ -21,7 +21,7 @@ from qdsl.model.numbers import BF16, F32, TYPES, Exponent, Float, Integer, Numbe
 
 _E4M3, _I8 = (TYPES["e4m3"], TYPES["e4m3fnuz"]), TYPES["i8"]
 _HALF_DIGITS = 11  # of f16, and of two bf16 where the second's product with a code must be exact
-_PRODUCT = 4  # the instructions that multiply one operand
+PRODUCT = 4  # the instructions that multiply one operand
 _MOST_STEPS = 32  # from the zero point, for that product
 
 
@@ -75,7 +75,7 @@ class Packed:
             kind, scale, making = f"Gemm::Exponents<{self.shift}>", scale.args[0], 2
         return replace(
             self,
-            instructions=self.instructions + _PRODUCT * (1 + has_rest),
+            instructions=self.instructions + PRODUCT * (1 + has_rest),
             factor=Handed(scale, f"{kind}::of({{}})", "" if fits else kind),
             kind=kind,
             factor_instructions=making,
@@ -89,12 +89,12 @@ class Packed:
 
     def is_costly_to_mark(self, scale: Node) -> bool:
         """Whether the producers spend more on the shift than the consumers would."""
-        return (self.factor_instructions + 1) * 8 / scale.grid.block.cols > _PRODUCT
+        return (self.factor_instructions + 1) * 8 / scale.grid.block.cols > PRODUCT
 
     def raised(self) -> "Packed":
         """The decode that makes up for the shift at once."""
         return (
-            replace(self, shift=0, raising=self.shift, instructions=self.instructions + _PRODUCT)
+            replace(self, shift=0, raising=self.shift, instructions=self.instructions + PRODUCT)
             if self.shift
             else self
         )

@@ -13,7 +13,7 @@ from qdsl.codegen.gemm.odd_blocks import with_even_blocks
 from qdsl.codegen.gemm.packed import Handed, Packed
 from qdsl.codegen.gemm.quotients import Quotients
 from qdsl.codegen.gemm.staging import DEPTH, vector_of
-from qdsl.codegen.nodes import DecodeMinusZero, Read, c_type, operands
+from qdsl.codegen.nodes import DecodeMinusZero, Read, c_type, is_crop, operands
 from qdsl.codegen.tiled.access import Access, reads_of
 from qdsl.codegen.tiled.planner import combined_bits, lowest_bits
 from qdsl.model import graph
@@ -78,20 +78,19 @@ class _Sharing:
     def cheap(self, whole: Decoding) -> Decoding | None:
         """The decoding whose operands are the elements, if scaling the sums instead saves enough."""
         period = min(self._scale.grid.block.cols, DEPTH)
-        stored, unscaled = self._in_pairs(self._element)
         if period not in heuristics.MOST_TOKENS_WITH_SCALED_SUMS:
             return None
+        stored, unscaled = self._in_pairs(self._element)
         if stored and unscaled:
             bare = unscaled.summable(self._scale)
-            saves = not whole.packed or whole.packed.instructions > bare.instructions + 4
-            found = stored.decoding(bare) if saves else None
-        else:
-            saves = period == DEPTH and not isinstance(self._scale, Constant) and self._unit.codecs.has_halves
-            is_exact = digits(self._element).fit(self._operand)
-            found = (
-                self.whole(replace(self._codes, args=(self._element,)), True) if saves and is_exact else None
-            )
-        return found and replace(found, period=period, scale=self._scale)
+            if whole.packed and whole.packed.instructions <= bare.instructions + packed.PRODUCT:
+                return None
+            return replace(stored.decoding(bare), period=period, scale=self._scale)
+        saves = period == DEPTH and not isinstance(self._scale, Constant) and self._unit.codecs.has_halves
+        if not (saves and digits(self._element).fit(self._operand)):
+            return None
+        elements = replace(self._codes, args=(self._element,))
+        return replace(self.whole(elements, spans_range=True), period=period, scale=self._scale)
 
     def by_bytes(self, activations: Number, block: int) -> Decoding:
         """The decoding for the 8-bit tensor cores."""
@@ -105,16 +104,10 @@ class _Sharing:
 
     def _factors(self, value: Node) -> tuple[Node, Node]:
         """A value as an element times a coarse scale. The GEMM itself ignores what a crop would."""
-        if isinstance(value, graph.Resize) and len(value.grid.frame.steps) < len(
-            value.args[0].grid.frame.steps
-        ):
-            value = value.args[0]
-        factors = rewrites.factors_of(value)
-        return (
-            factors
-            if factors and self._coarse.holds(factors[1])
-            else (value, graph.constant(value.grid, 1.0))
-        )
+        value = value.args[0] if is_crop(value) else value
+        if (factors := rewrites.factors_of(value)) and self._coarse.holds(factors[1]):
+            return factors
+        return value, graph.constant(value.grid, 1.0)
 
     def _in_pairs(self, element: Node) -> tuple[_Stored | None, Packed | None]:
         stored = self._stored(element) if self._unit.codecs.has_halves else None

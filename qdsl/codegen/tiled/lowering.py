@@ -22,6 +22,7 @@ from qdsl.codegen.nodes import (
     c_type,
     captured,
     is_counted_gather,
+    is_crop,
     name_of,
     operands,
 )
@@ -141,7 +142,7 @@ class Lowering:
             case graph.Encode():
                 if codes := fast_encode.by_lanes(builder, node, args[0]):
                     return codes
-            case graph.Resize(args=(source,)) if _is_zero_outside(source) or _is_cropped(node):
+            case graph.Resize(args=(source,)) if _is_zero_outside(source) or is_crop(node):
                 return args[0]
             case graph.Broadcast() | graph.Transpose() | graph.Reinterpret():
                 return args[0]
@@ -343,17 +344,13 @@ def _depends_on_place(node: Node) -> bool:
     )
 
 
-def _is_cropped(node: graph.Resize) -> bool:
-    return len(node.grid.frame.steps) < len(node.args[0].grid.frame.steps)
-
-
 def _is_zero_outside(node: Node) -> bool:
     """Whether cells beyond the node's grid hold +0, as those of an input do."""
     match node:
         case graph.Transpose(args=(source,)):
             return _is_zero_outside(source)
         case graph.Resize():
-            return not _is_cropped(node)
+            return not is_crop(node)
         case graph.Decode(type=Float(), args=(Read(at=at),)):
             return at.is_input
     return False
