@@ -76,6 +76,8 @@ WARPS_WHEN_TRANSPOSING = 8
 WARPS_WHEN_DECODING_ACROSS = 16
 # A decoder's gather waits for its indices, so its blocks are smaller still.
 WARPS_WHEN_GATHERING = 2
+# An encoder's gathers make its tile tall, and codes that straddle words need it wide as well.
+WARPS_WHEN_STRADDLING = 8
 
 # An access shapes the tile if it has at least this share of the cells of the heaviest.
 HEAVY_SHARE = 1 / 8

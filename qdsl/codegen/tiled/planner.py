@@ -222,7 +222,10 @@ def _default_warps(heavy: Sequence[Access]) -> int:
     axes = {access.order.bits[0].axis for access in heavy if access.written and access.at.bits >= 8}
     if len(axes) > 1:
         return heuristics.WARPS_WHEN_TRANSPOSING
-    if heavy[0].written and any(access.gathered for access in heavy):
+    gathers = any(access.gathered for access in heavy)
+    if gathers and any(access.written and access.straddles for access in heavy):
+        return heuristics.WARPS_WHEN_STRADDLING
+    if gathers and heavy[0].written:
         return heuristics.WARPS_WHEN_GATHERING if _gathers_beside_narrow_codes(heavy) else heuristics.WARPS
     runs = (access.run(VECTOR_BYTES) for access in heavy if access.at.bits < 8 and not access.written)
     lies_across = any({bit.axis for bit in run} == {1 - axis} for run in runs for axis in axes)
