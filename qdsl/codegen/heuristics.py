@@ -180,8 +180,6 @@ SUMS_BESIDE_A_BATCH = 32
 # A decode of more instructions is heavy, and leaves registers for the sums of so many tokens: fewer if it
 # waits for global memory.
 HEAVY_DECODING, MOST_TOKENS_WHEN_HEAVY = 72, {False: 128, True: 96}
-# Where fixed segments leave no more thread blocks than this, two producers each cannot keep up with mma.sync.
-MOST_RESIDENT_WHEN_ALONE = 2
 # More stages than this hide no more latency.
 MOST_STAGES = 12
 # The pieces into which K is cut. Each is a round trip to L2.

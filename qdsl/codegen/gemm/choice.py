@@ -34,7 +34,7 @@ class _Series:
     segments: int  # of K, which are fixed for batch invariance, or 0
     rows: int | None = None  # of a tile, if a tuning sets them
     is_cheap: bool = False  # for batch invariance, all of its kernels take the cheaper decoding, or none
-    is_alone: bool = False  # as for Needs
+    crowd: int = 0  # as for Needs
 
 
 @dataclass(frozen=True)
@@ -101,9 +101,7 @@ def _models(series: _Series) -> list[Model]:
     job, target = series.job, series.target
     assert job.product
     block = job.product.block
-    needs = Needs(
-        block, job.product.grouped, series.segments > 1, series.is_wide, series.is_alone, series.rows
-    )
+    needs = Needs(block, job.product.grouped, series.segments > 1, series.is_wide, series.crowd, series.rows)
     whole, cheap = _decodings(job, series.variant, target)
     if job.product.invariant and series.segments:
         whole, cheap = (cheap, cheap) if cheap and series.is_cheap else (whole, None)
@@ -125,9 +123,9 @@ def _steadiest(job: Job, variant: Variant, target: Target, is_wide: bool, weight
     kinds = (False, True) if cheap and cheap.period == DEPTH else (False,)
     counts = range(1, costs.most_splits(weights) + 1)
     tiles = ceil_div(weights.rows, heuristics.GEMM_FEWEST_ROWS) * max(weights.experts, 1)
-    few = heuristics.MOST_RESIDENT_WHEN_ALONE * target.multiprocessors // tiles
+    crowds = {count: ceil_div(tiles * count, target.multiprocessors) for count in counts}
     options = [
-        _Series(job, variant, target, is_wide, count, None, is_cheap, is_cheap and count <= few)
+        _Series(job, variant, target, is_wide, count, None, is_cheap, crowds[count] * is_cheap)
         for is_cheap in kinds
         for count in counts
     ]

@@ -25,7 +25,7 @@ class Needs(NamedTuple):
     grouped: bool
     segmented: bool
     is_wide: bool  # the weights fill the GPU with the widest tiles
-    is_alone: bool  # few segments leave its thread blocks little company, and it scales its sums
+    crowd: int  # the thread blocks on a multiprocessor, if they scale the sums of fixed segments, or 0
     rows: int | None = None  # of a tile, if a tuning asks
 
 
@@ -65,7 +65,9 @@ class _Preference:
         )
         if self._wants_wide and self._fits_wide:
             yield self._config(warps=8, strips=2)
-        most = heuristics.MOST_RESIDENT_WHEN_ALONE if self.needs.is_alone else heuristics.RESIDENT[is_light]
+        # With so few tokens on a multiprocessor, the two producers of a small thread block fall behind.
+        is_quick = 0 < self.needs.crowd * self.tokens <= heuristics.FEW_TOKENS
+        most = 2 if is_quick else heuristics.RESIDENT[is_light]
         if self.tokens <= heuristics.FEW_TOKENS and not self.decoding.is_heavy:
             yield from (self._config(warps=4, resident=resident) for resident in range(most, 2, -1))
         if is_low and self._sums(1) <= heuristics.SUMS_IN_HALF[is_light] and not is_slow:
