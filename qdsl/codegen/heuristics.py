@@ -56,6 +56,8 @@ ELEMENTS_WHEN_SMALL = 8
 ELEMENTS_WHEN_TRANSPOSING = 64
 # A loop keeps several values for each element, and a thread has registers for a block of this many.
 ELEMENTS_WHEN_SEARCHING = 32
+# The registers with which no loop of the library spills, and no `pick`.
+REGISTERS_WHEN_SEARCHING, REGISTERS_WHEN_PICKING = 255, 128
 # Rows of these widths, rounded up to a power of two, are too short to leave out whole warps at their end, and
 # long enough for a few lanes to fill sectors. A thread has room for so many of their values, and uses most.
 SHORT_ROWS, ELEMENTS_OF_SHORT_ROWS = (512, 1024, 2048), 64
@@ -158,8 +160,8 @@ WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64)}
 TOKENS_WHEN_COPIED = 16, 32
 # The most tokens of a tile that may take mma.sync or more than two thread blocks, 64 rows, and 256 rows.
 FEW_TOKENS, LOW_TOKENS, MOST_WIDE_TOKENS = 16, 64, 96
-# With more of the producers' instructions for each operand, they hold a warpgroup up.
-BUSY_PRODUCER = 1.6
+# With more of the producers' instructions for each operand, they hold a warpgroup up, and cannot also copy.
+BUSY_PRODUCER, LADEN_PRODUCER = 1.6, 6
 # From here on two warpgroups that scale their sums take turns, or both would leave the tensor cores at once.
 FEWEST_TOKENS_IN_TURNS = 96
 # With more tokens, scaling the sums of so many columns costs more than scaling the weights.

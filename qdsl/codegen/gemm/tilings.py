@@ -67,7 +67,11 @@ class _Preference:
             yield self._config(warps=8, strips=2)
         # With so few tokens on a multiprocessor, the two producers of a small thread block fall behind.
         is_quick = 0 < self.needs.crowd * self.tokens <= heuristics.FEW_TOKENS
-        most = 2 if is_quick else heuristics.RESIDENT[is_light]
+        # So they do if they have much to compute, and no TMA copies for them.
+        is_laden = (
+            not self.target.warpgroups and self.decoding.coarse_instructions > heuristics.LADEN_PRODUCER
+        )
+        most = 2 if is_quick or is_laden else heuristics.RESIDENT[is_light]
         if self.tokens <= heuristics.FEW_TOKENS and not self.decoding.is_heavy:
             yield from (self._config(warps=4, resident=resident) for resident in range(most, 2, -1))
         if is_low and self._sums(1) <= heuristics.SUMS_IN_HALF[is_light] and not is_slow:

@@ -6,10 +6,10 @@ from qdsl.codegen import heuristics
 from qdsl.codegen.builder import Unit
 from qdsl.codegen.layout import Bit
 from qdsl.codegen.nodes import Gather, Read, is_counted_gather
-from qdsl.codegen.targets import Target
+from qdsl.codegen.targets import Family, Target
 from qdsl.codegen.tiled.access import Access
 from qdsl.model.calls import VECTOR_BYTES
-from qdsl.model.graph import Apply, Encode, Node, Op, Pick, Reduce, Resize
+from qdsl.model.graph import Apply, Encode, Loop, Node, Op, Pick, Reduce, Resize
 from qdsl.model.grids import COLS, ELEMENT, ROW, WHOLE
 from qdsl.model.numbers import Integer, Mode
 
@@ -76,6 +76,15 @@ def is_plain_decoder(
 def has_spare_registers(nodes: Sequence[Node]) -> bool:
     """Whether a thread can hold all that it loads at once. A second reduction or a `pick` needs that room."""
     return sum(isinstance(n, Reduce) for n in nodes) <= 1 and not any(isinstance(n, Pick) for n in nodes)
+
+
+def register_limit(nodes: Sequence[Node], target: Target) -> int | None:
+    """The registers that ptxas is told it has. Before Hopper it would otherwise spill to save a few."""
+    if target.family is not Family.CUDA or target.dependent_launch:
+        return None
+    if any(isinstance(node, Loop) for node in nodes):
+        return heuristics.REGISTERS_WHEN_SEARCHING
+    return heuristics.REGISTERS_WHEN_PICKING if any(isinstance(node, Pick) for node in nodes) else None
 
 
 def _is_along_rows(access: Access, nbytes: int) -> bool:

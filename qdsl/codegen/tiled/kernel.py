@@ -16,7 +16,7 @@ from qdsl.codegen.text import bit_slice
 from qdsl.codegen.tiled import loads, record_stores, stores
 from qdsl.codegen.tiled.access import Access, analyse, is_irregular, overhanging, reads_of
 from qdsl.codegen.tiled.cursor import TILE_COL, TILE_ROW, Cursor, Tile
-from qdsl.codegen.tiled.effort import has_spare_registers
+from qdsl.codegen.tiled.effort import has_spare_registers, register_limit
 from qdsl.codegen.tiled.lowering import Lowering
 from qdsl.codegen.tiled.odd_sides import odd_sides
 from qdsl.codegen.tiled.planner import plan
@@ -62,7 +62,8 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning, backwards: bool =
 
     tile = replace(tile, idle_threads=0) if builder.needs_every_warp else tile
     summary = f"{', '.join(dict.fromkeys(write.name for write in writes))}: {tile}"
-    body = builder.finish(writes[-1].name, summary, tile.live_threads, blocks, tuning.registers)
+    registers = tuning.registers or register_limit(nodes, unit.target)
+    body = builder.finish(writes[-1].name, summary, tile.live_threads, blocks, registers)
     if unit.variant.small and odd == ELEMENT and not body.shared_bytes:
         opening += _leave_if_idle(cursor, writes, unit.target.lane_bits)
     return replace(body, statements=[*opening, *body.statements])
