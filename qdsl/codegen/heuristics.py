@@ -156,8 +156,8 @@ EXPERT_TOKENS = {
     2: (8, 16, 32, 48, 80, 96, 128, 144),
 }
 WARP_TOKENS = {1: (8, 16, 32, 64, 128), 2: (8, 16, 32, 64)}
-# Where a warp holds each operand twice, more would spill.
-TOKENS_WHEN_COPIED = 16, 32
+# Where a warp holds each operand twice, more would spill, and sooner if it waits for global memory.
+TOKENS_WHEN_COPIED = {False: (16, 32), True: (16,)}
 # The most tokens of a tile that may take mma.sync or more than two thread blocks, 64 rows, and 256 rows.
 FEW_TOKENS, LOW_TOKENS, MOST_WIDE_TOKENS = 16, 64, 96
 # With more of the producers' instructions for each operand, they hold a warpgroup up, and cannot also copy.
@@ -182,6 +182,8 @@ SUMS_BESIDE_A_BATCH = 32
 # A decode of more instructions is heavy, and leaves registers for the sums of so many tokens: fewer if it
 # waits for global memory.
 HEAVY_DECODING, MOST_TOKENS_WHEN_HEAVY = 72, {False: 128, True: 96}
+# With more still it spills from any tile, unless the producers can give it registers.
+HEAVIEST_DECODING = 256
 # More stages than this hide no more latency.
 MOST_STAGES = 12
 # The pieces into which K is cut. Each is a round trip to L2.

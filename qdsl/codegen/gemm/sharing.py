@@ -38,6 +38,8 @@ def decodings(job: Job, unit: Unit) -> tuple[Decoding, Decoding | None]:
     if not unit.target.multiplies(type, type):
         raise UntiledError(f"qdsl has no tensor-core instruction for {type} on {unit.target.name}")
     whole = sharing.whole(codes)
+    if whole.is_slow and whole.instructions > heuristics.HEAVIEST_DECODING and not unit.target.warpgroups:
+        raise UntiledError("its decoding takes more registers than a consumer has")
     return whole, None if product.rounds_weights else sharing.cheap(whole)
 
 

@@ -34,7 +34,7 @@ def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Need
     sets = 1 + bool(whole.period or needs.segmented)  # of sums
     of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
     choices: Sequence[int] = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
-    choices = heuristics.TOKENS_WHEN_COPIED if target.tensor_cores.copies > 1 else choices
+    choices = heuristics.TOKENS_WHEN_COPIED[whole.is_slow] if target.tensor_cores.copies > 1 else choices
     most = heuristics.MOST_TOKENS_WHEN_HEAVY[whole.is_slow]
     choices = [n for n in choices if n <= most or not whole.is_heavy]
     most_when_cheap = heuristics.MOST_TOKENS_WITH_SCALED_SUMS[cheap.period] if cheap else 0
