@@ -54,9 +54,7 @@ class Model(NamedTuple):
     def of(cls, tiling: Tiling, block: int) -> "Model":
         """A tiling's model, for activations with a scale for each `block` of columns."""
         config, decoding = tiling.config, tiling.decoding
-        operands = (
-            config.rows // 16 * decoding.operand.bits // 8
-        )  # that each of four schedulers takes in a stage
+        operands = config.rows // 16 * decoding.operand.bits // 8  # of a stage, for each scheduler
         stage_ns = max(_operand_ns(tiling, block) * operands, tiling.stage_bytes(block) / _L2_BYTES_PER_NS)
         through_l2_ns = bool(decoding.period) * (400 + config.rows * config.tokens / 16)
         latency = max(0.1, 0.01 * decoding.instructions * (config.tokens <= FEW_TOKENS)) * (config.warps < 8)
@@ -132,6 +130,10 @@ class Chooser:
         self._best = cache(self._find_best)
         self._cuts = {model.config: cache(partial(self._find_cut, model)) for model in models}
 
+    @property
+    def _segments(self) -> int:
+        return ceil_div(self._depth, self._segment)
+
     def config(self, tokens: int) -> Config:
         return self._models[int(reading(self._best, reading(_class_of, tokens)))].config
 
@@ -161,7 +163,7 @@ class Chooser:
         blocks, tiles = sms * resident, dense * row_tiles * max(experts, 1)
         odd = min(tiles, blocks)
         if self._segment:
-            slots = blocks + odd * ceil_div(self._depth, self._segment)
+            slots = blocks + odd * self._segments
         else:
             slots = (odd + min(odd * splits, blocks)) * (splits > 1)
         return Cut(microseconds, self._segment, splits, cost, blocks, shared, slots)
@@ -172,12 +174,10 @@ class Chooser:
         counts, blocks = range(1, most_splits(self._weights) + 1), model.target.multiprocessors * resident
         if self._splits:
             yield self._splits, cost
-        elif self._segment:  # experts keep them all, since the device chooses between those and none
-            segments = ceil_div(depth, self._segment)
-            options = [segments] if self._weights.experts else range(1, segments + 1)
-            yield from (
-                (splits, model.split_cost(segments) if self._weights.experts else 0) for splits in options
-            )
+        elif self._segment and self._weights.experts:  # the device chooses between all segments and none
+            yield self._segments, model.split_cost(self._segments)
+        elif self._segment:
+            yield from ((splits, 0) for splits in range(1, self._segments + 1))
         elif self._weights.experts:  # only the device knows the tiles
 
             def alone(splits: int) -> float:

@@ -21,8 +21,8 @@ from qdsl.model.numbers import BF16, F32, TYPES, Exponent, Float, Integer, Numbe
 
 _E4M3, _I8 = (TYPES["e4m3"], TYPES["e4m3fnuz"]), TYPES["i8"]
 _HALF_DIGITS = 11  # of f16, and of two bf16 where the second's product with a code must be exact
-PRODUCT = 4  # the instructions that multiply one operand
 _MOST_STEPS = 32  # from the zero point, for that product
+PRODUCT = 4  # the instructions that multiply one operand
 
 
 class Handed(NamedTuple):

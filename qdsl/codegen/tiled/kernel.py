@@ -46,15 +46,8 @@ def tiled(writes: Sequence[Write], unit: Unit, tuning: Tuning, backwards: bool =
     corner = tile.corner(TILE_ROW, 0 if across == 1 else TILE_COL)
     opening = list(_find_tile(builder, blocks, across, backwards))
     cursor = Cursor.locate(builder, tile, corner, bounds)
-    is_alone = (
-        bool(tile.skipped.bits)
-        and tile.fragment.threads.size * tile.fragment.registers.size >= heuristics.LARGEST_TILE
-    )  # on its multiprocessor
-    if (
-        unit.target.prefetch_bytes
-        and not (backwards or unit.variant.small)
-        and (is_alone or _waits_twice(nodes))
-    ):
+    waits_long = _is_alone(tile) or _waits_twice(nodes)
+    if unit.target.prefetch_bytes and waits_long and not (backwards or unit.variant.small):
         loads.prefetch(builder, cursor, reads.values())
     lowering = Lowering(builder, cursor, nodes, reads, ends_in_codes=True)
     fenced = unit.target.dependent_launch and has_spare_registers(nodes)
@@ -92,6 +85,12 @@ def _leave_if_idle(cursor: Cursor, writes: Sequence[Write], lane_bits: int) -> I
         end = reduce(greater, dict.fromkeys(ends))
         if end != cursor.bounds[axis]:
             yield ir.If([f"{cursor.corner[axis] + warps.coordinate(axis, THREAD)} >= {end}"], ir.Return())
+
+
+def _is_alone(tile: Tile) -> bool:
+    """Whether a few whole rows leave a thread block alone on its multiprocessor."""
+    values = tile.fragment.threads.size * tile.fragment.registers.size
+    return bool(tile.skipped.bits) and values >= heuristics.LARGEST_TILE
 
 
 def _waits_twice(nodes: Sequence[Node]) -> bool:
