@@ -82,6 +82,17 @@ def test_odd_blocks_take_the_8_bit_tensor_cores(nvidia):
     check("fused", a, w, backend=nvidia.backend)
 
 
+@pytest.mark.parametrize("element", ["i4", "e2m1"])
+def test_one_hot_fp8_rows_give_weights_near_the_least_float32(nvidia, element):
+    format = qdsl.parse(
+        f"format f {{ s: f32 per 1x128 = amax(x) / 7  q: {element} = x / s  decode = q * s }}"
+    )
+    w = format.quantize(normal(64, 128, dtype=F32) * 1e-36)
+    hot = quantized("fp8_per_token", torch.eye(128)[:16], scale=1.0)
+    found = qdsl.matmul(*nvidia.move(hot, w), None, F32, nvidia.backend)
+    assert torch.equal(found.cpu().double(), values(w, F32)[:, :16].T)
+
+
 def check_random_decode(seed, backend, device):
     """One-hot rows give each row of the weights that is finite."""
     choice, format = random.Random(seed).choice, random_format(seed)
