@@ -17,6 +17,7 @@
 #define WEIGHT_BYTES 5120
 #define COPIES_BY_LANES 0
 #define PERIOD 0
+#define PERIOD_FACTOR 1.0f
 #define SUM_FACTOR 1.0f
 #define ROW_SCALES 1
 #define SCALES_MERGED 0

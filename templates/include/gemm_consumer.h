@@ -100,7 +100,7 @@ DEVICE void promote(float* sums, const Period& period) {
   UNROLL for (int j = 0; j < OWN_TOKENS; j++) UNROLL for (int r = 0; r < LANE_ROWS; r++) {
     const float of_row = as_float(period.rows[ROW_SCALES ? r : 0]), of_token = as_float(period.tokens[j]);
     const float scale = SCALES_MERGED ? of_token : X_BLOCK ? of_row * of_token : of_row;
-    sums[sum_of(j, r)] = fused(float(period.sums[sum_of(j, r)]), scale, sums[sum_of(j, r)]);
+    sums[sum_of(j, r)] = fused(float(period.sums[sum_of(j, r)]) * PERIOD_FACTOR, scale, sums[sum_of(j, r)]);
   }
 }
 

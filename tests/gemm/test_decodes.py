@@ -82,15 +82,20 @@ def test_odd_blocks_take_the_8_bit_tensor_cores(nvidia):
     check("fused", a, w, backend=nvidia.backend)
 
 
+@pytest.mark.parametrize("activations", ["fp8_per_token", "fp8_per_group", None])
 @pytest.mark.parametrize("element", ["i4", "e2m1"])
-def test_one_hot_fp8_rows_give_weights_near_the_least_float32(nvidia, element):
+def test_one_hot_rows_give_weights_at_both_ends_of_float32(nvidia, element, activations):
+    """The tensor cores take these codes over a power of two, which no float32 scale has room for."""
     format = qdsl.parse(
         f"format f {{ s: f32 per 1x128 = amax(x) / 7  q: {element} = x / s  decode = q * s }}"
     )
-    w = format.quantize(normal(64, 128, dtype=F32) * 1e-36)
-    hot = quantized("fp8_per_token", torch.eye(128)[:16], scale=1.0)
-    found = qdsl.matmul(*nvidia.move(hot, w), None, F32, nvidia.backend)
-    assert torch.equal(found.cpu().double(), values(w, F32)[:, :16].T)
+    sizes = torch.tensor([1e-40, 1e-36, 1, 5e37]).repeat(16)
+    w, hot = format.quantize(normal(64, 256, dtype=F32) * sizes[:, None]), torch.eye(256, dtype=BF16)[::16]
+    a, moved = nvidia.move(quantized(activations, hot, scale=1.0) if activations else hot.contiguous(), w)
+    how = qdsl.explain_matmul(a, moved, None, F32, nvidia.backend).how
+    assert ("multiplies e4m3" in how) == bool(activations)
+    found = qdsl.matmul(a, moved, None, F32, nvidia.backend)
+    assert torch.equal(found.cpu().double(), values(w, F32)[:, ::16].T)
 
 
 def check_random_decode(seed, backend, device):

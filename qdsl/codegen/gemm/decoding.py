@@ -45,6 +45,11 @@ class Decoding:
         return self.packed.shift if self.packed and not self.packed.factor else 0
 
     @property
+    def period_shift(self) -> int:
+        """As much of it as is made up for before each scale. The rest waits for the epilogue."""
+        return self.sum_shift if self.packed and self.scale and self.packed.may_underflow(self.scale) else 0
+
+    @property
     def check(self) -> str:
         """What in gemm_codes.h tells an unusual stage, if there can be any."""
         return next((each.check for each in self.handed if each.check), "")

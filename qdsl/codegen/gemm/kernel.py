@@ -218,7 +218,8 @@ class _Kernel:
             "WEIGHT_BYTES": self._tiling.weight_bytes,
             "COPIES_BY_LANES": by_lanes or not target.warpgroups,
             "PERIOD": decoding.period,
-            "SUM_FACTOR": literal(2.0**decoding.sum_shift),
+            "PERIOD_FACTOR": literal(2.0**decoding.period_shift),
+            "SUM_FACTOR": literal(2.0 ** (decoding.sum_shift - decoding.period_shift)),
             "ROW_SCALES": decoding.rows_of_a_scale < _LANE_ROWS,
             "SCALES_MERGED": self._tiling.merged_scales(product.block),
             "TAKES_TURNS": bool(decoding.period)

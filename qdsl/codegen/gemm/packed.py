@@ -99,9 +99,13 @@ class Packed:
             else self
         )
 
-    def summable(self, scale: Node) -> "Packed":
-        """The decode whose sums a scale may multiply. It is raised where a product would underflow sooner."""
-        return self if self.zero and digits(scale).grain / 2**self.shift >= F32.smallest else self.raised()
+    def summable(self) -> "Packed":
+        """The decode whose sums a scale may multiply. A float's shift would underflow in the tensor cores."""
+        return self if self.zero else self.raised()
+
+    def may_underflow(self, scale: Node) -> bool:
+        """Whether the shift may cost an operand's product with a scale its last digits."""
+        return bool(self.shift) and self._digits[1] * digits(scale).grain / 2**self.shift < F32.smallest
 
     @property
     def _digits(self) -> tuple[float, float]:

@@ -20,7 +20,7 @@ from qdsl.model import graph
 from qdsl.model.graph import Butterfly, Constant, Decode, Node, Pick, Reduce
 from qdsl.model.grids import ELEMENT, ROW, ROWS
 from qdsl.model.jobs import Job
-from qdsl.model.numbers import F32, Float, Number
+from qdsl.model.numbers import Float, Number
 
 
 def decodings(job: Job, unit: Unit) -> tuple[Decoding, Decoding | None]:
@@ -84,7 +84,7 @@ class _Sharing:
             return None
         stored, unscaled = self._in_pairs(self._element)
         if stored and unscaled:
-            bare = unscaled.summable(self._scale)
+            bare = unscaled.summable()
             if whole.packed and whole.packed.instructions <= bare.instructions + packed.PRODUCT:
                 return None
             return replace(stored.decoding(bare), period=period, scale=self._scale)
@@ -100,9 +100,6 @@ class _Sharing:
         decode = stored and packed.in_bytes(stored.type, stored.zero, activations, stored.has_zero)
         if not (stored and decode and self._unit.target.multiplies(decode.operand, activations)):
             raise UntiledError(f"its codes do not convert exactly to a type that goes with {activations}")
-        grain = digits(self._element).grain * digits(self._scale).grain
-        if decode.shift and grain / 2**decode.shift < F32.smallest:
-            raise UntiledError("its codes become subnormals, whose product with its scale may underflow")
         if period < 32 or block & block - 1:
             raise UntiledError("the tensor cores sum 32 columns at once, and the scales change within them")
         return replace(stored.decoding(decode), period=period, scale=self._scale)
