@@ -166,6 +166,8 @@ BUSY_PRODUCER, LADEN_PRODUCER = 1.6, 6
 FEWEST_TOKENS_IN_TURNS = 96
 # With more tokens, scaling the sums of so many columns costs more than scaling the weights.
 MOST_TOKENS_WITH_SCALED_SUMS = {16: 16, 32: 16, 64: 16, 128: 128}
+# With more tokens, their scales spill if a stage has several for each.
+MOST_TOKENS_IN_SHORT_BLOCKS = 128
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
 WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
 # A decode of up to so many instructions is light, and needs few registers. The next four depend on that.

@@ -96,11 +96,19 @@ DEVICE void load_scales(Period& period, const u8* stage, int strip, int number, 
 #endif
 }
 
+// Makes up for operands that are too small. The rows' scales are fewer than the sums, but a huge one has no room.
+DEVICE void apply_factor(Period& period) {
+  bool is_huge = false;
+  UNROLL for (u32 word : period.rows) is_huge |= magnitude(as_float(word)) > 0x1p64f;
+  if ((SUMS <= 8 && !X_BLOCK) || in_any_lane(is_huge)) UNROLL for (Narrow& sum : period.sums) sum *= PERIOD_FACTOR;
+  else UNROLL for (u32& word : period.rows) word = as_bits(as_float(word) * PERIOD_FACTOR);
+}
+
 DEVICE void promote(float* sums, const Period& period) {
   UNROLL for (int j = 0; j < OWN_TOKENS; j++) UNROLL for (int r = 0; r < LANE_ROWS; r++) {
     const float of_row = as_float(period.rows[ROW_SCALES ? r : 0]), of_token = as_float(period.tokens[j]);
     const float scale = SCALES_MERGED ? of_token : X_BLOCK ? of_row * of_token : of_row;
-    sums[sum_of(j, r)] = fused(float(period.sums[sum_of(j, r)]) * PERIOD_FACTOR, scale, sums[sum_of(j, r)]);
+    sums[sum_of(j, r)] = fused(float(period.sums[sum_of(j, r)]), scale, sums[sum_of(j, r)]);
   }
 }
 
@@ -125,6 +133,7 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
       if (begins) promote(sums[(strip + STRIPS - !step) % STRIPS], last);
       multiply_batch(last.sums, operands, ring.stage, step, begins, own);
       if (ends) load_scales(last, stage, strip, step / PERIOD_STEPS, own), finish_batches(last.sums, SUMS);
+      if (ends && PERIOD_FACTOR != 1) apply_factor(last);
 #else
       if (SEGMENTED && strip == 0 && batch == 0 && !in_segment--) {
         finish_batches(sums[0], STRIPS * SUMS), in_segment = p.segment - 1;

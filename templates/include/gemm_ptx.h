@@ -156,7 +156,9 @@ DEVICE void pass_turn(u32 warpgroup) { asm volatile("bar.arrive %0, 256;" :: "r"
 // Keeps the compiler from moving a register's other uses across this point.
 DEVICE void pin(float& v) { asm volatile("" : "+f"(v) :: "memory"); }
 DEVICE void pin(i32& v) { asm volatile("" : "+r"(v) :: "memory"); }
-DEVICE void pin(u32& v) { asm volatile("" : "+r"(v) :: "memory"); }
+// An operand also gets a new name. Steps in place share one with the load of its codes, which an earlier wgmma may run
+// across, and then NVRTC 13.5 waits for every wgmma. The move itself is optimized away.
+DEVICE void pin(u32& operand) { asm volatile("mov.b32 %0, %1;" : "=r"(operand) : "r"(operand) : "memory"); }
 DEVICE void wgmma_fence() { HOPPER("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { HOPPER("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { HOPPER("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }

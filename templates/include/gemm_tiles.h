@@ -9,7 +9,7 @@
 //   COPIES_BY_LANES        whether any of a stage comes by start_copy
 //   PERIOD                 unless 0, so many columns are summed from zero, and then scaled and added to the rest.
 //                          The weights' scales are the stage's floats [128 / PERIOD][rows]
-//   PERIOD_FACTOR          multiplies a period's sums before their scales do, and SUM_FACTOR multiplies the total
+//   PERIOD_FACTOR          multiplies each period, and SUM_FACTOR their total
 //   ROW_SCALES             whether neighbouring rows' scales may differ
 //   SCALES_MERGED          unless 0, so many parts of a tile have one each, and a copy of the tokens' that is multiplied by it
 //   TAKES_TURNS            whether two warpgroups start their periods in turn

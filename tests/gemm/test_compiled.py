@@ -54,7 +54,9 @@ def test_nor_do_a_ragged_k_and_a_bias_spill(spec, target, experts):
     assert set(scratch_bytes(generate(job, call, TARGETS[target]).source).values()) == {0}
 
 
-@pytest.mark.parametrize(("spec", "tokens"), [("mxfp4", 4096), ("mxfp4", 16), ("gptq_int4", 32)])
+@pytest.mark.parametrize(
+    ("spec", "tokens"), [("mxfp4", 4096), ("mxfp4", 16), ("gptq_int4", 32), ("clipped_int4", 128)]
+)
 def test_ptxas_lets_wgmmas_overlap(spec, tokens):
     """Where it doubts a register it waits for each, and then each ends a group."""
     found = re.findall(r"HGMMA.*", instructions(program_for(spec, "sm_90", tokens)))

@@ -129,7 +129,7 @@ class Tiling:
         """The parts of a tile whose rows share a scale, if the producers multiply the tokens' by it, or 0."""
         sharing, rows = self.decoding.rows_of_a_scale, self.config.rows
         suits = block != WHOLE and min(block, DEPTH) == self.decoding.period and sharing >= min(rows, 128)
-        return ceil_div(rows, sharing) * suits
+        return ceil_div(rows, sharing) * (suits and not self.decoding.period_shift)
 
     def stage_bytes(self, block: int) -> int:
         """The size of a stage, for activations with a scale for each `block` of columns."""

@@ -85,8 +85,7 @@ def _operand_ns(tiling: Tiling, block: int) -> float:
     """A scheduler's time for one operand, which is bound by the tensor cores or by issuing instructions."""
     config, decoding = tiling.config, tiling.decoding
     x_bytes, periods = decoding.operand.bits // 8, decoding.period and DEPTH // decoding.period
-    products = 1 + bool(decoding.period_shift) + (block != WHOLE) / config.strips  # for each sum
-    scaling = 0.1 * periods * products / x_bytes
+    scaling = periods * (0.1 + 0.1 * (block != WHOLE) / config.strips) / x_bytes
     issuing = max(8.9, 5.5 + 0.85 * decoding.instructions) + config.tokens * (
         0.15 + 4 / config.rows + scaling
     )

@@ -46,7 +46,7 @@ class Decoding:
 
     @property
     def period_shift(self) -> int:
-        """As much of it as is made up for before each scale. The rest waits for the epilogue."""
+        """As much of it as is made up for in each period. The rest waits for the epilogue."""
         return self.sum_shift if self.packed and self.scale and self.packed.may_underflow(self.scale) else 0
 
     @property

@@ -37,6 +37,7 @@ def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Need
     choices = heuristics.TOKENS_WHEN_COPIED[whole.is_slow] if target.tensor_cores.copies > 1 else choices
     most = heuristics.MOST_TOKENS_WHEN_HEAVY[whole.is_slow]
     choices = [n for n in choices if n <= most or not whole.is_heavy]
+    choices = [n for n in choices if n <= heuristics.MOST_TOKENS_IN_SHORT_BLOCKS or needs.block >= DEPTH]
     most_when_cheap = heuristics.MOST_TOKENS_WITH_SCALED_SUMS[cheap.period] if cheap else 0
     for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
         is_cheap = cheap is whole or tokens <= most_when_cheap
