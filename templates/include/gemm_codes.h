@@ -107,7 +107,14 @@ struct Bf16 {
 };
 constexpr u32 MINUS_ZEROS = 0x80008000;
 template <class T> DEVICE u32 power_of_two(int exponent) { return T::BIAS + exponent << T::MANTISSA; }
-template <class T, int SHIFT> DEVICE u32 raised(u32 pair) { return T::fma(pair, power_of_two<T>(SHIFT) * 0x10001, MINUS_ZEROS); }
+template <class T> DEVICE u32 product(u32 a, u32 b) { return T::fma(a, b, MINUS_ZEROS); }
+template <class T, int SHIFT> DEVICE u32 raised(u32 pair) { return product<T>(pair, power_of_two<T>(SHIFT) * 0x10001); }
+
+// The selected halves of the entries that two codes name. Each lane holds one, and a shuffle ignores the higher bits.
+template <int BITS> DEVICE u32 looked_up(u32 entry, const u32* words, int first, int second, u32 selector) {
+  return prmt(shuffle(entry, bits_from<BITS>(words, first)), shuffle(entry, bits_from<BITS>(words, second)), selector);
+}
+DEVICE u32 switched(const u32* words, int place, u32 off, u32 on) { return words[place / 32] & 1u << place % 32 ? on : off; }
 
 // Codes less a zero point, over 2^(MANTISSA - 1): read as subnormals, they can be raised no further in one step.
 template <class T> DEVICE u32 offset_of(float zero) { return T::pack(zero / -(1 << (T::MANTISSA - 1)), zero / -(1 << (T::MANTISSA - 1))); }
@@ -135,7 +142,7 @@ template <class T, int SHIFT, bool REST, bool ALWAYS_FITS> struct Factors {
   DEVICE bool is_unusual(u32 factor) { return factor & 1; }
   DEVICE u32 merged(u32 a, u32 b) { return a | b; }  // unusual if either is
   DEVICE u32 times(u32 pair, u32 factor) {
-    return T::fma(pair, twice<1>(factor), REST ? T::fma(pair, twice<0>(factor), MINUS_ZEROS) : MINUS_ZEROS);
+    return T::fma(pair, twice<1>(factor), REST ? product<T>(pair, twice<0>(factor)) : MINUS_ZEROS);
   }
   DEVICE u32 times_any(u32 pair, u32 factor) {
     float v[2];
@@ -149,7 +156,7 @@ template <int SHIFT> struct Exponents {
   DEVICE u32 of(u32 code) { return code * 0x800000 + (SHIFT << 23); }
   DEVICE bool is_unusual(u32 factor) { return factor >= 0x7f800000; }
   DEVICE u32 merged(u32 a, u32 b) { return a > b ? a : b; }
-  DEVICE u32 times(u32 pair, u32 factor) { return Bf16::fma(pair, twice<1>(factor), MINUS_ZEROS); }
+  DEVICE u32 times(u32 pair, u32 factor) { return product<Bf16>(pair, twice<1>(factor)); }
   DEVICE u32 times_any(u32 pair, u32 factor) {
     const u32 rest = factor == of(255) ? 0x7fc00000 : factor - (SHIFT << 23);
     return is_unusual(factor) ? times(times(pair, 127 + SHIFT << 23), rest) : times(pair, factor);

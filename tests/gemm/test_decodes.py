@@ -18,6 +18,14 @@ SPECS = {
     "blocks of 8": "s: e8m0 per 1x8  q: e2m1  decode = q * s",
     "blocks of 8, with zero points": "s: f16 per 1x8  z: u4 per 1x8  q: u4  decode = (q - z) * s",
     "a shift for each 4": "s: e8m0 per 1x32  e: u1 per 1x4  q: i4  decode = q * (1 - e / 2) * s",
+    "a shift for each pair": "s: e8m0 per 1x16  e: u1 per 1x2  q: e2m1  decode = q * (1 - e / 2) * s",
+    "two switches": (
+        "s: f32 per 1x64  e: u1 per 2x8  f: u1 per 1x4  q: i3  decode = q * (1 + e) * where(f > 0, -3, 1) * s"
+    ),
+    "a table in 16 bits": "s: f16 per 1x32  q: u4  decode = (q * q - 100) * s",
+    "a special value by a sign": (
+        "s: e4m3 per 1x16  q: u4  decode = where(q == 8, where(s < 0, -5, 5), value(e2m1, q)) * abs(s)"
+    ),
     "products that round": "s: f16 per 1x32  t: f32 per 1x64  q: i4  decode = q * s * t",
     "an outer scale": "s: e4m3 per 1x16  t: f32 per row  q: e2m1  decode = q * s * t",
     "an outer scale by a choice": "t: f32 per row  q: u4  decode = where(q == 8, 5, value(e2m1, q)) * t",

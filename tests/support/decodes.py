@@ -8,7 +8,7 @@ import qdsl
 from qdsl.model.numbers import BF16
 from tests.support.operands import varied
 
-_EVEN = 4, 8, 16, 32, 64, 128, 256
+_EVEN = 2, 4, 8, 16, 32, 64, 128, 256
 _WIDTHS = _EVEN, _EVEN, (12, 24, 48, 96, 192), (20, 40, 80), (3, 6, 12)
 
 

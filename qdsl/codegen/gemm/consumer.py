@@ -8,6 +8,7 @@ from qdsl.codegen.builder import Builder, UntiledError
 from qdsl.codegen.gemm.configs import Tiling
 from qdsl.codegen.gemm.lane_tables import LaneTables
 from qdsl.codegen.gemm.packed import Handed, gathered
+from qdsl.codegen.gemm.pair_tables import PairTables
 from qdsl.codegen.gemm.staging import Reader, Window
 from qdsl.codegen.index import symbol
 from qdsl.codegen.layout import LOOP, Order
@@ -46,9 +47,9 @@ class Consumer:
             self._load([key for key in contents if key not in self._windows], False)
             handed = {each: self._handed(each) for each in self._decoding.handed}
             if packed := self._decoding.packed:
-                name = packed.emit(
-                    builder, self._windows[self._decoding.root], self._tiling.batch.registers, handed
-                )
+                windows = {read: self._windows[read] for read in self._decoding.staged}
+                tables, order = PairTables(builder, windows, self.constants), self._tiling.batch.registers
+                name = packed.emit(tables, windows[self._decoding.root], order, handed)
             else:
                 name = self._value_by_value(cursor, handed)
             builder.emit(ir.Evaluate(call("take", name, _STRIP, _BATCH)))
@@ -56,7 +57,7 @@ class Consumer:
     def _load(self, keys: list[Node | Handed], whole_stage: bool) -> None:
         for key in keys:
             staged, name = self._tiling.contents[key], key.name if isinstance(key, Handed) else key.label
-            by_bytes = bool(self._decoding.packed) or self._is_gathered(key)
+            by_bytes = key is self._decoding.picked_by_bytes or self._is_gathered(key)
             self._windows[key] = self._reader.load(staged, name, whole_stage, by_bytes)
 
     def _is_gathered(self, key: Node | Handed) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from qdsl.codegen.gemm.packed import Handed, Packed
+from qdsl.codegen.gemm.pair_tables import Tabulated
 from qdsl.codegen.gemm.staging import DEPTH
 from qdsl.codegen.heuristics import HEAVY_DECODING
 from qdsl.codegen.layout import Bit, Order, log2
@@ -38,6 +39,11 @@ class Decoding:
         handed = {each.node for each in self.handed}
         nodes = graph.walk([self.root], lambda node: () if node in handed else operands(node))
         return [node for node in nodes if node not in handed]
+
+    @property
+    def picked_by_bytes(self) -> Node | None:
+        """The read from whose words a packed decode picks a lane's own bytes."""
+        return self.root if self.packed and not isinstance(self.packed.element, Tabulated) else None
 
     @property
     def sum_shift(self) -> int:

@@ -17,6 +17,15 @@ class Digits(NamedTuple):
     grain: float  # a power of two that divides them
     largest: float
 
+    @classmethod
+    def of_type(cls, type: Float) -> "Digits":
+        return cls(type.man + 1, type.smallest, type.largest)
+
+    @classmethod
+    def counted(cls, grain: float, largest: float) -> "Digits":
+        """The digits of the multiples of a grain. A power of two has one."""
+        return cls(max(int(min(largest / grain, 2.0**64)) - 1, 1).bit_length(), grain, largest)
+
     def times(self, other: "Digits") -> "Digits":
         """The digits of the exact product. A power of two adds no digit."""
         bits = self.bits + other.bits - (1 in (self.bits, other.bits))
@@ -24,7 +33,7 @@ class Digits(NamedTuple):
 
     def plus(self, other: "Digits") -> "Digits":
         """The digits of the exact sum."""
-        return _counted(min(self.grain, other.grain), self.largest + other.largest)
+        return Digits.counted(min(self.grain, other.grain), self.largest + other.largest)
 
     def either(self, other: "Digits") -> "Digits":
         return Digits(
@@ -41,7 +50,7 @@ class Digits(NamedTuple):
         return self.bits <= F32.man + 1 and self.grain >= F32.smallest
 
 
-_ANY = Digits(F32.man + 1, F32.smallest, F32.largest)
+_ANY = Digits.of_type(F32)
 
 
 @lru_cache(maxsize=4096)
@@ -52,14 +61,14 @@ def digits(node: Node) -> Digits:
         case Decode(type=Table(values=values)):
             return _of_values(values)
         case Decode(type=Float() as type) | Round(type=Float() as type):
-            return Digits(type.man + 1, type.smallest, type.largest)
+            return Digits.of_type(type)
         case Decode(type=Exponent()):
             return Digits(1, Exponent.smallest, Exponent.largest)
         case Gather(args=(_, source)) | Broadcast(args=(source,)):
             return digits(source)
     if bounds := integer_range(node):
         largest = max(map(abs, bounds))
-        return _counted(1.0, largest)
+        return Digits.counted(1.0, largest)
     exact = _unrounded(node)
     if not exact.fit_float32:
         return _ANY
@@ -79,11 +88,6 @@ def _unrounded(node: Node) -> Digits:
         case Apply(op=Op.ABS | Op.NEGATE, args=(a,)):
             return digits(a)
     return _ANY
-
-
-def _counted(grain: float, largest: float) -> Digits:
-    """The digits of the multiples of a grain. A power of two has one."""
-    return Digits(max(int(min(largest / grain, 2.0**64)) - 1, 1).bit_length(), grain, largest)
 
 
 def _of_values(values: tuple[float, ...]) -> Digits:

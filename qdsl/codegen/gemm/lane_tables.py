@@ -12,10 +12,10 @@ from qdsl.codegen.layout import LOOP, THREAD, Fragment, LinearLayout
 from qdsl.codegen.nodes import DecodeMinusZero, MultiplyAdd, OnePlusExp, Round, c_type, name_of, operands
 from qdsl.codegen.text import ATOM, Text, call, guarded, literal
 from qdsl.codegen.values import Value, define
-from qdsl.model.graph import Apply, Constant, Decode, Encode, Lookup, Node, Op, Reinterpret, walk
+from qdsl.model.graph import Apply, Broadcast, Constant, Decode, Encode, Lookup, Node, Op, Reinterpret, walk
 from qdsl.model.numbers import Integer, Mode
 
-_BITS = 5  # of a lane's number, on every target
+LANE_BITS = 5  # of a lane's number, on every target
 
 
 class LaneTables:
@@ -25,19 +25,15 @@ class LaneTables:
         self, builder: Builder, batch: Fragment, windows: Mapping[Node, Window], constants: list[ir.Statement]
     ) -> None:
         self._builder, self._batch, self._windows, self._constants = builder, batch, windows, constants
-        self._reads = {read: read for read, window in windows.items() if window.bits <= _BITS}
+        self._reads = {read: read for read, window in windows.items() if window.bits <= LANE_BITS}
         self._entries = {read: Text(f"({THREAD % (1 << windows[read].bits)})") for read in self._reads}
 
     def values(self, roots: Sequence[Node], handed: Mapping[Node, Value]) -> Iterator[tuple[Node, Value]]:
         """The values that tables give, and that other nodes use on the way to the roots."""
         nodes = [n for n in walk(roots, lambda n: () if n in handed else operands(n)) if n not in handed]
         for node in nodes:
-            if (read := self._only_read(operands(node))) and _is_arithmetic(node) and node not in roots:
-                place = Coordinates((index(0), index(0)))
+            if (read := self._only_read(operands(node))) and is_arithmetic(node) and node not in roots:
                 self._reads[node] = read
-                self._entries[node] = self._kept(
-                    node, spell(node, [*map(self._entry, operands(node))], place, self._builder)
-                )
         choices = [node for node in nodes if self._is_a_choice(node, handed)]
         others = (node for node in nodes if node not in self._reads and node not in choices)
         for node in dict.fromkeys(arg for other in others for arg in operands(other)):
@@ -52,12 +48,7 @@ class LaneTables:
         return reads.pop() if len(reads) == 1 else None
 
     def _entry(self, node: Node) -> Text:
-        return Text(literal(node.value)) if isinstance(node, Constant) else self._entries[node]
-
-    def _kept(self, node: Node, entry: Text) -> Text:
-        name = self._builder.fresh(f"{name_of(node)}_entry")
-        self._constants.append(ir.let(c_type(node), name, entry))
-        return Text(name)
+        return tabulate(self._builder, node, self._entries, self._constants)
 
     def _looked_up(self, node: Node) -> Value:
         """A function's values. An integer needs no table, and a shuffle ignores the bits above a code."""
@@ -66,7 +57,7 @@ class LaneTables:
         def at(loop: LinearLayout) -> Text:
             if isinstance(node, Decode) and isinstance(node.type, Integer) and node.args[0] in self._windows:
                 return call(f"extract_integer<{window.bits}, {node.type.lowest}>", *window.slot(loop), "0.0f")
-            return call("from_lane", self._entries[node], _code(window, loop))
+            return call("from_lane", self._entry(node), _code(window, loop))
 
         return define(self._builder, name_of(node), window.order, at, c_type(node))
 
@@ -75,14 +66,15 @@ class LaneTables:
         if not (isinstance(node, Apply) and node.op is Op.WHERE and node.args[0] in handed):
             return False
         read = self._only_read(node.args[1:])
-        return read is not None and self._windows[read].bits < _BITS
+        return read is not None and self._windows[read].bits < LANE_BITS
 
     def _chosen(self, node: Node, condition: Value) -> Value:
         """A choice's values. The upper half of the lanes has the table for where the condition holds."""
-        read, half = self._only_read(node.args[1:]), 1 << _BITS - 1
+        read, half = self._only_read(node.args[1:]), 1 << LANE_BITS - 1
         assert read
         window, (first, second) = self._windows[read], map(self._entry, node.args[1:])
-        entry = self._kept(node, guarded([f"{THREAD} & {half}"], first, second.text))
+        entry = guarded([f"{THREAD} & {half}"], first, second.text)
+        entry = _kept(self._builder, node, entry, self._constants)
 
         def at(loop: LinearLayout) -> Text:
             upper = f"{half} * {condition.at(loop).within(ATOM)}"
@@ -92,15 +84,35 @@ class LaneTables:
         return define(self._builder, name_of(node), order, at, c_type(node))
 
 
+def tabulate(builder: Builder, node: Node, known: dict[Node, Text], constants: list[ir.Statement]) -> Text:
+    """A function's value where its arguments are `known`. Its steps join those, and the `constants`."""
+    if isinstance(node, Constant):
+        return Text(literal(node.value))
+    if node not in known:
+        args = [tabulate(builder, arg, known, constants) for arg in operands(node)]
+        value = spell(node, args, Coordinates((index(0), index(0))), builder)
+        known[node] = _kept(builder, node, value, constants)
+    return known[node]
+
+
+def _kept(builder: Builder, node: Node, entry: Text, constants: list[ir.Statement]) -> Text:
+    name = builder.fresh(f"{name_of(node)}_entry")
+    constants.append(ir.let(c_type(node), name, entry))
+    return Text(name)
+
+
 def _code(window: Window, loop: LinearLayout) -> Text:
     return call(f"Gemm::bits_from<{window.bits}>", window.name, window.place((loop, LOOP)))
 
 
-def _is_arithmetic(node: Node) -> bool:
+def is_arithmetic(node: Node) -> bool:
     """Whether the node's value follows from its operands', wherever it lies."""
     if isinstance(node, Encode | Lookup):
         return node.mode is not Mode.STOCHASTIC if isinstance(node, Encode) else node.array.values is not None
     return (
-        isinstance(node, Apply | Decode | DecodeMinusZero | MultiplyAdd | OnePlusExp | Reinterpret | Round)
+        isinstance(
+            node,
+            Apply | Broadcast | Decode | DecodeMinusZero | MultiplyAdd | OnePlusExp | Reinterpret | Round,
+        )
         and not node.loops
     )

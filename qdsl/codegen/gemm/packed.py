@@ -1,16 +1,19 @@
 """Decodes that go from words of codes straight to the tensor cores' operands, several values at a time.
 
-They take weights that are a small integer less a zero point, or a small float, times a scale. The scale
-multiplies either the operands, which rounds them as `decode` does, or the sums. gemm_codes.h has the steps.
+They take weights that are a small integer less a zero point, a small float or a table's value, times a scale.
+The scale multiplies either the operands, which rounds them as `decode` does, or the sums. gemm_codes.h has
+the steps.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 from qdsl.codegen import ir
-from qdsl.codegen.builder import Builder
-from qdsl.codegen.gemm.digits import digits, integer_range
+from qdsl.codegen.gemm.digits import Digits, digits, integer_range
+from qdsl.codegen.gemm.pair_tables import PairTables, Tabulated
 from qdsl.codegen.gemm.staging import Window
 from qdsl.codegen.index import index
 from qdsl.codegen.layout import LOOP, Order, log2
@@ -21,8 +24,8 @@ from qdsl.model.numbers import BF16, F32, TYPES, Exponent, Float, Integer, Numbe
 
 _E4M3, _I8 = (TYPES["e4m3"], TYPES["e4m3fnuz"]), TYPES["i8"]
 _HALF_DIGITS = 11  # of f16, and of two bf16 where the second's product with a code must be exact
-_MOST_STEPS = 32  # from the zero point, for that product
-PRODUCT = 4  # the instructions that multiply one operand
+_MOST_DIGITS = 5  # of an element, for that product
+PRODUCT, _SWITCH = 4, 9  # the instructions that multiply one operand, and that also choose the factors
 
 
 class Handed(NamedTuple):
@@ -41,16 +44,29 @@ class Handed(NamedTuple):
 class Packed:
     """A decode whose operands are the values of the codes, less the zero point, over 2^shift."""
 
-    element: Number
+    element: Number | Tabulated
     operand: Number
     shift: int
     instructions: int  # for one operand of NVIDIA's
-    zero: Handed | None = None
+    zero: Handed | None = None  # or which half of a table's entries counts
     factor: Handed | None = None  # unless the sums are scaled
     kind: str = ""  # of the factor, in gemm_codes.h
     factor_instructions: int = 0  # to make one
     raising: int = 0  # the shift that has been made up for
     has_rest: bool = False  # whether it takes two products
+    switches: tuple[Tabulated, ...] = ()  # that multiply the elements, exactly
+
+    def switched(self, switches: Sequence[Tabulated]) -> "Packed | None":
+        """The decode whose elements include those, if they stay exact. The first makes up the shift."""
+        assert isinstance(self.operand, Float)
+        if not switches:
+            return self
+        first, *_ = factors = [digits(each.node) for each in switches]
+        steps = [*factors, *accumulate(factors, Digits.times, initial=self._digits)]
+        if not all(each.fit(self.operand) for each in (*steps, first.times(_power(self.shift)))):
+            return None
+        instructions = self.instructions + _SWITCH * len(switches)
+        return replace(self, shift=0, raising=self.shift, instructions=instructions, switches=tuple(switches))
 
     def scaled(self, scale: Node) -> "Packed | None":
         """The decode that also multiplies by a scale, if that has few enough digits."""
@@ -61,7 +77,7 @@ class Packed:
             return None
         if self.operand == BF16 and known.grain * 2.0**self.shift < BF16.smallest:
             return None
-        if has_rest and (own[0] > _MOST_STEPS or own[1] * known.grain < BF16.smallest):
+        if has_rest and (own.bits > _MOST_DIGITS or own.grain * known.grain < BF16.smallest):
             return None
         fits = self.operand == BF16 and known.largest * 2.0**self.shift <= BF16.largest
         kind = f"Gemm::Factors<{self._arithmetic}, {self.shift}, {int(has_rest)}, {int(fits)}>"
@@ -101,34 +117,47 @@ class Packed:
 
     def summable(self) -> "Packed":
         """The decode whose sums a scale may multiply. A float's shift would underflow in the tensor cores."""
-        return self if self.zero else self.raised()
+        return self.raised() if isinstance(self.element, Float) else self
 
     def may_underflow(self, scale: Node) -> bool:
         """Whether the shift may cost an operand's product with a scale its last digits."""
-        return bool(self.shift) and self._digits[1] * digits(scale).grain / 2**self.shift < F32.smallest
+        return bool(self.shift) and self._digits.grain * digits(scale).grain / 2**self.shift < F32.smallest
 
     @property
-    def _digits(self) -> tuple[float, float]:
-        """A bound on the elements' significands, as integers, and their grain."""
-        if isinstance(self.element, Float):
-            return 2 << self.element.man, self.element.smallest
-        assert isinstance(self.element, Integer) and self.zero
-        return _steps(self.element, self.zero.node)[2], 1.0
+    def _digits(self) -> Digits:
+        """The digits of the elements, switches included."""
+        if isinstance(self.element, Tabulated):
+            own = digits(self.element.node)
+        elif isinstance(self.element, Float):
+            own = Digits.of_type(self.element)
+        else:
+            assert isinstance(self.element, Integer) and self.zero
+            own = Digits.counted(1.0, _steps(self.element, self.zero.node)[2])
+        return reduce(Digits.times, (digits(each.node) for each in self.switches), own)
 
     @property
     def _arithmetic(self) -> str:
         return f"Gemm::{self.operand.name.capitalize()}"
 
-    def emit(self, builder: Builder, codes: Window, order: Order, words: Mapping[Handed, Value]) -> str:
+    def emit(self, tables: PairTables, codes: Window, order: Order, words: Mapping[Handed, Value]) -> str:
         """Emits a batch's operands, in that order, and returns their name."""
+        builder, arithmetic = tables.builder, self._arithmetic
         name, loop = builder.fresh("operands"), order.split(log2(32 // self.operand.bits))[1]
         own = subscript(name, LOOP)
         builder.emit(ir.DefineArray("u32", name, (loop.size,)))
         zero = words[self.zero].at(loop) if self.zero else None
-        elements = self._elements(codes, order, zero)
-        if self.raising:
-            elements = call(f"Gemm::raised<{self._arithmetic}, {self.raising}>", elements)
+        if isinstance(self.element, Tabulated):
+            elements = tables.elements(self.element, arithmetic, order, zero)
+        else:
+            elements = self._elements(codes, order, zero)
+        if self.raising and not self.switches:
+            elements = call(f"Gemm::raised<{arithmetic}, {self.raising}>", elements)
         builder.emit(ir.Each(loop.size, ir.Assign(own, elements)))
+        for number, switch in enumerate(self.switches):
+            factor = tables.switch(switch, arithmetic, order, 0 if number else self.raising)
+            builder.emit(
+                ir.Each(loop.size, ir.Assign(own, call(f"Gemm::product<{arithmetic}>", own, factor)))
+            )
         if self.factor:
             products = (
                 call(f"{self.kind}::{f}", own, words[self.factor].at(loop)) for f in ("times", "times_any")
@@ -180,6 +209,12 @@ def in_pairs(element: Number, zero: Node, operand: Number) -> Packed | None:
     return None
 
 
+def from_table(table: Tabulated, operand: Float) -> Packed | None:
+    """The decode by a table, if the 16-bit type holds every value."""
+    half = Handed(table.condition, "{} ? 0x7632 : 0x5410") if table.condition else None
+    return Packed(table, operand, 0, 21, half) if digits(table.node).fit(operand) else None
+
+
 def in_bytes(element: Number, zero: Node, activations: Number, has_zero: bool) -> Packed | None:
     """The decode to a type that the tensor cores multiply by 8-bit activations, if that holds every value."""
     if (
@@ -226,6 +261,10 @@ def _is_small_float(element: Number, wider: Float) -> bool:
         and element.man <= wider.man
         and 0 <= element.bias <= wider.bias
     )
+
+
+def _power(exponent: int) -> Digits:
+    return Digits(1, 2.0**exponent, 2.0**exponent)
 
 
 def _steps(element: Integer, zero: Node) -> tuple[int, int, int, int, int]:

@@ -22,6 +22,20 @@ def is_exact(a: Node, b: Node) -> bool:
     return digits(a).times(digits(b)).fit(F32)
 
 
+def terms_of(node: Node, cols: int) -> list[Node]:
+    """The factors of a product that rounds at most once, finest first. One that spans `cols` stays whole."""
+
+    def split(node: Node, may_round: bool = False) -> list[Node]:
+        factors = node.grid.block.cols < cols and factors_of(node)
+        return (
+            [*split(factors[0]), *split(factors[1])]
+            if factors and (may_round or is_exact(*factors))
+            else [node]
+        )
+
+    return sorted(split(node, may_round=True), key=lambda term: term.grid.block.cols)
+
+
 def regrouped(root: Node) -> Node:
     """The decode with `a * (b * c)` for `a * b * c`, where `a` is finest and neither order rounds twice."""
     return graph.rebuild([root], lambda _, node: _regrouped(node))[0]

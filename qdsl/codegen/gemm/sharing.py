@@ -1,7 +1,8 @@
 """Finds a format's decodings: what goes to the tensor cores, and which warps compute what."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from qdsl.codegen import heuristics
 from qdsl.codegen.builder import Unit, UntiledError
@@ -11,6 +12,7 @@ from qdsl.codegen.gemm.decoding import Decoding, tile_bits
 from qdsl.codegen.gemm.digits import digits
 from qdsl.codegen.gemm.odd_blocks import with_even_blocks
 from qdsl.codegen.gemm.packed import Handed, Packed
+from qdsl.codegen.gemm.pair_tables import Tabulated
 from qdsl.codegen.gemm.quotients import Quotients
 from qdsl.codegen.gemm.staging import DEPTH, vector_of
 from qdsl.codegen.nodes import DecodeMinusZero, Read, c_type, is_crop, operands
@@ -43,19 +45,27 @@ def decodings(job: Job, unit: Unit) -> tuple[Decoding, Decoding | None]:
     return whole, None if product.rounds_weights else sharing.cheap(whole)
 
 
-@dataclass(frozen=True)
-class _Stored:
+class _Stored(NamedTuple):
     """An element that is a stored code, less a coarse zero point."""
 
     read: Node
-    access: Access
     type: Number
     zero: Node
     has_zero: bool
 
-    def decoding(self, decode: Packed) -> Decoding:
-        handed = [each for each in (decode.zero, decode.factor) if each]
-        return Decoding(decode.operand, self.read, handed, {self.read: self.access}, decode)
+
+class _Paired(NamedTuple):
+    """A packed decode of elements, and the coarse scale that is still to multiply them."""
+
+    decode: Packed
+    staged: dict[Node, Access]
+    scale: Node
+
+
+def _packed(decode: Packed, staged: dict[Node, Access]) -> Decoding:
+    """The decoding of a packed decode. The elements' codes are the first that are staged."""
+    handed = [each for each in (decode.zero, decode.factor) if each]
+    return Decoding(decode.operand, next(iter(staged)), handed, staged, decode)
 
 
 class _Sharing:
@@ -68,26 +78,27 @@ class _Sharing:
 
     def whole(self, codes: Node, spans_range: bool = False) -> Decoding:
         """The decoding whose operands are those codes. An inner scale usually spans its type's range."""
-        element, scale = self._factors(codes.args[0])
-        stored, unscaled = self._in_pairs(element)
+        if not (paired := self._in_pairs(codes.args[0])):
+            return self._value_by_value(codes)
+        unscaled, staged, scale = paired
         # Even a constant factor goes through the stage, which marks it if it is unusual.
         factor = graph.broadcast(rewrites.fused(scale), scale.grid.per(scale.grid.block.finest(ROW)))
-        scaled = unscaled and unscaled.scaled(factor)
-        if unscaled and scaled and (spans_range or scaled.is_costly_to_mark(scale)) and scaled.has_marks:
+        scaled = unscaled.scaled(factor)
+        if scaled and (spans_range or scaled.is_costly_to_mark(scale)) and scaled.has_marks:
             scaled = unscaled.raised().scaled(factor)
-        return stored.decoding(scaled) if stored and scaled else self._value_by_value(codes)
+        return _packed(scaled, staged) if scaled else self._value_by_value(codes)
 
     def cheap(self, whole: Decoding) -> Decoding | None:
         """The decoding whose operands are the elements, if scaling the sums instead saves enough."""
-        period = min(self._scale.grid.block.cols, DEPTH)
+        paired = self._in_pairs(self._codes.args[0])
+        period = min((paired.scale if paired else self._scale).grid.block.cols, DEPTH)
         if period not in heuristics.MOST_TOKENS_WITH_SCALED_SUMS:
             return None
-        stored, unscaled = self._in_pairs(self._element)
-        if stored and unscaled:
-            bare = unscaled.summable()
+        if paired:
+            bare = paired.decode.summable()
             if whole.packed and whole.packed.instructions <= bare.instructions + packed.PRODUCT:
                 return None
-            return replace(stored.decoding(bare), period=period, scale=self._scale)
+            return replace(_packed(bare, paired.staged), period=period, scale=paired.scale)
         saves = period == DEPTH and not isinstance(self._scale, Constant) and self._unit.codecs.has_halves
         if not (saves and digits(self._element).fit(self._operand)):
             return None
@@ -102,32 +113,49 @@ class _Sharing:
             raise UntiledError(f"its codes do not convert exactly to a type that goes with {activations}")
         if period < 32 or block & block - 1:
             raise UntiledError("the tensor cores sum 32 columns at once, and the scales change within them")
-        return replace(stored.decoding(decode), period=period, scale=self._scale)
+        return replace(_packed(decode, _stageable([stored.read])), period=period, scale=self._scale)
 
     def _factors(self, value: Node) -> tuple[Node, Node]:
-        """A value as an element times a coarse scale. The GEMM itself ignores what a crop would."""
-        value = value.args[0] if is_crop(value) else value
+        """A value as an element times a coarse scale."""
+        value = _uncropped(value)
         if (factors := rewrites.factors_of(value)) and self._coarse.holds(factors[1]):
             return factors
         return value, graph.constant(value.grid, 1.0)
 
-    def _in_pairs(self, element: Node) -> tuple[_Stored | None, Packed | None]:
-        stored = self._stored(element) if self._unit.codecs.has_halves else None
-        return stored, packed.in_pairs(stored.type, stored.zero, self._operand) if stored else None
+    def _in_pairs(self, value: Node) -> _Paired | None:
+        """A value's decode in 16-bit arithmetic. Switches that it cannot take stay in the scale."""
+        terms = rewrites.terms_of(_uncropped(value), heuristics.COARSE_COLS[-1])
+        tables = (Tabulated.of(term, self._coarse.holds) for term in terms)
+        switches = [table for table in tables if table and table.is_switch]
+        others = [term for term in terms if all(term is not switch.node for switch in switches)]
+        found = None
+        if switches and len(others) in (1, 2):
+            scale = others[1] if others[1:] else graph.constant(value.grid, 1.0)
+            found = self._paired(others[0], scale, switches) if self._coarse.holds(scale) else None
+        return found or self._paired(*self._factors(value), [])
+
+    def _paired(self, element: Node, scale: Node, switches: Sequence[Tabulated]) -> _Paired | None:
+        read: Node
+        if (stored := self._stored(element)) and (
+            decode := packed.in_pairs(stored.type, stored.zero, self._operand)
+        ):
+            read = stored.read
+        elif (table := Tabulated.of(element, self._coarse.holds)) and table.read.grid.block == ELEMENT:
+            read, decode = table.read, packed.from_table(table, self._operand)
+        else:
+            return None
+        reads = [read, *(switch.read for switch in switches)]
+        decode, staged = decode and decode.switched(switches), _stageable(reads)
+        suits = self._unit.codecs.has_halves and staged.keys() == set(reads)
+        return _Paired(decode, staged, scale) if decode and suits else None
 
     def _stored(self, element: Node) -> _Stored | None:
         if not isinstance(element, Decode | DecodeMinusZero):
             return None
         read, zero, *_ = *element.args, graph.constant(element.grid, 0.0)
-        access = self._stageable([read]).get(read)
-        if not (access and read.grid.block == ELEMENT and self._coarse.holds(zero)):
+        if not (_stageable([read]) and read.grid.block == ELEMENT and self._coarse.holds(zero)):
             return None
-        return _Stored(read, access, element.type, zero, len(element.args) > 1)
-
-    def _stageable(self, nodes: Sequence[Node]) -> dict[Node, Access]:
-        reads = reads_of(node for node in nodes if isinstance(node, Read) and not self._coarse.holds(node))
-        smallest = tile_bits(heuristics.GEMM_FEWEST_ROWS)
-        return {node: access for node, access in reads.items() if vector_of(access, smallest)}
+        return _Stored(read, element.type, zero, len(element.args) > 1)
 
     def _value_by_value(self, codes: Node) -> Decoding:
         codes, coarse = rewrites.fused(codes), self._coarse
@@ -141,8 +169,19 @@ class _Sharing:
         handed = [_handed(node, usual.bounded) for node in nodes if coarse.holds(node)]
         unusual = codes if any(each.check for each in handed) else None
         return Decoding(
-            self._operand, usual.root, handed, self._stageable(nodes), columns=columns, unusual_root=unusual
+            self._operand, usual.root, handed, _stageable(fine), columns=columns, unusual_root=unusual
         )
+
+
+def _uncropped(value: Node) -> Node:
+    """The GEMM itself ignores what a crop would."""
+    return value.args[0] if is_crop(value) else value
+
+
+def _stageable(nodes: Sequence[Node]) -> dict[Node, Access]:
+    reads = reads_of(node for node in nodes if isinstance(node, Read))
+    smallest = tile_bits(heuristics.GEMM_FEWEST_ROWS)
+    return {node: access for node, access in reads.items() if vector_of(access, smallest)}
 
 
 def _handed(node: Node, bounded: dict[Node, bool]) -> Handed:
