@@ -170,7 +170,7 @@ MOST_TOKENS_WITH_SCALED_SUMS = {16: 16, 32: 16, 64: 16, 128: 128}
 MOST_TOKENS_IN_SHORT_BLOCKS = 128
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
 WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
-# A decode of up to so many instructions is light, and needs few registers. The next four depend on that.
+# One field that decodes in so many instructions is light, and needs few registers. The next four ask that.
 LIGHT_DECODING = 24
 # The small thread blocks that fit a multiprocessor.
 RESIDENT = {False: 3, True: 4}

@@ -114,7 +114,17 @@ template <class T, int SHIFT> DEVICE u32 raised(u32 pair) { return product<T>(pa
 template <int BITS> DEVICE u32 looked_up(u32 entry, const u32* words, int first, int second, u32 selector) {
   return prmt(shuffle(entry, bits_from<BITS>(words, first)), shuffle(entry, bits_from<BITS>(words, second)), selector);
 }
-DEVICE u32 switched(const u32* words, int place, u32 off, u32 on) { return words[place / 32] & 1u << place % 32 ? on : off; }
+
+// The factors that a bit chooses between. Usually the first is the constant 1, and the bit is only a product's predicate.
+template <class T> struct Switch {
+  bool is_one;
+  u32 off, on;
+  DEVICE Switch of(float off, float on) { return {off == 1, T::pack(off, off), kept(T::pack(on, on))}; }
+  MEMBER u32 times(u32 pair, const u32* words, int place) const {
+    const bool is_on = words[place / 32] & 1u << place % 32;
+    return !is_one ? product<T>(pair, is_on ? on : off) : is_on ? product<T>(pair, on) : pair;
+  }
+};
 
 // Codes less a zero point, over 2^(MANTISSA - 1): read as subnormals, they can be raised no further in one step.
 template <class T> DEVICE u32 offset_of(float zero) { return T::pack(zero / -(1 << (T::MANTISSA - 1)), zero / -(1 << (T::MANTISSA - 1))); }

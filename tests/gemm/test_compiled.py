@@ -7,12 +7,13 @@ from itertools import cycle
 import pytest
 
 import qdsl
-from qdsl.codegen import generate
+from qdsl.codegen import Tuning, generate
 from qdsl.codegen.targets import TARGETS, Family
 from qdsl.gemm.prepacking import prepacked
 from qdsl.model import jobs
-from qdsl.model.calls import Stacking
-from qdsl.model.numbers import BF16
+from qdsl.model.calls import Stacking, Strides
+from qdsl.model.grids import WHOLE
+from qdsl.model.numbers import BF16, F32, TYPES
 from tests.support.hazards import overwritten_operands
 from tests.support.programs import gemm_call, instructions, multiplying, scratch_bytes
 
@@ -29,6 +30,21 @@ CASES = [
     for spec in SPECS
     for tokens in TOKENS
 ]
+
+
+def product_for(spec, product, tokens, tuning=None):
+    """The kernel for sm_90 of a large layer's prepacked weights."""
+    recipe = prepacked(
+        qdsl.parse(spec) if "{" in spec else qdsl.load(spec), TARGETS["sm_90"]
+    ).definition.recipe(BF16)
+    job, call = (
+        jobs.multiply(recipe, F32 if product.codes else BF16, product),
+        gemm_call((28672, 8192), tokens),
+    )
+    call = (
+        replace(call, strides=call.strides | {jobs.X_SCALES: Strides(0, 256, 1)}) if product.codes else call
+    )
+    return generate(job, call, TARGETS["sm_90"], tuning or Tuning()).source
 
 
 def program_for(spec, target, tokens, is_prepacked=True):
@@ -52,6 +68,24 @@ def test_nor_do_a_ragged_k_and_a_bias_spill(spec, target, experts):
     call = gemm_call((5760, 2880), 1 << 16)
     call = replace(call, stacking=Stacking.BATCH, matrices=experts) if experts else call
     assert set(scratch_bytes(generate(job, call, TARGETS[target]).source).values()) == {0}
+
+
+WIDE_SCALES = "format f { s: f32 per 1x64  q: i4  decode = q * s }"
+
+
+@pytest.mark.parametrize(("spec", "block"), [("gptq_int4", 32), (WIDE_SCALES, 128), (WIDE_SCALES, WHOLE)])
+def test_nor_do_the_scales_of_fp8_activations(spec, block):
+    source = product_for(spec, jobs.Product(BF16, codes=TYPES["e4m3"], block=block), 4096, Tuning(tokens=144))
+    assert "W_TYPE e4m3" in source.text and set(scratch_bytes(source).values()) == {0}
+
+
+@pytest.mark.parametrize(
+    ("spec", "step"),
+    [("mx6", "Switch"), ("hif4", "Switch"), ("razer", "looked_up"), ("gguf_mxfp4", "looked_up")],
+)
+def test_switches_and_tables_decode_in_pairs(spec, step):
+    source = product_for(spec, jobs.Product(BF16, rounds_weights=False), 1)
+    assert f"Gemm::{step}<" in source.text and set(scratch_bytes(source).values()) == {0}
 
 
 @pytest.mark.parametrize(

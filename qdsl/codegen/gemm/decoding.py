@@ -10,11 +10,11 @@ from functools import cache, cached_property
 
 from qdsl.codegen.gemm.packed import Handed, Packed
 from qdsl.codegen.gemm.pair_tables import Tabulated
-from qdsl.codegen.gemm.staging import DEPTH
-from qdsl.codegen.heuristics import HEAVY_DECODING
+from qdsl.codegen.gemm.staging import DEPTH, vector_of
+from qdsl.codegen.heuristics import GEMM_FEWEST_ROWS, HEAVY_DECODING
 from qdsl.codegen.layout import Bit, Order, log2
 from qdsl.codegen.nodes import Gather, Read, operands
-from qdsl.codegen.tiled.access import Access
+from qdsl.codegen.tiled.access import Access, reads_of
 from qdsl.model import graph
 from qdsl.model.graph import Constant, Lookup, Node
 from qdsl.model.grids import COLS, ROWS, WHOLE
@@ -106,6 +106,12 @@ def _cost(node: Node) -> float:
     if isinstance(node, Constant | graph.Resize | graph.Broadcast) or node.grid.block.rows == WHOLE:
         return 0
     return 0.5 if isinstance(node, graph.Encode) else 4 if isinstance(node, Gather | Lookup) else 1
+
+
+def stageable(nodes: Sequence[Node]) -> dict[Node, Access]:
+    """The reads among the nodes whose codes can be copied to a stage."""
+    reads = reads_of(node for node in nodes if isinstance(node, Read))
+    return {node: access for node, access in reads.items() if vector_of(access, tile_bits(GEMM_FEWEST_ROWS))}
 
 
 @cache

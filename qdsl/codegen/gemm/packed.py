@@ -25,7 +25,7 @@ from qdsl.model.numbers import BF16, F32, TYPES, Exponent, Float, Integer, Numbe
 _E4M3, _I8 = (TYPES["e4m3"], TYPES["e4m3fnuz"]), TYPES["i8"]
 _HALF_DIGITS = 11  # of f16, and of two bf16 where the second's product with a code must be exact
 _MOST_DIGITS = 5  # of an element, for that product
-PRODUCT, _SWITCH = 4, 9  # the instructions that multiply one operand, and that also choose the factors
+PRODUCT, _SWITCH = 4, 5  # the instructions that multiply one operand, and that do so if bits are set
 
 
 class Handed(NamedTuple):
@@ -57,16 +57,14 @@ class Packed:
     switches: tuple[Tabulated, ...] = ()  # that multiply the elements, exactly
 
     def switched(self, switches: Sequence[Tabulated]) -> "Packed | None":
-        """The decode whose elements include those, if they stay exact. The first makes up the shift."""
+        """The decode whose elements include those, if they stay exact both with the shift and without."""
         assert isinstance(self.operand, Float)
-        if not switches:
-            return self
-        first, *_ = factors = [digits(each.node) for each in switches]
-        steps = [*factors, *accumulate(factors, Digits.times, initial=self._digits)]
-        if not all(each.fit(self.operand) for each in (*steps, first.times(_power(self.shift)))):
+        factors, lowered = [digits(each.node) for each in switches], Digits(1, 0.5**self.shift, 1)
+        products = accumulate(factors, Digits.times, initial=self._digits.times(lowered))
+        if switches and not all(each.fit(self.operand) for each in (*factors, *products)):
             return None
         instructions = self.instructions + _SWITCH * len(switches)
-        return replace(self, shift=0, raising=self.shift, instructions=instructions, switches=tuple(switches))
+        return replace(self, instructions=instructions, switches=tuple(switches))
 
     def scaled(self, scale: Node) -> "Packed | None":
         """The decode that also multiplies by a scale, if that has few enough digits."""
@@ -150,14 +148,11 @@ class Packed:
             elements = tables.elements(self.element, arithmetic, order, zero)
         else:
             elements = self._elements(codes, order, zero)
-        if self.raising and not self.switches:
+        if self.raising:
             elements = call(f"Gemm::raised<{arithmetic}, {self.raising}>", elements)
         builder.emit(ir.Each(loop.size, ir.Assign(own, elements)))
-        for number, switch in enumerate(self.switches):
-            factor = tables.switch(switch, arithmetic, order, 0 if number else self.raising)
-            builder.emit(
-                ir.Each(loop.size, ir.Assign(own, call(f"Gemm::product<{arithmetic}>", own, factor)))
-            )
+        for switch in self.switches:
+            builder.emit(ir.Each(loop.size, ir.Assign(own, tables.switched(own, switch, arithmetic, loop))))
         if self.factor:
             products = (
                 call(f"{self.kind}::{f}", own, words[self.factor].at(loop)) for f in ("times", "times_any")
@@ -261,10 +256,6 @@ def _is_small_float(element: Number, wider: Float) -> bool:
         and element.man <= wider.man
         and 0 <= element.bias <= wider.bias
     )
-
-
-def _power(exponent: int) -> Digits:
-    return Digits(1, 2.0**exponent, 2.0**exponent)
 
 
 def _steps(element: Integer, zero: Node) -> tuple[int, int, int, int, int]:

@@ -16,7 +16,7 @@ from qdsl.codegen.heuristics import COARSE_COLS
 from qdsl.codegen.index import index
 from qdsl.codegen.layout import LOOP, THREAD, Order
 from qdsl.codegen.nodes import Read, c_type, operands
-from qdsl.codegen.text import Text, call, literal
+from qdsl.codegen.text import Text, call
 from qdsl.model.graph import Constant, Node, walk
 
 
@@ -59,21 +59,23 @@ class PairTables:
         """Pair `i` of a table's values. An entry's upper half has the value for where the condition holds."""
         window, (together, loop) = self.windows[table.read], order.split(1)
         value = partial(self._value, table, Text(f"({THREAD % (1 << window.bits)})"))
-        entry = self._kept(arithmetic, value(False), value(True) if table.condition else "0")
+        halves = value(False), value(True) if table.condition else "0.0f"
+        entry = self._kept("u32", "entry", call(f"{arithmetic}::pack", *halves))
         places = (window.place((together, index(k)), (loop, LOOP)) for k in range(2))
         return call(f"Gemm::looked_up<{window.bits}>", entry, window.name, *places, selector or "0x5410")
 
-    def switch(self, switch: Tabulated, arithmetic: str, order: Order, shift: int) -> Text:
-        """The factor of pair `i`, times 2^shift."""
-        values = (f"{literal(2.0**shift)} * ({self._value(switch, Text(code))})" for code in ("0u", "1u"))
-        window, entries = self.windows[switch.read], [self._kept(arithmetic, each, each) for each in values]
-        return call("Gemm::switched", window.name, window.place((order.split(1)[1], LOOP)), *entries)
+    def switched(self, pair: Text, switch: Tabulated, arithmetic: str, pairs: Order) -> Text:
+        """Pair `i` times its switch."""
+        kind, window = f"Gemm::Switch<{arithmetic}>", self.windows[switch.read]
+        values = (self._value(switch, Text(code)) for code in ("0u", "1u"))
+        name = self._kept(kind, f"{switch.read.label}_switch", call(f"{kind}::of", *values))
+        return call(f"{name}.times", pair, window.name, window.place((pairs, LOOP)))
+
+    def _kept(self, type: str, name: str, value: Text) -> str:
+        name = self.builder.fresh(name)
+        self.constants.append(ir.let(type, name, value))
+        return name
 
     def _value(self, table: Tabulated, code: Text, holds: bool = False) -> Text:
         condition = {table.condition: Text(str(holds).lower())} if table.condition else {}
         return tabulate(self.builder, table.node, {table.read: code, **condition}, self.constants)
-
-    def _kept(self, arithmetic: str, low: Text | str, high: Text | str) -> str:
-        name = self.builder.fresh("entry")
-        self.constants.append(ir.let("u32", name, call(f"{arithmetic}::pack", low, high)))
-        return name

@@ -124,7 +124,9 @@ class _Preference:
 
     @cached_property
     def _is_light(self) -> bool:
-        return self.decoding.instructions <= heuristics.LIGHT_DECODING and not self.decoding.is_slow
+        decoding = self.decoding
+        is_short = decoding.instructions <= heuristics.LIGHT_DECODING
+        return is_short and len(decoding.staged) == 1 and not decoding.is_slow
 
     @cached_property
     def _is_busy(self) -> bool:
