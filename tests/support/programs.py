@@ -43,7 +43,7 @@ def gemm_call(shape, tokens):
 
 
 def multiplying(spec, target, tokens=1, dtype=BF16, shape=LARGE):
-    job = jobs.multiply(definition(spec).recipe(dtype), dtype, jobs.Product(dtype))
+    job = jobs.multiply(definition(spec).recipe(dtype), dtype, jobs.Product(dtype, rounds_weights=False))
     return generate(job, gemm_call(shape, tokens), TARGETS.get(target, target))
 
 

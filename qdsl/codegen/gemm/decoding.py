@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from qdsl.codegen.gemm.packed import Handed, Packed
 from qdsl.codegen.gemm.pair_tables import Tabulated
 from qdsl.codegen.gemm.staging import DEPTH, vector_of
-from qdsl.codegen.heuristics import GEMM_FEWEST_ROWS, HEAVY_DECODING
+from qdsl.codegen.heuristics import GEMM_FEWEST_ROWS, HEAVY_DECODING, LIGHT_DECODING
 from qdsl.codegen.layout import Bit, Order, log2
 from qdsl.codegen.nodes import Gather, Read, operands
 from qdsl.codegen.tiled.access import Access, reads_of
@@ -72,6 +72,11 @@ class Decoding:
         return any(
             isinstance(node, Read | Gather | Lookup) and node not in self.staged for node in self._fine
         )
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it takes few registers."""
+        return self.instructions <= LIGHT_DECODING and len(self.staged) == 1 and not self.is_slow
 
     @property
     def is_heavy(self) -> bool:

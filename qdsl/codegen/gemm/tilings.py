@@ -31,20 +31,29 @@ class Needs(NamedTuple):
 
 def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Needs) -> Iterator[Tiling]:
     """The tilings that fit the target, in the order of their tokens."""
-    sets = 1 + bool(whole.period or needs.segmented)  # of sums
-    of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
-    choices: Sequence[int] = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
-    choices = heuristics.TOKENS_WHEN_COPIED[whole.is_slow] if target.tensor_cores.copies > 1 else choices
-    most = heuristics.MOST_TOKENS_WHEN_HEAVY[whole.is_slow]
-    choices = [n for n in choices if n <= most or not whole.is_heavy]
-    choices = [n for n in choices if n <= heuristics.MOST_TOKENS_IN_SHORT_BLOCKS or needs.block >= DEPTH]
     most_when_cheap = heuristics.MOST_TOKENS_WITH_SCALED_SUMS[cheap.period] if cheap else 0
-    for tokens in (tokens for tokens in choices if tokens >= target.tensor_cores.tokens):
+    if cheap and not target.warpgroups:
+        most_when_cheap = min(most_when_cheap, heuristics.WARP_TOKENS[2][-1])
+    for tokens in _heights(whole, target, needs):
         is_cheap = cheap is whole or tokens <= most_when_cheap
         decoding = cheap if cheap and is_cheap else whole
         configs = _Preference(decoding, target, needs, tokens, is_cheap).configs()
         fitted = (_fitted(Tiling(decoding, config, target), needs.block) for config in configs)
         yield from islice(filter(None, fitted), 1)
+
+
+def _heights(decoding: Decoding, target: Target, needs: Needs) -> list[int]:
+    """The tokens of the tiles whose sums fit the registers."""
+    sets = 1 + bool(decoding.period or needs.segmented)  # of sums
+    of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
+    choices: Sequence[int] = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
+    choices = heuristics.TOKENS_WHEN_COPIED[decoding.is_slow] if target.tensor_cores.copies > 1 else choices
+    limits = [choices[-1]]
+    if decoding.is_heavy:
+        limits.append(heuristics.MOST_TOKENS_WHEN_HEAVY[needs.segmented][decoding.is_slow])
+    if needs.block < DEPTH or (needs.segmented and not decoding.is_light):
+        limits.append(heuristics.MOST_TOKENS_WHEN_TIGHT)
+    return [tokens for tokens in choices if target.tensor_cores.tokens <= tokens <= min(limits)]
 
 
 @dataclass(frozen=True)
@@ -59,11 +68,8 @@ class _Preference:
 
     def configs(self) -> Iterator[Config]:
         """The best comes first. A later one needs less shared memory."""
-        is_light, is_slow, is_low = (
-            self._is_light,
-            self.decoding.is_slow,
-            self.tokens <= heuristics.LOW_TOKENS,
-        )
+        is_light, is_slow = self.decoding.is_light, self.decoding.is_slow
+        is_low = self.tokens <= heuristics.LOW_TOKENS
         if self._wants_wide and self._fits_wide:
             yield self._config(warps=8, strips=2)
         # With so few tokens on a multiprocessor, the two producers of a small thread block fall behind.
@@ -85,7 +91,7 @@ class _Preference:
 
     def _config(self, warps: int, strips: int = 1, resident: int = 1) -> Config:
         target, sums = self.target, self._sums(strips)
-        needs_more = sums > heuristics.SUMS_IN_OWN_SHARE[self._is_light] or self.decoding.is_slow
+        needs_more = sums > heuristics.SUMS_IN_OWN_SHARE[self.decoding.is_light] or self.decoding.is_slow
         is_crowded = target.warpgroups and warps == 8 and needs_more
         producers = 2 if resident > 2 and target.copies_in_background else 4
         if (
@@ -123,12 +129,6 @@ class _Preference:
         return self.tokens * 16 // self.target.wave * sets
 
     @cached_property
-    def _is_light(self) -> bool:
-        decoding = self.decoding
-        is_short = decoding.instructions <= heuristics.LIGHT_DECODING
-        return is_short and len(decoding.staged) == 1 and not decoding.is_slow
-
-    @cached_property
     def _is_busy(self) -> bool:
         """Whether the producers take much of their schedulers' time."""
         return (
@@ -162,7 +162,7 @@ class _Preference:
     def _fits_wide(self) -> bool:
         fits = (
             self.tokens <= heuristics.MOST_WIDE_TOKENS
-            and self._sums(2) <= heuristics.MOST_SUMS[self._is_light]
+            and self._sums(2) <= heuristics.MOST_SUMS[self.decoding.is_light]
         )
         return self.target.warpgroups and fits and not self.decoding.is_slow
 
