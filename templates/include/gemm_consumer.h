@@ -191,8 +191,7 @@ DEVICE void end_segment(const Problem& p, const Job& job, Sums& sums, u32 warp, 
 // `found` is what the counter held at any time since the kernel began.
 DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64* counter, u64 found, u32 warp, u32 lane) {
   // Up to eight loads are in flight: SPAN vectors of each of TOGETHER pieces.
-  constexpr int SPAN = VECTORS % 8 == 0 ? 8 : VECTORS % 6 == 0 ? 6 : VECTORS % 5 == 0 ? 5 : VECTORS % 4 == 0 ? 4 : 2 - VECTORS % 2;
-  constexpr int TOGETHER = 8 / SPAN;
+  constexpr int SPAN = VECTORS < 8 ? VECTORS : 8, TOGETHER = 8 / SPAN;
   float* const slots = own_slots(p, job, warp, lane);
   publish_sums(slots + job.piece * SLOT, sums);
   sync_warp();
@@ -213,9 +212,10 @@ DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64* counter, u64
       float v[TOGETHER][SPAN * 4] = {};
       UNROLL for (int j = 0; j < TOGETHER; j++)
         if (j == 0 || other + j < others)
-          UNROLL for (int i = 0; i < SPAN; i++) collect(v[j] + 4 * i, slots + (other + j + (other + j >= own)) * SLOT + (first + i) * VECTOR);
+          UNROLL for (int i = 0; i < SPAN && first + i < VECTORS; i++)
+            collect(v[j] + 4 * i, slots + (other + j + (other + j >= own)) * SLOT + (first + i) * VECTOR);
       UNROLL for (int j = 0; j < TOGETHER; j++)
-        UNROLL for (int i = 0; i < SPAN * 4; i++) sums[(first * 4 + i) / SUMS][(first * 4 + i) % SUMS] += v[j][i];
+        UNROLL for (int i = 0; i < SPAN * 4 && first + i / 4 < VECTORS; i++) sums[(first * 4 + i) / SUMS][(first * 4 + i) % SUMS] += v[j][i];
     }
   return true;
 }

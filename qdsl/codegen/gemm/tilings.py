@@ -48,11 +48,12 @@ def _heights(decoding: Decoding, target: Target, needs: Needs) -> list[int]:
     of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
     choices: Sequence[int] = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED[decoding.is_slow] if target.tensor_cores.copies > 1 else choices
-    limits = [choices[-1]]
+    is_plain = decoding.is_light and not any(access.straddles for access in decoding.staged.values())
+    is_tight = needs.block < DEPTH or ((needs.segmented or needs.grouped) and not is_plain)
+    limits = [heuristics.MOST_TOKENS_WHEN_TIGHT[sets] if is_tight else choices[-1]]
     if decoding.is_heavy:
-        limits.append(heuristics.MOST_TOKENS_WHEN_HEAVY[needs.segmented][decoding.is_slow])
-    if needs.block < DEPTH or (needs.segmented and not decoding.is_light):
-        limits.append(heuristics.MOST_TOKENS_WHEN_TIGHT)
+        burdens = decoding.is_slow + needs.segmented * (1 + (needs.grouped or not target.warpgroups))
+        limits.append(heuristics.MOST_TOKENS_WHEN_HEAVY[burdens])
     return [tokens for tokens in choices if target.tensor_cores.tokens <= tokens <= min(limits)]
 
 
@@ -101,13 +102,15 @@ class _Preference:
             and not (self._in_warpgroups or is_crowded)
         ):
             producers *= 2
+        is_summing_segments = self.needs.segmented and not self.decoding.period
+        has_room = self.decoding.is_light if is_summing_segments else not self.decoding.is_heavy
         return Config(
             self.tokens,
             warps,
             strips,
             producers,
             resident,
-            self._batch(0 if is_crowded and not self.decoding.is_heavy else sums),
+            self._batch(0 if is_crowded and has_room else sums),
             heuristics.CONSUMER_REGISTERS[self._is_busy] * is_crowded,
             self.is_cheap,
             self.needs.segmented,
@@ -160,10 +163,8 @@ class _Preference:
 
     @property
     def _fits_wide(self) -> bool:
-        fits = (
-            self.tokens <= heuristics.MOST_WIDE_TOKENS
-            and self._sums(2) <= heuristics.MOST_SUMS[self.decoding.is_light]
-        )
+        most = heuristics.LOW_TOKENS if self.decoding.is_heavy else heuristics.MOST_WIDE_TOKENS
+        fits = self.tokens <= most and self._sums(2) <= heuristics.MOST_SUMS[self.decoding.is_light]
         return self.target.warpgroups and fits and not self.decoding.is_slow
 
 
