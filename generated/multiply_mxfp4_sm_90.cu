@@ -28,6 +28,7 @@
 #define GROUPED 0
 #define COLUMN_GROUPS 0
 #define SEGMENTED 0
+#define KEEPS_TOTAL 0
 #define RAGGED_K 0
 #define ODD_N 0
 #define OUT_BYTES 2

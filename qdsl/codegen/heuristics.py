@@ -166,8 +166,8 @@ BUSY_PRODUCER, LADEN_PRODUCER = 1.6, 6
 FEWEST_TOKENS_IN_TURNS = 96
 # With more tokens, scaling the sums of so many columns costs more than scaling the weights.
 MOST_TOKENS_WITH_SCALED_SUMS = {16: 16, 32: 16, 64: 16, 128: 128}
-# More tokens spill if a stage has several scales for each, or if experts or segments meet a decode that is
-# not light, or whose codes straddle words. These too are for one and two sets of sums.
+# More tokens spill if a stage has several scales for each, or if experts have segments, a decode that is not
+# light, or codes that straddle words. These too are for one and two sets of sums.
 MOST_TOKENS_WHEN_TIGHT = {1: 176, 2: 128}
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
 WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
@@ -182,9 +182,11 @@ MOST_SUMS = {False: 96, True: 144}
 CONSUMER_REGISTERS = {False: 216, True: 208}
 # From so many sums on, a consumer that has only its own share decodes half as much at once.
 SUMS_BESIDE_A_BATCH = 32
-# A decode of more instructions is heavy, and leaves registers for the sums of so many tokens. It takes the
-# next if it waits for global memory, again with segments, and again if those are experts' or not on Hopper.
-HEAVY_DECODING, MOST_TOKENS_WHEN_HEAVY = 72, (128, 96, 64, 32)
+# A decode of more instructions is heavy, and leaves registers for the sums of so many tokens: fewer if it
+# waits for global memory.
+HEAVY_DECODING, MOST_TOKENS_WHEN_HEAVY = 72, {False: 128, True: 96}
+# The tokens whose total over segments fits the registers too: fewer if it is heavy, and half off Hopper.
+MOST_TOKENS_WITH_TOTAL = {False: 128, True: 32}
 # With more still it spills from any tile, unless the producers can give it registers.
 HEAVIEST_DECODING = 256
 # More stages than this hide no more latency.

@@ -135,7 +135,7 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
       if (ends) load_scales(last, stage, strip, step / PERIOD_STEPS, own), finish_batches(last.sums, SUMS);
       if (ends && PERIOD_FACTOR != 1) apply_factor(last);
 #else
-      if (SEGMENTED && strip == 0 && batch == 0 && !in_segment--) {
+      if (KEEPS_TOTAL && strip == 0 && batch == 0 && !in_segment--) {
         finish_batches(sums[0], STRIPS * SUMS), in_segment = p.segment - 1;
         EACH_SUM total[s][i] += sums[s][i], sums[s][i] = 0;
       }
@@ -158,26 +158,27 @@ DEVICE void multiply_stages(const Problem& p, Sums& sums, Place place, u32 stage
   } while (--stages);
   if (PERIOD) promote(sums[STRIPS - 1], last);
   if (PENDING) finish_batches(sums[0], STRIPS * SUMS), give_back(held, lane);
-  if (SEGMENTED && !PERIOD) EACH_SUM sums[s][i] += total[s][i];
+  if (KEEPS_TOTAL) EACH_SUM sums[s][i] += total[s][i];
 }
 
 // A counter lies in scratch memory that nobody has cleared. It counts only while its upper 56 bits hold this mark, which
 // the first part to find something else puts there, and the last part takes away.
 constexpr u64 COUNTING = 0xb5ad4eceda1ce200;
+DEVICE u64* counter_of(const Problem& p, const Job& job, u32 warp) { return reinterpret_cast<u64*>(p.counters) + job.tile * WARPS + warp; }
 
 // A slot of scratch memory holds a tile's sums, in vectors of four for each lane.
 constexpr int VECTORS = STRIPS * SUMS / 4, VECTOR = 4 * LANES, SLOT = WARPS * VECTORS * VECTOR;
 DEVICE float* own_slots(const Problem& p, const Job& job, u32 warp, u32 lane) {
-  return reinterpret_cast<float*>(p.partials) + u64(job.first_slot) * SLOT + kept(warp * VECTORS * VECTOR + lane * 4);
+  return reinterpret_cast<float*>(p.partials) + u64(job.first_slot) * SLOT + (warp * VECTORS * VECTOR + lane * 4);
 }
 DEVICE void publish_sums(float* slot, const Sums& sums) {
   UNROLL for (int v = 0; v < VECTORS; v++) publish(slot + v * VECTOR, &sums[4 * v / SUMS][4 * v % SUMS]);
 }
 
-// Leaves a segment in L2 if another follows. Where periods take the registers for a total, the first piece grows there.
+// Leaves a segment in L2 if another follows. Where there are no registers for a total, the first piece grows there.
 DEVICE void end_segment(const Problem& p, const Job& job, Sums& sums, u32 warp, u32 lane) {
   float* const slot = own_slots(p, job, warp, lane) + job.piece * SLOT;
-  if (PERIOD && uniform(!job.piece && job.place.chunk)) {
+  if (!KEEPS_TOTAL && uniform(!job.piece && job.place.chunk)) {
     UNROLL for (int v = 0; v < VECTORS; v++) {
       float earlier[4];
       collect(earlier, slot + v * VECTOR);
@@ -189,10 +190,11 @@ DEVICE void end_segment(const Problem& p, const Job& job, Sums& sums, u32 warp, 
 
 // A warp leaves its last piece of a tile in L2. The last to do so adds them all in the order of K, and returns true.
 // `found` is what the counter held at any time since the kernel began.
-DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64* counter, u64 found, u32 warp, u32 lane) {
+DEVICE bool join(const Problem& p, const Job& job, Sums& sums, u64 found, u32 warp, u32 lane) {
   // Up to eight loads are in flight: SPAN vectors of each of TOGETHER pieces.
   constexpr int SPAN = VECTORS < 8 ? VECTORS : 8, TOGETHER = 8 / SPAN;
   float* const slots = own_slots(p, job, warp, lane);
+  u64* const counter = counter_of(p, job, warp);
   publish_sums(slots + job.piece * SLOT, sums);
   sync_warp();
   u32 arrived = 0;
@@ -241,6 +243,16 @@ DEVICE void store_tile(const Problem& p, const Job& job, const Sums& sums, const
   }
 }
 
+// It finds the thread's place afresh, and reads the job as it goes. Held all along, those would spill from high tiles.
+template <class Bias, class Pack>
+DEVICE void finish_job(const Problem& p, const Job& job, Sums& sums, u64 found, const Bias& bias, const Pack& pack) {
+  const u32 thread = kept(thread_index()), warp = thread / LANES, lane = thread % LANES;
+  if (SEGMENTED) end_segment(p, job, sums, warp, lane);
+  if (SEGMENTED && uniform(job.goes_on)) return;
+  if (COLUMN_GROUPS) EACH_SUM sums[s][i] = job.parts ? sums[s][i] : 0;
+  if (COLUMN_GROUPS || uniform(job.parts) == 1 || join(p, job, sums, found, warp, lane)) store_tile(p, job, sums, bias, pack, first_row_of(warp, lane), lane);
+}
+
 DEVICE void clear_rows_in_no_group(const Problem& p) {
   const u32 zero = 0;
   for (u32 token = end_of_group(p, p.experts - 1) + workgroup_x(); token < p.m; token += block_count())
@@ -261,19 +273,14 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
   Ring ring;
   for (u32 slot = 0;; slot = next_job(slot)) {
     wait(ring.full(), ring.parity);
-    const Job& announced = job_at(slot);
-    const u32 stages = uniform(announced.stages);
+    const Job& job = job_at(slot);
+    const u32 stages = uniform(job.stages);
     if (!stages) return;
-    const auto counter = [&] { return reinterpret_cast<u64*>(p.counters) + announced.tile * WARPS + warp; };
-    const u64 found = announced.parts > 1 && lane == 0 ? read_counter(counter()) : 0;
-    const Place place = {announced.place.matrix, announced.place.row, RAGGED_K ? uniform(announced.place.chunk) : announced.place.chunk};
+    const u64 found = job.parts > 1 && lane == 0 ? read_counter(counter_of(p, job, warp)) : 0;
+    const Place place = {job.place.matrix, job.place.row, RAGGED_K ? uniform(job.place.chunk) : job.place.chunk};
     Sums sums;
     multiply_stages(p, sums, place, stages, ring, decode, own);
-    const Job job = announced;
-    if (SEGMENTED) end_segment(p, job, sums, warp, lane);
-    if (SEGMENTED && uniform(job.goes_on)) continue;
-    if (COLUMN_GROUPS) EACH_SUM sums[s][i] = job.parts ? sums[s][i] : 0;
-    if (COLUMN_GROUPS || uniform(job.parts) == 1 || join(p, job, sums, counter(), found, warp, lane)) store_tile(p, job, sums, bias, pack, own.first_row, lane);
+    finish_job(p, job, sums, found, bias, pack);
     sync_warp();
   }
 }

@@ -16,6 +16,7 @@
 //   X_BLOCK, TOKEN_SCALES  a token has a scale for so many columns, unless 0, or one for them all
 //   MARKS                  whether `hand_over` may mark a stage as unusual
 //   GROUPED, SEGMENTED     the weights are experts; K is summed in fixed segments, for batch invariance
+//   KEEPS_TOTAL            whether the total of a tile's first segments stays in registers
 //   COLUMN_GROUPS          groups of whole stages have a result each, and the activations lie stage after stage
 //   RAGGED_K, ODD_N        K may be no multiple of 128, and N none of 2
 //   OUT_BYTES              of a result

@@ -121,7 +121,7 @@ template <class Take> DEVICE void for_each_job(const Problem& p, u32 lane, const
     const auto piece_at = [&](u32 stage) { return is_part && stage >= cut.share ? divided(stage - cut.share, p.segment) + 1 : 0; };
     do {
       Job job;
-      job.stages = least(left, SEGMENTED && (PERIOD || first) ? p.segment : depth - first), left -= job.stages, job.goes_on = SEGMENTED && left;
+      job.stages = least(left, SEGMENTED && (!KEEPS_TOTAL || first) ? p.segment : depth - first), left -= job.stages, job.goes_on = SEGMENTED && left;
       const u32 first_part = divided(tile * cut.pitch, cut.share), last_part = divided(tile * cut.pitch + depth - 1, cut.share);
       job.tile = tile, job.parts = is_part ? last_part - first_part + 1 : 1;
       job.piece = SEGMENTED ? piece_at(first) : part - first_part, job.pieces = SEGMENTED ? piece_at(depth - 1) + 1 : job.parts;

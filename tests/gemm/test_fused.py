@@ -203,6 +203,18 @@ def test_scaled_sums_are_batch_invariant_whether_a_tile_is_cut_or_whole(nvidia):
     assert torch.equal(qdsl.matmul(first, w, None, F32, nvidia.backend, batch_invariant=True), whole[:1])
 
 
+@pytest.mark.parametrize(
+    ("backend", "spec", "rows"),
+    [("sim:sm_90", "nf4", 768), ("sim:sm_80", "if4", 256), ("sim:gfx942", "if4", 128)],
+)
+def test_batch_invariance_of_tiles_that_keep_their_total_in_l2(backend, spec, rows):
+    """These have no registers for it, and the lowest tiles do."""
+    w, a = qdsl.prepack(quantized(spec, varied(48, 1024)), backend=backend), normal(rows, 1024)
+    options = {"backend": backend, "batch_invariant": True}
+    whole = check("fused", a, w, None, F32, **options)
+    assert torch.equal(qdsl.matmul(a[-3:], w, None, F32, **options), whole[-3:])
+
+
 @pytest.mark.parametrize("backend", [None, "sim:sm_90"])
 def test_batch_invariance_of_experts(backend):
     a, w = normal(40, 1024), quantized("mxfp4", varied(3, 32, 1024), batched=True)
@@ -251,9 +263,9 @@ def test_a_simulator_takes_the_generated_kernel_for_anything():
 )
 def test_real_sizes(spec, activations, n, k, invariant):
     """Every kernel of a series, with all the GPU's multiprocessors joining pieces."""
-    w, a = qdsl.prepack(quantized(spec, varied(n, k).cuda())), normal(1500, k).cuda()
+    w, a = qdsl.prepack(quantized(spec, varied(n, k).cuda())), normal(4100, k).cuda()
     first_rows = []
-    for m in (1, 16, 31, 64, 100, 256, 1500):
+    for m in (1, 16, 31, 64, 100, 256, 1500, 4100):
         x = load(activations).quantize(a[:m]) if activations else a[:m]
         choice = qdsl.explain_matmul(x, w, None, F32, batch_invariant=invariant)
         found, *again = (qdsl.matmul(x, w, None, F32, batch_invariant=invariant) for _ in range(8))

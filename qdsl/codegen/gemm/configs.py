@@ -29,6 +29,7 @@ class Config(NamedTuple):
     consumer_registers: int
     is_cheap: bool  # whether it takes the cheaper decoding
     segmented: bool
+    keeps_total: bool
     in_warpgroups: bool
     stages: int = 0
     shared_bytes: int = 0

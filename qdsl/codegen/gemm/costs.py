@@ -56,7 +56,7 @@ class Model(NamedTuple):
         config, decoding = tiling.config, tiling.decoding
         operands = config.rows // 16 * decoding.operand.bits // 8  # of a stage, for each scheduler
         stage_ns = max(_operand_ns(tiling, block) * operands, tiling.stage_bytes(block) / _L2_BYTES_PER_NS)
-        through_l2_ns = bool(decoding.period) * (400 + config.rows * config.tokens / 16)
+        through_l2_ns = (not config.keeps_total) * (400 + config.rows * config.tokens / 16)
         latency = max(0.1, 0.01 * decoding.instructions * (config.tokens <= FEW_TOKENS)) * (config.warps < 8)
         weight_bytes = tiling.weight_bytes / config.rows / DEPTH
         return cls(

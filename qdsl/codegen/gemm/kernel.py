@@ -232,6 +232,7 @@ class _Kernel:
             "GROUPED": product.grouped,
             "COLUMN_GROUPS": product.column_groups,
             "SEGMENTED": config.segmented,
+            "KEEPS_TOTAL": config.keeps_total,
             "RAGGED_K": self._shape[COLS].multiple % DEPTH != 0,
             "ODD_N": self._shape[ROWS].multiple % 2 != 0,
             "OUT_BYTES": product.out.bits // 8,

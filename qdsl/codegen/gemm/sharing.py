@@ -71,7 +71,8 @@ class _Sharing:
             return None
         if match:
             bare = match.decode.summable()
-            if whole.packed and whole.packed.instructions <= bare.instructions + packed.PRODUCT:
+            is_close = whole.packed and whole.packed.instructions <= bare.instructions + packed.PRODUCT
+            if is_close and not bare.switches:
                 return None
             return replace(match.decoding(bare), period=period, scale=scale)
         saves = period == DEPTH and not isinstance(scale, Constant) and self._unit.codecs.has_halves

@@ -44,16 +44,14 @@ def tilings(whole: Decoding, cheap: Decoding | None, target: Target, needs: Need
 
 def _heights(decoding: Decoding, target: Target, needs: Needs) -> list[int]:
     """The tokens of the tiles whose sums fit the registers."""
-    sets = 1 + bool(decoding.period or needs.segmented)  # of sums
+    sets = 1 + bool(decoding.period)  # of sums
     of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
     choices: Sequence[int] = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED[decoding.is_slow] if target.tensor_cores.copies > 1 else choices
     is_plain = decoding.is_light and not any(access.straddles for access in decoding.staged.values())
-    is_tight = needs.block < DEPTH or ((needs.segmented or needs.grouped) and not is_plain)
+    is_tight = needs.block < DEPTH or (needs.grouped and (needs.segmented or not is_plain))
     limits = [heuristics.MOST_TOKENS_WHEN_TIGHT[sets] if is_tight else choices[-1]]
-    if decoding.is_heavy:
-        burdens = decoding.is_slow + needs.segmented * (1 + (needs.grouped or not target.warpgroups))
-        limits.append(heuristics.MOST_TOKENS_WHEN_HEAVY[burdens])
+    limits += [heuristics.MOST_TOKENS_WHEN_HEAVY[decoding.is_slow]] * decoding.is_heavy
     return [tokens for tokens in choices if target.tensor_cores.tokens <= tokens <= min(limits)]
 
 
@@ -102,8 +100,7 @@ class _Preference:
             and not (self._in_warpgroups or is_crowded)
         ):
             producers *= 2
-        is_summing_segments = self.needs.segmented and not self.decoding.period
-        has_room = self.decoding.is_light if is_summing_segments else not self.decoding.is_heavy
+        has_room = self.decoding.is_light if self._keeps_total else not self.decoding.is_heavy
         return Config(
             self.tokens,
             warps,
@@ -114,6 +111,7 @@ class _Preference:
             heuristics.CONSUMER_REGISTERS[self._is_busy] * is_crowded,
             self.is_cheap,
             self.needs.segmented,
+            self._keeps_total,
             self._in_warpgroups,
         )
 
@@ -128,8 +126,16 @@ class _Preference:
 
     def _sums(self, strips: int) -> int:
         """The registers that a consumer's sums take."""
-        sets = strips + 1 if self.decoding.period else strips * (1 + self.needs.segmented)
+        sets = strips + 1 if self.decoding.period else strips * (1 + self._keeps_total)
         return self.tokens * 16 // self.target.wave * sets
+
+    @cached_property
+    def _keeps_total(self) -> bool:
+        """Whether there are registers for the total of the earlier segments. Else it grows in L2."""
+        most = heuristics.MOST_TOKENS_WITH_TOTAL[self.decoding.is_heavy] // (
+            1 if self.target.warpgroups else 2
+        )
+        return self.needs.segmented and not self.decoding.period and self.tokens <= most
 
     @cached_property
     def _is_busy(self) -> bool:
