@@ -243,14 +243,16 @@ DEVICE void store_tile(const Problem& p, const Job& job, const Sums& sums, const
   }
 }
 
-// It finds the thread's place afresh, and reads the job as it goes. Held all along, those would spill from high tiles.
+// With segments, high tiles have no registers to hold the thread's place and the job, so both are found afresh.
 template <class Bias, class Pack>
-DEVICE void finish_job(const Problem& p, const Job& job, Sums& sums, u64 found, const Bias& bias, const Pack& pack) {
-  const u32 thread = kept(thread_index()), warp = thread / LANES, lane = thread % LANES;
+DEVICE void finish_job(const Problem& p, const Job& announced, Sums& sums, u64 found, const Bias& bias, const Pack& pack, const Consumer& own) {
+  const u32 thread = SEGMENTED ? kept(thread_index()) : 0, warp = SEGMENTED ? thread / LANES : own.warp, lane = SEGMENTED ? thread % LANES : own.lane;
+  const Job copy = announced, &job = SEGMENTED ? announced : copy;
   if (SEGMENTED) end_segment(p, job, sums, warp, lane);
   if (SEGMENTED && uniform(job.goes_on)) return;
   if (COLUMN_GROUPS) EACH_SUM sums[s][i] = job.parts ? sums[s][i] : 0;
-  if (COLUMN_GROUPS || uniform(job.parts) == 1 || join(p, job, sums, found, warp, lane)) store_tile(p, job, sums, bias, pack, first_row_of(warp, lane), lane);
+  if (COLUMN_GROUPS || uniform(job.parts) == 1 || join(p, job, sums, found, warp, lane))
+    store_tile(p, job, sums, bias, pack, SEGMENTED ? first_row_of(warp, lane) : own.first_row, lane);
 }
 
 DEVICE void clear_rows_in_no_group(const Problem& p) {
@@ -280,7 +282,7 @@ DEVICE void consume(const Problem& p, const Decode& decode, const Bias& bias, co
     const Place place = {job.place.matrix, job.place.row, RAGGED_K ? uniform(job.place.chunk) : job.place.chunk};
     Sums sums;
     multiply_stages(p, sums, place, stages, ring, decode, own);
-    finish_job(p, job, sums, found, bias, pack);
+    finish_job(p, job, sums, found, bias, pack, own);
     sync_warp();
   }
 }
