@@ -166,8 +166,8 @@ BUSY_PRODUCER, LADEN_PRODUCER = 1.6, 6
 FEWEST_TOKENS_IN_TURNS = 96
 # With more tokens, scaling the sums of so many columns costs more than scaling the weights.
 MOST_TOKENS_WITH_SCALED_SUMS = {16: 16, 32: 16, 64: 16, 128: 128}
-# More tokens spill if a stage has several scales for each, or if experts have segments, a decode that is not
-# light, or codes that straddle words. These too are for one and two sets of sums.
+# More tokens spill if a stage has several scales for each, or if experts have segments or a decode that is
+# not plain. These too are for one and two sets of sums.
 MOST_TOKENS_WHEN_TIGHT = {1: 176, 2: 128}
 # The rows of weights for each multiprocessor from which tiles have 256, and the rows of the least tile.
 WIDE_ROWS, GEMM_FEWEST_ROWS = 192, 64
@@ -185,10 +185,13 @@ SUMS_BESIDE_A_BATCH = 32
 # A decode of more instructions is heavy, and leaves registers for the sums of so many tokens: fewer if it
 # waits for global memory.
 HEAVY_DECODING, MOST_TOKENS_WHEN_HEAVY = 72, {False: 128, True: 96}
-# The tokens whose total over segments fits the registers too: fewer if it is heavy, and half off Hopper.
-MOST_TOKENS_WITH_TOTAL = {False: 128, True: 32}
-# With more still it spills from any tile, unless the producers can give it registers.
+# With more instructions still it spills from any tile, unless the producers can give it registers.
 HEAVIEST_DECODING = 256
+# Off Hopper, experts whose decode waits for global memory spill from a higher tile.
+MOST_TOKENS_OF_SLOW_EXPERTS = 32
+# The tokens whose total over segments fits the registers too: fewer if the decode is heavy, half as many off
+# Hopper, and none where a warp holds each operand twice.
+MOST_TOKENS_WITH_TOTAL = {False: 128, True: 32}
 # More stages than this hide no more latency.
 MOST_STAGES = 12
 # The pieces into which K is cut. Each is a round trip to L2.

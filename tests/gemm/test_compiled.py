@@ -32,19 +32,16 @@ CASES = [
 ]
 
 
-def product_for(spec, product, tokens, tuning=None):
-    """The kernel for sm_90 of a large layer's prepacked weights."""
-    recipe = prepacked(
-        qdsl.parse(spec) if "{" in spec else qdsl.load(spec), TARGETS["sm_90"]
-    ).definition.recipe(BF16)
-    job, call = (
-        jobs.multiply(recipe, F32 if product.codes else BF16, product),
-        gemm_call((28672, 8192), tokens),
-    )
-    call = (
-        replace(call, strides=call.strides | {jobs.X_SCALES: Strides(0, 256, 1)}) if product.codes else call
-    )
-    return generate(job, call, TARGETS["sm_90"], tuning or Tuning()).source
+def product_for(spec, product, tokens, target="sm_90", height=None):
+    """The kernel for a large layer's prepacked weights."""
+    format = prepacked(qdsl.parse(spec) if "{" in spec else qdsl.load(spec), TARGETS[target])
+    job = jobs.multiply(format.definition.recipe(BF16), F32 if product.codes else BF16, product)
+    call = gemm_call((4096, 8192) if product.invariant else (28672, 8192), tokens)
+    if product.codes:
+        call = replace(call, strides=call.strides | {jobs.X_SCALES: Strides(0, 256, 1)})
+    if product.grouped:
+        call = replace(call, stacking=Stacking.BATCH, matrices=8)
+    return generate(job, call, TARGETS[target], Tuning(tokens=height)).source
 
 
 def program_for(spec, target, tokens, is_prepacked=True):
@@ -70,12 +67,27 @@ def test_nor_do_a_ragged_k_and_a_bias_spill(spec, target, experts):
     assert set(scratch_bytes(generate(job, call, TARGETS[target]).source).values()) == {0}
 
 
+@pytest.mark.parametrize(
+    ("target", "spec", "options"),
+    [
+        ("sm_100a", "gptq_int4", {}),
+        ("gfx1100", "mxfp4", {"invariant": True}),
+        ("sm_90", "nf4", {"invariant": True}),
+        ("sm_90", "nvfp4", {"grouped": True}),
+    ],
+)
+def test_nor_do_scaled_sums_segments_and_experts(target, spec, options):
+    product = jobs.Product(BF16, rounds_weights=False, **options)
+    source = product_for(spec, product, 128 if target == "sm_100a" else 4096, target)
+    assert set(scratch_bytes(source).values()) == {0}
+
+
 WIDE_SCALES = "format f { s: f32 per 1x64  q: i4  decode = q * s }"
 
 
 @pytest.mark.parametrize(("spec", "block"), [("gptq_int4", 32), (WIDE_SCALES, 128), (WIDE_SCALES, WHOLE)])
 def test_nor_do_the_scales_of_fp8_activations(spec, block):
-    source = product_for(spec, jobs.Product(BF16, codes=TYPES["e4m3"], block=block), 4096, Tuning(tokens=144))
+    source = product_for(spec, jobs.Product(BF16, codes=TYPES["e4m3"], block=block), 4096, height=144)
     assert "W_TYPE e4m3" in source.text and set(scratch_bytes(source).values()) == {0}
 
 

@@ -79,6 +79,11 @@ class Decoding:
         return self.instructions <= LIGHT_DECODING and len(self.staged) == 1 and not self.is_slow
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is light, and no code straddles two words."""
+        return self.is_light and not any(access.straddles for access in self.staged.values())
+
+    @property
     def is_heavy(self) -> bool:
         """Whether it takes many registers for each weight."""
         return self.is_slow or self.instructions > HEAVY_DECODING

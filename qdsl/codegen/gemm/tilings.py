@@ -48,10 +48,12 @@ def _heights(decoding: Decoding, target: Target, needs: Needs) -> list[int]:
     of_warpgroups = heuristics.EXPERT_TOKENS if needs.grouped else heuristics.WARPGROUP_TOKENS
     choices: Sequence[int] = (of_warpgroups if target.warpgroups else heuristics.WARP_TOKENS)[sets]
     choices = heuristics.TOKENS_WHEN_COPIED[decoding.is_slow] if target.tensor_cores.copies > 1 else choices
-    is_plain = decoding.is_light and not any(access.straddles for access in decoding.staged.values())
-    is_tight = needs.block < DEPTH or (needs.grouped and (needs.segmented or not is_plain))
+    is_tight = needs.block < DEPTH or (needs.grouped and (needs.segmented or not decoding.is_plain))
     limits = [heuristics.MOST_TOKENS_WHEN_TIGHT[sets] if is_tight else choices[-1]]
-    limits += [heuristics.MOST_TOKENS_WHEN_HEAVY[decoding.is_slow]] * decoding.is_heavy
+    if decoding.is_heavy:
+        limits.append(heuristics.MOST_TOKENS_WHEN_HEAVY[decoding.is_slow])
+    if needs.grouped and decoding.is_slow and not target.warpgroups:
+        limits.append(heuristics.MOST_TOKENS_OF_SLOW_EXPERTS)
     return [tokens for tokens in choices if target.tensor_cores.tokens <= tokens <= min(limits)]
 
 
@@ -80,7 +82,8 @@ class _Preference:
         most = 2 if is_quick or is_laden else heuristics.RESIDENT[is_light]
         if self.tokens <= heuristics.FEW_TOKENS and not self.decoding.is_heavy:
             yield from (self._config(warps=4, resident=resident) for resident in range(most, 2, -1))
-        if is_low and self._sums(1) <= heuristics.SUMS_IN_HALF[is_light] and not is_slow:
+        in_half = heuristics.SUMS_IN_HALF[is_light if self.target.warpgroups else self.decoding.is_plain]
+        if is_low and self._sums(1) <= in_half and not is_slow:
             yield self._config(warps=4, resident=2)
         # A slow decode needs the registers that only Hopper's producers can give up.
         if self.target.warpgroups or not is_slow or self.tokens <= heuristics.FEW_TOKENS:
@@ -132,10 +135,9 @@ class _Preference:
     @cached_property
     def _keeps_total(self) -> bool:
         """Whether there are registers for the total of the earlier segments. Else it grows in L2."""
-        most = heuristics.MOST_TOKENS_WITH_TOTAL[self.decoding.is_heavy] // (
-            1 if self.target.warpgroups else 2
-        )
-        return self.needs.segmented and not self.decoding.period and self.tokens <= most
+        target, most = self.target, heuristics.MOST_TOKENS_WITH_TOTAL[self.decoding.is_heavy]
+        fits = self.tokens <= (most if target.warpgroups else most // 2) and target.tensor_cores.copies == 1
+        return self.needs.segmented and not self.decoding.period and fits
 
     @cached_property
     def _is_busy(self) -> bool:
