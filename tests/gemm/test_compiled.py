@@ -14,8 +14,9 @@ from qdsl.model import jobs
 from qdsl.model.calls import Stacking, Strides
 from qdsl.model.grids import WHOLE
 from qdsl.model.numbers import BF16, F32, TYPES
+from qdsl.transforms import prepacking
 from tests.support.hazards import overwritten_operands
-from tests.support.programs import gemm_call, instructions, multiplying, scratch_bytes
+from tests.support.programs import definition, gemm_call, instructions, multiplying, scratch_bytes
 
 MATRIX_INSTRUCTION = {Family.CUDA: "HG?MMA", Family.HIP: "v_mfma|v_wmma"}
 SPECS = "gptq_int4", "mxfp4", "mxfp8", "nvfp4", "gguf_q4_k"
@@ -34,8 +35,8 @@ CASES = [
 
 def product_for(spec, product, tokens, target="sm_90", height=None):
     """The kernel for a large layer's prepacked weights."""
-    format = prepacked(qdsl.parse(spec) if "{" in spec else qdsl.load(spec), TARGETS[target])
-    job = jobs.multiply(format.definition.recipe(BF16), F32 if product.codes else BF16, product)
+    recipe = prepacking.prepacked(definition(spec), TARGETS[target]).recipe(BF16)
+    job = jobs.multiply(recipe, F32 if product.codes else BF16, product)
     call = gemm_call((4096, 8192) if product.invariant else (28672, 8192), tokens)
     if product.codes:
         call = replace(call, strides=call.strides | {jobs.X_SCALES: Strides(0, 256, 1)})

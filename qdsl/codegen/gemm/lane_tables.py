@@ -74,7 +74,7 @@ class LaneTables:
         assert read
         window, (first, second) = self._windows[read], map(self._entry, node.args[1:])
         entry = guarded([f"{THREAD} & {half}"], first, second.text)
-        entry = _kept(self._builder, node, entry, self._constants)
+        entry = hoisted(self._builder, self._constants, c_type(node), f"{name_of(node)}_entry", entry)
 
         def at(loop: LinearLayout) -> Text:
             upper = f"{half} * {condition.at(loop).within(ATOM)}"
@@ -91,13 +91,14 @@ def tabulate(builder: Builder, node: Node, known: dict[Node, Text], constants: l
     if node not in known:
         args = [tabulate(builder, arg, known, constants) for arg in operands(node)]
         value = spell(node, args, Coordinates((index(0), index(0))), builder)
-        known[node] = _kept(builder, node, value, constants)
+        known[node] = hoisted(builder, constants, c_type(node), f"{name_of(node)}_entry", value)
     return known[node]
 
 
-def _kept(builder: Builder, node: Node, entry: Text, constants: list[ir.Statement]) -> Text:
-    name = builder.fresh(f"{name_of(node)}_entry")
-    constants.append(ir.let(c_type(node), name, entry))
+def hoisted(builder: Builder, constants: list[ir.Statement], type: str, name: str, value: Text) -> Text:
+    """The name of a value that joins the `constants`."""
+    name = builder.fresh(name)
+    constants.append(ir.let(type, name, value))
     return Text(name)
 
 

@@ -11,6 +11,7 @@ from qdsl.codegen.gemm.packed import Packed
 from qdsl.codegen.gemm.pair_tables import Tabulated
 from qdsl.codegen.heuristics import COARSE_COLS
 from qdsl.codegen.nodes import DecodeMinusZero, Read, is_crop
+from qdsl.codegen.tiled.access import Access
 from qdsl.model import graph
 from qdsl.model.graph import Decode, Node
 from qdsl.model.grids import ELEMENT
@@ -21,13 +22,13 @@ class Match(NamedTuple):
     """A packed decode of elements, and the coarse scale that is still to multiply them."""
 
     decode: Packed
-    reads: Sequence[Node]  # the elements', and then the switches'
+    staged: dict[Node, Access]  # the elements' codes, and then the switches'
     scale: Node
 
     def decoding(self, decode: Packed) -> Decoding:
         """The decoding that takes a form of its decode."""
         handed = [each for each in (decode.zero, decode.factor) if each]
-        return Decoding(decode.operand, self.reads[0], handed, stageable(self.reads), decode)
+        return Decoding(decode.operand, next(iter(self.staged)), handed, self.staged, decode)
 
 
 class _Stored(NamedTuple):
@@ -91,8 +92,9 @@ class Matcher:
 
 
 def _match(decode: Packed | None, reads: Sequence[Node], scale: Node) -> Match | None:
-    suits = reads[0].grid.block == ELEMENT and stageable(reads).keys() == set(reads)
-    return Match(decode, reads, scale) if decode and suits else None
+    staged = stageable(reads)
+    suits = reads[0].grid.block == ELEMENT and staged.keys() == set(reads)
+    return Match(decode, staged, scale) if decode and suits else None
 
 
 def _uncropped(value: Node) -> Node:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from qdsl.codegen import ir
 from qdsl.codegen.builder import Builder
-from qdsl.codegen.gemm.lane_tables import LANE_BITS, is_arithmetic, tabulate
+from qdsl.codegen.gemm.lane_tables import LANE_BITS, hoisted, is_arithmetic, tabulate
 from qdsl.codegen.gemm.staging import Window
 from qdsl.codegen.heuristics import COARSE_COLS
 from qdsl.codegen.index import index
@@ -60,7 +60,7 @@ class PairTables:
         window, (together, loop) = self.windows[table.read], order.split(1)
         value = partial(self._value, table, Text(f"({THREAD % (1 << window.bits)})"))
         halves = value(False), value(True) if table.condition else "0.0f"
-        entry = self._kept("u32", "entry", call(f"{arithmetic}::pack", *halves))
+        entry = hoisted(self.builder, self.constants, "u32", "entry", call(f"{arithmetic}::pack", *halves))
         places = (window.place((together, index(k)), (loop, LOOP)) for k in range(2))
         return call(f"Gemm::looked_up<{window.bits}>", entry, window.name, *places, selector or "0x5410")
 
@@ -68,13 +68,10 @@ class PairTables:
         """Pair `i` times its switch."""
         kind, window = f"Gemm::Switch<{arithmetic}>", self.windows[switch.read]
         values = (self._value(switch, Text(code)) for code in ("0u", "1u"))
-        name = self._kept(kind, f"{switch.read.label}_switch", call(f"{kind}::of", *values))
+        name = hoisted(
+            self.builder, self.constants, kind, f"{switch.read.label}_switch", call(f"{kind}::of", *values)
+        )
         return call(f"{name}.times", pair, window.name, window.place((pairs, LOOP)))
-
-    def _kept(self, type: str, name: str, value: Text) -> str:
-        name = self.builder.fresh(name)
-        self.constants.append(ir.let(type, name, value))
-        return name
 
     def _value(self, table: Tabulated, code: Text, holds: bool = False) -> Text:
         condition = {table.condition: Text(str(holds).lower())} if table.condition else {}
